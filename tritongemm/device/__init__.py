@@ -1,0 +1,1 @@
+"""Building blocks that run on the GPU, shared by every kernel."""

@@ -1,0 +1,81 @@
+"""Addresses into strided matrices."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+class View(NamedTuple):
+    """A batch of matrices. An axis whose stride is a constexpr 0 is broadcast at no cost.
+
+    A run above 1 promises that this many elements along its axis are one aligned vector,
+    wholly in bounds or wholly out. Triton by itself sees only multiples of 16 elements.
+    """
+
+    base: tl.tensor
+    batch_strides: tl.tuple
+    row_stride: tl.tensor
+    column_stride: tl.tensor
+    row_run: tl.constexpr
+    column_run: tl.constexpr
+
+
+class Tiled(NamedTuple):
+    """A batch of matrices behind a TMA descriptor, whose first axis picks the matrix."""
+
+    descriptor: tl.tensor_descriptor
+    matrix_strides: tl.tuple
+    transposed: tl.constexpr  # the descriptor's last axis runs along the rows
+
+
+@triton.constexpr_function
+def _advances(stride: tl.tensor | int) -> bool:
+    return not isinstance(stride, int) or stride != 0
+
+
+@triton.jit
+def round_down(value: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    return value // RUN * RUN
+
+
+@triton.jit
+def batch_offset(batch: tl.tuple, strides: tl.tuple) -> tl.tensor:
+    offset = tl.cast(0, tl.int64)
+    for axis in tl.static_range(len(strides)):
+        offset += tl.cast(batch[axis], tl.int64) * strides[axis]
+    return offset
+
+
+@triton.jit
+def addresses(view: View, batch: tl.tuple, rows: tl.tensor, columns: tl.tensor, row_count: tl.tensor, column_count: tl.tensor) -> tl.tuple:
+    """Pointers to the elements at `rows` and `columns`, and which of them exist."""
+    offset = batch_offset(batch, view.batch_strides)
+    pointers = view.base + round_down(offset, view.row_run * view.column_run)
+    mask = True
+    if _advances(view.row_stride):
+        pointers += rows.to(tl.int64) * round_down(view.row_stride, view.column_run)
+        mask = round_down(rows, view.row_run) < row_count
+    if _advances(view.column_stride):
+        pointers += columns.to(tl.int64) * round_down(view.column_stride, view.row_run)
+        mask = (round_down(columns, view.column_run) < column_count) & mask
+    return pointers, mask
+
+
+@triton.jit
+def coordinates(tiled: Tiled, batch: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tuple:
+    matrix = batch_offset(batch, tiled.matrix_strides).to(tl.int32)
+    if tiled.transposed:
+        return matrix, column, row
+    else:
+        return matrix, row, column
+
+
+@gluon.jit
+def indices(row: gl.tensor, column: gl.tensor, like: gl.tensor) -> gl.tuple:
+    """The rows and columns of a Gluon block with this corner, in the block's own layout."""
+    rows = row + gl.arange(0, like.shape[0], gl.SliceLayout(1, like.type.layout))
+    columns = column + gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))
+    return rows[:, None], columns[None, :]

@@ -1,0 +1,1 @@
+"""One kernel and its launcher per file."""

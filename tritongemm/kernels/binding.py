@@ -1,0 +1,96 @@
+"""Turns layouts into kernel arguments. All work is done once; a call adds only the tensor."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+
+from tritongemm.device.epilogue import Epilogue
+from tritongemm.device.views import View
+from tritongemm.hardware import INTERPRETED
+from tritongemm.problem import Layout, Problem
+
+Binder = Callable[[torch.Tensor], Any]
+
+
+def triton_dtype(dtype: torch.dtype) -> tl.dtype:
+    return getattr(tl, str(dtype).removeprefix("torch."))
+
+
+def bind_view(layout: Layout, *, broadcast: bool = False) -> Binder:
+    """With `broadcast`, an axis of stride 0 is left out of the addresses altogether."""
+    strides = [layout.row_stride, layout.column_stride]
+    fields = (
+        layout.batch_strides,
+        *(tl.constexpr(0) if broadcast and not stride else stride for stride in strides),
+        tl.constexpr(layout.vector if layout.transposed.rows_vectorized else 1),
+        tl.constexpr(layout.vector if layout.rows_vectorized else 1),
+    )
+    return lambda tensor: View._make((tensor, *fields))
+
+
+def bind_epilogue(problem: Problem) -> Callable[[tuple[torch.Tensor | None, ...]], Epilogue]:
+    binders = [term and bind_view(term, broadcast=True) for term in problem.terms]
+    dtypes = [triton_dtype(dtype) for dtype in (problem.epilogue_dtype, problem.out.dtype)]
+    constants = [tl.constexpr(problem.scaled), tl.constexpr(problem.activation)]
+    constants += dtypes if INTERPRETED else map(tl.constexpr, dtypes)  # it would not unwrap them
+
+    def bind(terms: tuple[Any, ...]) -> Epilogue:
+        views = [binder and binder(term) for binder, term in zip(binders, terms, strict=True)]
+        return Epilogue._make(views + constants)
+
+    if any(binders):
+        return bind
+    without_terms = bind(problem.terms)
+    return lambda _: without_terms
+
+
+def tma_can_load(layout: Layout) -> bool:
+    return not layout.repeats and (layout.rows_aligned or layout.transposed.rows_aligned)
+
+
+def tma_can_store(layout: Layout) -> bool:
+    # TMA stores whole vectors, even past the end of a ragged row.
+    return layout.rows_vectorized
+
+
+class TensorMap(NamedTuple):
+    """A layout as three TMA axes: matrix, line and element.
+
+    The matrix axis steps by the greatest common divisor of the batch strides. That reaches
+    every matrix of any number of batch axes, broadcast or not.
+    """
+
+    shape: list[int]
+    strides: list[int]
+    block: list[int]
+    matrix_strides: tuple[int, ...]
+    transposed: bool
+
+    @classmethod
+    def of(cls, layout: Layout, batch: tuple[int, ...], rows: int, columns: int) -> "TensorMap":
+        transposed = not layout.rows_aligned
+        if transposed:
+            layout, rows, columns = layout.transposed, columns, rows
+        pitch = layout.row_stride or layout.vector
+        unit = math.gcd(*layout.batch_strides) or pitch
+        steps = tuple(stride // unit for stride in layout.batch_strides)
+        matrices = 1 + sum((size - 1) * step for size, step in zip(batch, steps, strict=True))
+        shape = [matrices, layout.rows, layout.columns]
+        return cls(shape, [unit, pitch, 1], [1, rows, columns], steps, transposed)
+
+    def bind(self, descriptor_type: type, *extra: Any) -> Binder:
+        fields: dict[str, Any] = {}
+
+        def bind(tensor: torch.Tensor) -> Any:
+            # The constructor's checks cost more than a launch, so only the first call runs it.
+            if not fields:
+                first = descriptor_type(tensor, self.shape, self.strides, self.block, *extra)
+                fields.update(vars(first), base=None)
+            descriptor: Any = object.__new__(descriptor_type)
+            descriptor.__dict__.update(fields, base=tensor)
+            return descriptor
+
+        return bind

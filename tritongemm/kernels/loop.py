@@ -1,0 +1,82 @@
+"""What every main loop declares, and the launch that they share."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from tritongemm.kernels.binding import Binder, bind_epilogue
+from tritongemm.launch import Launch
+from tritongemm.problem import Arguments, Layout, Problem, Runner, ceil_div
+from tritongemm.tuning.tile import TileConfig
+
+# Sizes reach the compiler only through each view's runs, so a new size compiles nothing.
+SIZES = ("splits", "m", "n", "k")
+
+
+class Loop(NamedTuple):
+    serves: Callable[[Problem], bool]
+    needs: str  # what `serves` asks, in words
+    takes: Callable[[Problem, Layout], bool]  # an operand that it does not take is repacked
+    tiles: Callable[[Problem], Iterable[TileConfig]]
+    broken_rules: Callable[[Problem, TileConfig], Iterable[str]]
+    prepare: Callable[[Problem, TileConfig], Runner]
+
+
+def count_tiles(problem: Problem, tile: TileConfig) -> int:
+    per_matrix = ceil_div(problem.m, tile.block_m) * ceil_div(problem.n, tile.block_n)
+    return math.prod(problem.batch) * per_matrix
+
+
+def stage_bytes(problem: Problem, tile: TileConfig) -> int:
+    return (tile.block_m + tile.block_n) * tile.block_k * problem.a.dtype.itemsize
+
+
+def pipeline_bytes(problem: Problem, tile: TileConfig) -> int:
+    """The most that Triton's own pipeliner allocates. TF32x3 also stages its operands' parts."""
+    parts = 2 if problem.precision == "tf32x3" else 0
+    return (tile.num_stages + parts) * stage_bytes(problem, tile)
+
+
+def within(name: str, value: int, low: int, high: int) -> Iterable[str]:
+    if not low <= value <= high:
+        yield f"{name} is {value} and must be from {low} to {high}"
+
+
+def fits_shared_memory(problem: Problem, needed: int) -> Iterable[str]:
+    if needed > problem.gpu.shared_bytes:
+        yield (
+            f"it needs {needed:,} bytes of shared memory and the GPU has "
+            f"{problem.gpu.shared_bytes:,}; lower num_stages or a block size"
+        )
+
+
+def fits_registers(problem: Problem, tile: TileConfig) -> Iterable[str]:
+    words = tile.block_m * tile.block_n * problem.accumulator.itemsize // 4
+    if (per_thread := words // (32 * tile.num_warps)) > 128:
+        yield (
+            f"its accumulator needs {per_thread} registers a thread and may have 128; "
+            "raise num_warps or lower block_m or block_n"
+        )
+
+
+def bind_loop(
+    kernel: Any,
+    problem: Problem,
+    tile: TileConfig,
+    binders: tuple[Binder, Binder, Binder],
+    *constants: Any,
+    programs: int,
+    **options: Any,
+) -> Runner:
+    """Every loop takes a, b, out, the epilogue and the schedule, then its own `constants`."""
+    bind_a, bind_b, bind_out = binders
+    bind_terms = bind_epilogue(problem)
+    sizes = (problem.batch, problem.splits, problem.m, problem.n, problem.k)
+    blocks = (tile.block_m, tile.block_n, tile.block_k)
+    launch = Launch(kernel, problem.gpu, programs, *sizes, *blocks, *constants, **options)
+
+    def run(arguments: Arguments) -> None:
+        a, b, out, terms, alpha, beta = arguments
+        launch(bind_a(a), bind_b(b), bind_out(out), bind_terms(terms), alpha, beta)
+
+    return run

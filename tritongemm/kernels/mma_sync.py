@@ -1,0 +1,156 @@
+"""The warp-level loop, in Gluon, with `mma.sync` as inline asm: float64 on sm_90.
+
+`tl.dot` picks a narrower instruction or schedules this one worse, depending on the release.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+
+from tritongemm.device.compat import barrier
+from tritongemm.device.epilogue import Epilogue, Scalars, finish_and_store, split_columns
+from tritongemm.device.fragments import WORDS, accumulator_layout, load_fragments
+from tritongemm.device.loaders import fetch_strided
+from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel, mma_m16n8k8_f64
+from tritongemm.device.scheduler import Schedule, count_steps, locate
+from tritongemm.device.views import View, indices
+from tritongemm.kernels import loop
+from tritongemm.kernels.binding import bind_view
+from tritongemm.problem import Layout, Problem, Runner
+from tritongemm.tuning.tile import TileConfig
+
+STRIP = gl.constexpr(32)
+
+
+class Operand(NamedTuple):
+    view: View
+    outer: gl.tensor
+    depth: gl.tensor
+    outer_size: gl.tensor
+    stages: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def _operand(view: View, first: gl.tensor, size: gl.tensor, SHAPE: gl.constexpr, COPY: gl.constexpr) -> Operand:
+    # A half-warp reads four words from each of four lines; this swizzle gives each its own banks.
+    SHARED: gl.constexpr = gl.SwizzledSharedLayout(4, 1, 4, COPY.order)
+    return Operand(
+        view=view,
+        outer=(first + gl.arange(0, SHAPE[1], gl.SliceLayout(1, COPY)))[:, None],
+        depth=gl.arange(0, SHAPE[2], gl.SliceLayout(0, COPY))[None, :],
+        outer_size=size,
+        stages=gl.allocate_shared_memory(view.base.dtype.element_ty, SHAPE, SHARED),
+    )
+
+
+@gluon.jit
+def _fetch(operand: Operand, batch: gl.tuple, k: gl.tensor, end: gl.tensor, stage: gl.tensor, FETCH: gl.constexpr) -> None:
+    FETCH(operand.view, batch, operand.outer, operand.depth, k, operand.outer_size, end, operand.stages.index(stage))
+
+
+@gluon.jit(do_not_specialize=loop.SIZES)
+def mma_sync_gemm(
+    a_view: View, b_view: View, out: View, epilogue: Epilogue, alpha: gl.float64, beta: gl.float64,
+    batch: gl.tuple, splits: gl.tensor, m: gl.tensor, n: gl.tensor, k: gl.tensor,
+    BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, BLOCK_K: gl.constexpr,
+    FETCH_A: gl.constexpr, FETCH_B: gl.constexpr, A_COPY: gl.constexpr, B_COPY: gl.constexpr,
+    MMA: gl.constexpr, STAGES: gl.constexpr, WARPS_M: gl.constexpr, WARPS_N: gl.constexpr, OVERLAP: gl.constexpr,
+) -> None:  # fmt: skip
+    LAYOUT: gl.constexpr = accumulator_layout(BLOCK_M, BLOCK_N, WARPS_M, WARPS_N)
+    schedule = Schedule(batch, splits, m, n, k, BLOCK_M, BLOCK_N, BLOCK_K)
+    tile = locate(schedule, gl.program_id(0))
+    steps = count_steps(schedule)
+    end = gl.minimum(k, tile.k + steps * BLOCK_K)  # fetches run ahead, and past this read nothing
+    a = _operand(a_view, tile.row, m, [STAGES, BLOCK_M, BLOCK_K], A_COPY)
+    b = _operand(b_view, tile.column, n, [STAGES, BLOCK_N, BLOCK_K], B_COPY)
+
+    await_previous_kernel(OVERLAP)
+    for first in gl.static_range(STAGES - 1):
+        _fetch(a, tile.batch, tile.k + first * BLOCK_K, end, first, FETCH_A)
+        _fetch(b, tile.batch, tile.k + first * BLOCK_K, end, first, FETCH_B)
+        async_copy.commit_group()
+    async_copy.wait_group(STAGES - 2)
+    barrier()
+
+    acc = gl.zeros([BLOCK_M // 8, 8, BLOCK_N // 8, 8], gl.float64, LAYOUT)
+    x, y = load_fragments(a.stages.index(0), b.stages.index(0), 0, LAYOUT)
+    stage = 0
+    free = STAGES - 1
+    for step in range(steps):
+        ahead = tile.k + (step + STAGES - 1) * BLOCK_K
+        _fetch(a, tile.batch, ahead, end, free, FETCH_A)
+        _fetch(b, tile.batch, ahead, end, free, FETCH_B)
+        async_copy.commit_group()
+        # Fragments load one MMA ahead, also across the end of a stage, which hides the barrier.
+        for word in gl.static_range(WORDS, BLOCK_K + WORDS, WORDS):
+            if word == BLOCK_K:
+                async_copy.wait_group(STAGES - 2)
+                barrier()
+                free = stage
+                stage = gl.where(stage == STAGES - 1, 0, stage + 1)
+            following = load_fragments(a.stages.index(stage), b.stages.index(stage), word % BLOCK_K, LAYOUT)
+            acc = MMA(x, y, acc)
+            x, y = following
+    async_copy.wait_group(0)
+    admit_next_kernel(OVERLAP)
+
+    strips = split_columns(acc.reshape(BLOCK_M, BLOCK_N), STRIP)
+    for i in gl.static_range(len(strips)):
+        rows, columns = indices(tile.row, tile.column + i * STRIP, strips[i])
+        finish_and_store(strips[i], out, epilogue, Scalars(alpha, beta), schedule, tile.batch, rows, columns)
+
+
+def _serves(problem: Problem) -> bool:
+    typed = problem.a.dtype == torch.float64
+    return problem.gpu.wide_fp64_mma and typed and not problem.needs_int64
+
+
+def _tiles(problem: Problem) -> Iterable[TileConfig]:
+    return []
+
+
+def _broken_rules(problem: Problem, tile: TileConfig) -> Iterable[str]:
+    yield from loop.within("block_m", tile.block_m, 16, 256)
+    yield from loop.within("block_n", tile.block_n, 32, 256)
+    yield from loop.within("block_k", tile.block_k, 16, 64)
+    yield from loop.within("num_warps", tile.num_warps, 1, min(8, tile.block_m // 4))
+    yield from loop.within("num_stages", tile.num_stages, 2, 16)
+    yield from loop.fits_registers(problem, tile)
+    yield from loop.fits_shared_memory(problem, tile.num_stages * loop.stage_bytes(problem, tile))
+
+
+def _copy_layout(operand: Layout, outer: int, tile: TileConfig) -> gl.BlockedLayout:
+    """Lanes side by side along the operand's contiguous axis, a vector each where it has them."""
+    if along_outer := operand.row_stride == 1:
+        operand = operand.transposed
+    run = operand.vector if operand.rows_vectorized else 1
+    lanes = min(32, (outer if along_outer else tile.block_k) // run)
+    fields = ([1, run], [32 // lanes, lanes], [tile.num_warps, 1], [1, 0])
+    return gl.BlockedLayout(*(field[::-1] if along_outer else field for field in fields))
+
+
+def _prepare(problem: Problem, tile: TileConfig) -> Runner:
+    warps_m = max(1, min(tile.block_m // 32, tile.num_warps // 2), tile.num_warps // 4)
+    return loop.bind_loop(
+        mma_sync_gemm,
+        problem,
+        tile,
+        (bind_view(problem.a), bind_view(problem.b), bind_view(problem.out)),
+        fetch_strided,
+        fetch_strided,
+        _copy_layout(problem.a, tile.block_m, tile),
+        _copy_layout(problem.b, tile.block_n, tile),
+        mma_m16n8k8_f64,
+        tile.num_stages,
+        warps_m,
+        tile.num_warps // warps_m,
+        programs=loop.count_tiles(problem, tile),
+        num_warps=tile.num_warps,
+    )
+
+
+LOOP = loop.Loop(_serves, "float64 on sm_90", lambda *_: True, _tiles, _broken_rules, _prepare)

@@ -1,0 +1,71 @@
+"""Copies an operand, once, into a layout that a fast loop takes."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+
+from tritongemm.device.epilogue import store
+from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
+from tritongemm.device.scheduler import Schedule, locate
+from tritongemm.device.views import View, addresses
+from tritongemm.kernels.binding import bind_view
+from tritongemm.launch import Launch
+from tritongemm.problem import Layout, Problem, ceil_div
+
+_CACHE_LINE = 128
+
+
+@triton.jit(do_not_specialize=("m", "n"))
+def repack(
+    source: View, target: View, batch: tl.tuple, m: tl.tensor, n: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    schedule = Schedule(batch, 1, m, n, 0, BLOCK_M, BLOCK_N, 1)
+    tile = locate(schedule, tl.program_id(0))
+    rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
+    columns = tile.column + tl.arange(0, BLOCK_N)[None, :]
+    pointers, mask = addresses(source, tile.batch, rows, columns, m, n)
+    await_previous_kernel(OVERLAP)
+    values = tl.load(pointers, mask, other=0)
+    admit_next_kernel(OVERLAP)
+    store(values, target, schedule, tile.batch, rows, columns)
+
+
+def _own_batch(operand: Layout, batch: tuple[int, ...]) -> tuple[int, ...]:
+    """Broadcast axes stay broadcast."""
+    return tuple(size if s else 1 for size, s in zip(batch, operand.batch_strides, strict=True))
+
+
+def packed_layout(operand: Layout, batch: tuple[int, ...]) -> Layout:
+    """The same matrices with contiguous, aligned and zero-padded rows."""
+    line = _CACHE_LINE // operand.dtype.itemsize
+    unit = line if operand.columns >= 8 * line else operand.vector
+    pitch = ceil_div(operand.columns, unit) * unit
+    dense = Layout.dense(operand.dtype, _own_batch(operand, batch), operand.rows, pitch)
+    return dense._replace(columns=operand.columns, zero_padded=True)
+
+
+def prepare(problem: Problem, source: Layout, target: Layout) -> Callable[[torch.Tensor], torch.Tensor]:
+    if target.column_stride != 1:
+        source, target = source.transposed, target.transposed
+    batch = _own_batch(source, problem.batch)
+    if source.row_stride == 1:
+        block_m = block_n = _CACHE_LINE // min(source.dtype.itemsize, 4)
+    else:
+        block_n = max(32, min(256, triton.next_power_of_2(source.columns)))
+        block_m = 2048 // block_n
+    tiles = ceil_div(source.rows, block_m) * ceil_div(source.columns, block_n)
+    sizes = (batch, source.rows, source.columns, block_m, block_n)
+    launch = Launch(repack, problem.gpu, math.prod(batch) * tiles, *sizes, num_warps=4)
+    bind_source, bind_target = bind_view(source), bind_view(target)
+    length = math.prod(batch) * target.rows * target.row_stride
+
+    def run(operand: torch.Tensor) -> torch.Tensor:
+        copy = operand.new_empty(length)
+        launch(bind_source(operand), bind_target(copy))
+        return copy
+
+    return run

@@ -1,0 +1,86 @@
+"""Split-K around any loop: spans of K become a batch axis, and one more kernel sums them.
+
+The sum has a fixed order and needs no atomics and no cleared memory. The epilogue follows it.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+
+from tritongemm.device.epilogue import Epilogue, finish_and_store, make_scalars
+from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
+from tritongemm.device.scheduler import Schedule, locate
+from tritongemm.device.views import View, addresses, round_down
+from tritongemm.kernels.binding import bind_epilogue, bind_view
+from tritongemm.launch import Launch
+from tritongemm.problem import Arguments, Layout, Problem, Runner, ceil_div
+
+MAX_WORKSPACE_BYTES = 64 * 2**20
+
+
+@triton.jit(do_not_specialize=("spans", "m", "n"))
+def sum_spans(
+    partials: View, out: View, epilogue: Epilogue, alpha: tl.float64, beta: tl.float64,
+    span_stride: tl.tensor, spans: tl.tensor, batch: tl.tuple, m: tl.tensor, n: tl.tensor,
+    BLOCK_SPANS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    schedule = Schedule(batch, 1, m, n, 0, BLOCK_M, BLOCK_N, 1)
+    tile = locate(schedule, tl.program_id(0))
+    rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
+    columns = tile.column + tl.arange(0, BLOCK_N)[None, :]
+    pointers, mask = addresses(partials, tile.batch, rows, columns, m, n)
+    span = tl.arange(0, BLOCK_SPANS)[:, None, None]
+    pointers = pointers[None] + span * round_down(span_stride, partials.column_run)
+
+    admit_next_kernel(OVERLAP)
+    await_previous_kernel(OVERLAP)
+    total = tl.sum(tl.load(pointers, mask[None] & (span < spans), other=0), 0)
+    scalars = make_scalars(alpha, beta)
+    finish_and_store(total, out, epilogue, scalars, schedule, tile.batch, rows, columns)
+
+
+def _partials(problem: Problem, spans: int) -> Layout:
+    pitch = ceil_div(problem.n, 4) * 4
+    dense = Layout.dense(problem.accumulator, (*problem.batch, spans), problem.m, pitch)
+    return dense._replace(columns=problem.n, zero_padded=True)
+
+
+def workspace_bytes(problem: Problem, spans: int) -> int:
+    partials = _partials(problem, spans)
+    return math.prod(problem.batch) * spans * partials.batch_strides[-1] * partials.dtype.itemsize
+
+
+def spans_problem(problem: Problem, spans: int) -> Problem:
+    """What the loop computes: the bare sum over each span."""
+    a, b = (x._replace(batch_strides=(*x.batch_strides, 0)) for x in (problem.a, problem.b))
+    partials = _partials(problem, spans)
+    batch = (*problem.batch, spans)
+    return Problem(problem.gpu, batch, a, b, partials, problem.precision, partials.dtype, splits=spans)
+
+
+def prepare(problem: Problem, spans: int, prepare_loop: Callable[[Problem], Runner]) -> Runner:
+    inner = spans_problem(problem, spans)
+    multiply = prepare_loop(inner)
+    *batch_strides, span_stride = inner.out.batch_strides
+    bind_partials = bind_view(inner.out._replace(batch_strides=tuple(batch_strides)))
+    bind_out, bind_terms = bind_view(problem.out), bind_epilogue(problem)
+
+    block_spans = triton.next_power_of_2(spans)
+    elements = max(16, 2048 // block_spans)
+    block_n = min(elements, max(16, triton.next_power_of_2(problem.n)))
+    block_m = elements // block_n
+    tiles = math.prod(problem.batch) * ceil_div(problem.m, block_m) * ceil_div(problem.n, block_n)
+    sizes = (span_stride, spans, problem.batch, problem.m, problem.n)
+    launch = Launch(sum_spans, problem.gpu, tiles, *sizes, block_spans, block_m, block_n, num_warps=4)
+    length = workspace_bytes(problem, spans) // inner.out.dtype.itemsize
+
+    def run(arguments: Arguments) -> None:
+        a, b, out, terms, alpha, beta = arguments
+        partials = torch.empty(length, dtype=inner.out.dtype, device=out.device)
+        multiply(Arguments(a, b, partials))
+        launch(bind_partials(partials), bind_out(out), bind_terms(terms), alpha, beta)
+
+    return run

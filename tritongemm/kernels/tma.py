@@ -1,0 +1,126 @@
+"""The persistent loop in plain Triton, fed by TMA: aligned floats on sm_90 and later."""
+
+from collections.abc import Iterable
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tritongemm.device.epilogue import Epilogue, Output, Target, finish, make_scalars, split_columns, store
+from tritongemm.device.loaders import load_tiled
+from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
+from tritongemm.device.scheduler import Schedule, Tile, count_steps, count_work, locate
+from tritongemm.device.views import Tiled, coordinates
+from tritongemm.kernels import loop
+from tritongemm.kernels.binding import TensorMap, bind_view, tma_can_load, tma_can_store
+from tritongemm.problem import Layout, Problem, Runner
+from tritongemm.tuning.tile import TileConfig
+
+
+@triton.jit
+def _write_tile(acc: tl.tensor, out: Output, schedule: Schedule, tile: Tile) -> None:
+    rows = tile.row + tl.arange(0, acc.shape[0])[:, None]
+    strips = split_columns(acc, out.strip)
+    for i in tl.static_range(len(strips)):
+        left = tile.column + i * out.strip
+        columns = left + tl.arange(0, out.strip)[None, :]
+        values = finish(strips[i], out.epilogue, out.scalars, schedule, tile.batch, rows, columns)
+        if out.matrices is None:
+            store(values, out.target, schedule, tile.batch, rows, columns)
+        else:
+            corner = coordinates(Tiled(out.target, out.matrices, False), tile.batch, tile.row, left)
+            out.target.store(corner, values.reshape(1, acc.shape[0], out.strip))
+
+
+@triton.jit
+def _multiply(a: Tiled, b: Tiled, out: Output, schedule: Schedule, LOAD_A: tl.constexpr, LOAD_B: tl.constexpr, PRECISION: tl.constexpr) -> None:
+    steps = count_steps(schedule)
+    programs = tl.num_programs(0)
+    # The stores count for themselves: sharing `work` would tie them to the next tile's loads.
+    finished = tl.program_id(0) - programs
+    for work in tl.range(tl.program_id(0), count_work(schedule), programs, flatten=True):
+        tile = locate(schedule, work)
+        acc = tl.zeros((schedule.block_m, schedule.block_n), tl.float32)
+        for step in range(steps):
+            k = tile.k + step * schedule.block_k
+            a_block = LOAD_A(a, tile.batch, tile.row, k)
+            b_block = LOAD_B(b, tile.batch, tile.column, k)
+            acc = tl.dot(a_block, b_block.T, acc, input_precision=PRECISION, out_dtype=tl.float32)
+        finished += programs
+        _write_tile(acc, out, schedule, locate(schedule, finished))
+
+
+@triton.jit(do_not_specialize=loop.SIZES)
+def tma_gemm(
+    a: tl.tensor_descriptor, b: tl.tensor_descriptor, out: Target,
+    epilogue: Epilogue, alpha: tl.float64, beta: tl.float64,
+    batch: tl.tuple, splits: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    a_matrices: tl.tuple, A_TRANSPOSED: tl.constexpr, LOAD_A: tl.constexpr,
+    b_matrices: tl.tuple, B_TRANSPOSED: tl.constexpr, LOAD_B: tl.constexpr,
+    out_matrices: tl.tuple, STRIP: tl.constexpr, PRECISION: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    await_previous_kernel(OVERLAP)
+    _multiply(
+        Tiled(a, a_matrices, A_TRANSPOSED),
+        Tiled(b, b_matrices, B_TRANSPOSED),
+        Output(out, out_matrices, epilogue, make_scalars(alpha, beta), STRIP),
+        Schedule(batch, splits, m, n, k, BLOCK_M, BLOCK_N, BLOCK_K),
+        LOAD_A,
+        LOAD_B,
+        PRECISION,
+    )
+    admit_next_kernel(OVERLAP)
+
+
+def _serves(problem: Problem) -> bool:
+    narrow_floats = problem.accumulator == torch.float32
+    return problem.gpu.tma and narrow_floats and problem.k > 0 and not problem.needs_int64
+
+
+def _takes(problem: Problem, operand: Layout) -> bool:
+    return tma_can_load(operand)
+
+
+def _tiles(problem: Problem) -> Iterable[TileConfig]:
+    return []
+
+
+def _broken_rules(problem: Problem, tile: TileConfig) -> Iterable[str]:
+    for name in ("block_m", "block_n", "block_k"):
+        yield from loop.within(name, getattr(tile, name), 16, 256)
+    yield from loop.within("num_warps", tile.num_warps, 4, 16)
+    yield from loop.fits_registers(problem, tile)
+    strip = tile.block_m * _strip(problem, tile) * problem.out.dtype.itemsize
+    yield from loop.fits_shared_memory(problem, loop.pipeline_bytes(problem, tile) + strip + 1024)
+
+
+def _strip(problem: Problem, tile: TileConfig) -> int:
+    """Columns per store. Narrow strips leave shared memory for one more stage."""
+    return min(tile.block_n, 2**15 // (tile.block_m * problem.out.dtype.itemsize))
+
+
+def _prepare(problem: Problem, tile: TileConfig) -> Runner:
+    strip = _strip(problem, tile)
+    a = TensorMap.of(problem.a, problem.batch, tile.block_m, tile.block_k)
+    b = TensorMap.of(problem.b, problem.batch, tile.block_n, tile.block_k)
+    bind_out, out_matrices = bind_view(problem.out), None
+    if tma_can_store(problem.out):
+        out = TensorMap.of(problem.out, problem.batch, tile.block_m, strip)
+        bind_out, out_matrices = out.bind(TensorDescriptor), out.matrix_strides
+    return loop.bind_loop(
+        tma_gemm,
+        problem,
+        tile,
+        (a.bind(TensorDescriptor), b.bind(TensorDescriptor), bind_out),
+        *(a.matrix_strides, a.transposed, load_tiled),
+        *(b.matrix_strides, b.transposed, load_tiled),
+        *(out_matrices, strip, problem.precision),
+        programs=min(loop.count_tiles(problem, tile), problem.gpu.sm_count),
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
+    )
+
+
+LOOP = loop.Loop(_serves, "float16, bfloat16 or float32 on sm_90 or later", _takes, _tiles, _broken_rules, _prepare)

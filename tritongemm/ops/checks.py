@@ -1,0 +1,118 @@
+"""The checks on arguments that do not depend on shapes, and the type rules."""
+
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from tritongemm.hardware import INTERPRETED
+from tritongemm.problem import VECTOR_BYTES, accumulator_of
+from tritongemm.tuning.tile import TileConfig
+
+ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
+OPERAND_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int8)
+INTEGER_RESULTS = (torch.int32, torch.int16, torch.int8, torch.uint8)
+FLOAT_RESULTS = (*OPERAND_DTYPES[:4], torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+_PRECISIONS = {torch.float32: ("ieee", "tf32", "tf32x3"), torch.float64: ("ieee",)}
+
+
+class TensorInfo(NamedTuple):
+    """All of a tensor that a plan depends on."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    aligned: bool
+    negated: bool
+
+
+def describe(name: str, tensor: Any) -> TensorInfo:
+    if not isinstance(tensor, torch.Tensor):
+        kind = type(tensor)
+        hint = "; convert it with torch.from_dlpack" if hasattr(tensor, "__dlpack__") else ""
+        raise TypeError(f"{name} must be a torch.Tensor, got {kind.__module__}.{kind.__name__}{hint}")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        kind_name = "nested" if tensor.is_nested else tensor.layout
+        raise TypeError(f"{name} must be a dense tensor, got a {kind_name} one")
+    aligned = tensor.data_ptr() % VECTOR_BYTES == 0
+    fields = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, aligned, tensor.is_neg())
+    return tuple.__new__(TensorInfo, fields)  # the fastest way to make one
+
+
+def is_float_scalar(name: str, value: Any) -> bool:
+    if isinstance(value, float):
+        return True
+    if isinstance(value, int | numbers.Integral):
+        return False
+    if isinstance(value, numbers.Real):
+        return True
+    hint = "; pass a tensor as a_scale or b_scale" if isinstance(value, torch.Tensor) else ""
+    raise TypeError(f"{name} must be a real number, got {type(value).__name__}{hint}")
+
+
+def check_options(activation: Any, out_dtype: Any, precision: Any, config: Any) -> None:
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {ACTIVATIONS}, got {activation!r}")
+    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
+        raise TypeError(f"out_dtype must be a torch.dtype, got {out_dtype!r}")
+    if precision is not None and not isinstance(precision, str):
+        raise TypeError(f"precision must be a string such as 'ieee', got {precision!r}")
+    if config is not None and not isinstance(config, TileConfig):
+        raise TypeError(f"config must be a tritongemm.TileConfig, got {config!r}")
+
+
+def common_device(tensors: Mapping[str, TensorInfo]) -> torch.device:
+    device = tensors["a"].device
+    for name, tensor in tensors.items():
+        if tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device} and a is on {device}; move both to one device")
+    if device.type != "cuda" and not (device.type == "cpu" and INTERPRETED):
+        raise ValueError(
+            f"a is on {device}; use CUDA tensors. CPU tensors run only when TRITON_INTERPRET=1 "
+            "was set before importing triton or tritongemm"
+        )
+    return device
+
+
+def _names(dtypes: Iterable[torch.dtype]) -> str:
+    return ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+
+
+def check_dtypes(tensors: Mapping[str, TensorInfo]) -> None:
+    a, b = tensors["a"].dtype, tensors["b"].dtype
+    if a != b or a not in OPERAND_DTYPES:
+        raise TypeError(f"a is {a} and b is {b}; both must be the same one of {_names(OPERAND_DTYPES)}")
+    for name, tensor in tensors.items():
+        if tensor.dtype.is_complex:
+            raise TypeError(f"{name} is {tensor.dtype}; real operands need a real dtype there")
+
+
+def epilogue_dtype(operands: torch.dtype, has_floats: bool, has_arithmetic: bool) -> torch.dtype:
+    if operands.is_floating_point:
+        return accumulator_of(operands)
+    if has_floats:
+        return torch.float32
+    return torch.int64 if has_arithmetic else torch.int32  # wide, so that the cast can saturate
+
+
+def result_dtype(operands: torch.dtype, has_floats: bool, out: TensorInfo | None, out_dtype: torch.dtype | None) -> torch.dtype:
+    if out and out_dtype not in (None, out.dtype):
+        raise TypeError(f"out is {out.dtype} but out_dtype is {out_dtype}; leave out_dtype out")
+    allowed: tuple[torch.dtype, ...] = FLOAT_RESULTS
+    default = operands
+    if not operands.is_floating_point:
+        allowed, default = INTEGER_RESULTS + allowed, torch.float32 if has_floats else torch.int32
+    chosen = out.dtype if out else out_dtype or default
+    if chosen not in allowed:
+        name = "out" if out else "out_dtype"
+        raise TypeError(f"{name} is {chosen}; {operands} operands can give {_names(allowed)}")
+    return chosen
+
+
+def check_precision(operands: torch.dtype, precision: str | None) -> str:
+    known = _PRECISIONS.get(operands, ())
+    if precision is not None and precision not in known:
+        raise ValueError(f"precision is {precision!r}; for {operands} it can be {(None, *known)}")
+    return precision or "ieee"

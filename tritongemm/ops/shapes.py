@@ -1,0 +1,119 @@
+"""`torch.matmul`'s shape rules, and the simplest batch of matrices that they come to."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+
+from tritongemm.ops.checks import TensorInfo
+from tritongemm.problem import Layout
+
+Shape = tuple[int, ...]
+Layouts = dict[str, Layout]
+
+
+def _with_axis(tensor: TensorInfo, from_end: int) -> TensorInfo:
+    """Insert an axis of size 1, with `from_end` axes after it."""
+    at = max(0, len(tensor.shape) - from_end)
+    return tensor._replace(
+        shape=(*tensor.shape[:at], 1, *tensor.shape[at:]),
+        strides=(*tensor.strides[:at], 0, *tensor.strides[at:]),
+    )
+
+
+def _check_broadcast(name: str, shape: Shape, target: Shape, given: Shape) -> None:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    if len(shape) > len(target) or any(size not in (1, wanted) for size, wanted in pairs):
+        raise ValueError(f"{name} has shape {list(given)}, which must broadcast to {list(target)}")
+
+
+def _spread(tensor: TensorInfo, shape: Shape) -> Layout:
+    own = [s if size > 1 else 0 for size, s in zip(tensor.shape, tensor.strides, strict=True)]
+    *batch_strides, row_stride, column_stride = [0] * (len(shape) - len(own)) + own
+    strides = (tuple(batch_strides), row_stride, column_stride)
+    return Layout(tensor.dtype, shape[-2], shape[-1], *strides, base_aligned=tensor.aligned)
+
+
+def _product_sizes(a: TensorInfo, b: TensorInfo) -> tuple[Shape, int, int, int]:
+    """Batch, M, N and K."""
+    shapes = f"a has shape {list(a.shape)} and b {list(b.shape)}"
+    if not a.shape or not b.shape:
+        raise ValueError(f"{shapes}; both need at least one dimension")
+    m, k = (1, *a.shape)[-2:]
+    b_k, n = b.shape[-2:] if len(b.shape) > 1 else (b.shape[0], 1)
+    if k != b_k:
+        raise ValueError(f"{shapes}; their inner sizes, {k} and {b_k}, must be equal")
+    try:
+        return tuple(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])), m, n, k
+    except (RuntimeError, ValueError):
+        raise ValueError(f"{shapes}; their batch dimensions must broadcast") from None
+
+
+def result_shape(a: TensorInfo, b: TensorInfo) -> Shape:
+    batch, m, n, _ = _product_sizes(a, b)
+    return batch + (m,) * (len(a.shape) > 1) + (n,) * (len(b.shape) > 1)
+
+
+def lay_out(tensors: Mapping[str, TensorInfo]) -> tuple[Shape, Layouts]:
+    """Check every shape. Gives the batch, and each tensor as matrices over it (b as [N, K])."""
+    a, b = tensors["a"], tensors["b"]
+    batch, m, n, k = _product_sizes(a, b)
+    result = result_shape(a, b)
+    if tensors["out"].shape != result:
+        raise ValueError(f"out has shape {list(tensors['out'].shape)}; it must be {list(result)}")
+
+    layouts = {
+        "a": _spread(a, (*batch, m, k)),
+        "b": _spread(b if len(b.shape) > 1 else _with_axis(b, 0), (*batch, k, n)).transposed,
+    }
+    for name, given in tensors.items():
+        tensor = given
+        if name in ("out", "c"):
+            _check_broadcast(name, tensor.shape, result, given.shape)
+            if len(b.shape) == 1:
+                tensor = _with_axis(tensor, 0)
+            if len(a.shape) == 1:
+                tensor = _with_axis(tensor, 1)
+        elif name == "a_scale":
+            if len(tensor.shape) == 1:
+                tensor = _with_axis(tensor, 0)
+            _check_broadcast(name, tensor.shape, (*batch, m, 1), given.shape)
+        elif name in ("b_scale", "bias"):
+            _check_broadcast(name, tensor.shape, (*batch, 1, n), given.shape)
+        else:
+            continue
+        layouts[name] = _spread(tensor, (*batch, m, n))
+    return batch, layouts
+
+
+def simplify(batch: Shape, layouts: Layouts) -> tuple[Shape, Layouts]:
+    """Merge neighbouring batch axes, and fold the last into M where b does not vary along it."""
+    names = list(layouts)
+    rows = layouts["a"].rows
+    # Seen from the result, b is broadcast along M.
+    row_strides = [0 if name == "b" else layouts[name].row_stride for name in names]
+    axes = [(rows, row_strides)]
+    for axis in reversed(range(len(batch))):
+        strides = [layouts[name].batch_strides[axis] for name in names]
+        inner_size, inner = axes[-1]
+        if batch[axis] == 1:
+            continue
+        if inner_size == 1 and not strides[names.index("b")]:
+            axes[-1] = (batch[axis], strides)
+        elif strides == [inner_size * stride for stride in inner]:
+            axes[-1] = (inner_size * batch[axis], inner)
+        else:
+            axes.append((batch[axis], strides))
+
+    (rows, row_strides), *outer = axes
+    outer = outer[::-1] or [(1, [0] * len(names))]
+    simple = {}
+    for i, name in enumerate(names):
+        simple[name] = layouts[name]._replace(batch_strides=tuple(s[i] for _, s in outer))
+        if name != "b":
+            simple[name] = simple[name]._replace(rows=rows, row_stride=row_strides[i])
+    return tuple(size for size, _ in outer), simple
+
+
+def contiguous_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -1,0 +1,133 @@
+"""A product as the kernels see it. Its shape and its data are apart, so plans can be cached."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from tritongemm.hardware import Gpu
+
+VECTOR_BYTES = 16  # the widest load, and TMA's unit of alignment
+
+
+class Layout(NamedTuple):
+    """Where a batch of matrices lies in memory. Strides count elements; 0 broadcasts."""
+
+    dtype: torch.dtype
+    rows: int
+    columns: int
+    batch_strides: tuple[int, ...]
+    row_stride: int
+    column_stride: int
+    base_aligned: bool = True
+    zero_padded: bool = False  # zeros fill each line up to a whole vector
+
+    @classmethod
+    def dense(cls, dtype: torch.dtype, batch: tuple[int, ...], rows: int, pitch: int) -> "Layout":
+        strides = [rows * pitch * math.prod(batch[i + 1 :]) * (n > 1) for i, n in enumerate(batch)]
+        return cls(dtype, rows, pitch, tuple(strides), pitch, 1)
+
+    @property
+    def transposed(self) -> "Layout":
+        return self._replace(
+            rows=self.columns,
+            columns=self.rows,
+            row_stride=self.column_stride,
+            column_stride=self.row_stride,
+        )
+
+    @property
+    def vector(self) -> int:
+        return VECTOR_BYTES // self.dtype.itemsize
+
+    @property
+    def rows_aligned(self) -> bool:
+        """Each row is contiguous and starts on a vector."""
+        starts = (self.row_stride, *self.batch_strides)
+        return (
+            self.base_aligned
+            and (self.column_stride == 1 or self.columns == 1)
+            and all(stride % self.vector == 0 for stride in starts)
+        )
+
+    @property
+    def rows_vectorized(self) -> bool:
+        """Each row is a whole number of aligned vectors."""
+        whole = self.zero_padded or self.columns % self.vector == 0
+        return self.rows_aligned and self.column_stride == 1 and whole
+
+    @property
+    def repeats(self) -> bool:
+        """A row or a column is broadcast."""
+        return (self.rows > 1 and not self.row_stride) or (
+            self.columns > 1 and not self.column_stride
+        )
+
+
+class Terms(NamedTuple):
+    """The epilogue's tensors, each laid over the result."""
+
+    a_scale: Layout | None = None
+    b_scale: Layout | None = None
+    bias: Layout | None = None
+    c: Layout | None = None
+
+
+class Problem(NamedTuple):
+    """`out = epilogue(a @ b.T)`. With K along the columns of both, one loader serves both."""
+
+    gpu: Gpu
+    batch: tuple[int, ...]  # never empty
+    a: Layout
+    b: Layout
+    out: Layout
+    precision: str
+    epilogue_dtype: torch.dtype
+    terms: Terms = Terms()
+    scaled: bool = False  # alpha is not 1
+    activation: str | None = None
+    splits: int = 1  # above 1, the last batch axis cuts K into this many spans
+
+    @property
+    def m(self) -> int:
+        return self.a.rows
+
+    @property
+    def n(self) -> int:
+        return self.b.rows
+
+    @property
+    def k(self) -> int:
+        return self.a.columns
+
+    @property
+    def accumulator(self) -> torch.dtype:
+        return accumulator_of(self.a.dtype)
+
+    @property
+    def needs_int64(self) -> bool:
+        """Indices, rounded up to whole tiles, may pass int32. Offsets are int64 regardless."""
+        return max(self.m, self.n, self.k) >= 2**30
+
+
+class Arguments(NamedTuple):
+    """A problem's data. Kernels take only each tensor's address; the problem has the strides."""
+
+    a: torch.Tensor
+    b: torch.Tensor
+    out: torch.Tensor
+    terms: tuple[torch.Tensor | None, ...] = Terms()  # type: ignore[assignment]
+    alpha: float = 1.0
+    beta: float = 1.0
+
+
+Runner = Callable[[Arguments], None]
+
+
+def accumulator_of(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int32)
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
