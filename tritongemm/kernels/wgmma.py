@@ -111,7 +111,7 @@ def _multiply(ring: Ring, a: Tiled, b: Tiled, out: Output, buffers: gl.shared_me
     for work in range(gl.program_id(0), count_work(schedule), gl.num_programs(0)):
         tile = locate(schedule, work)
         acc = hopper.warpgroup_mma_init(gl.zeros([ROWS, schedule.block_n], ring.accumulator, LAYOUT))
-        previous = stage
+        previous = 0  # not `stage`: Triton would miss that the loop changes it
         for step in range(steps):
             mbarrier.wait(ring.full.index(stage), phase)
             a_block = _matrix(ring.a.index(stage * ring.warpgroups + GROUP), a.transposed)
