@@ -3,8 +3,10 @@
 import functools
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
+from packaging.version import Version
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -61,6 +63,13 @@ INTERPRETER = Gpu(0, 4, 2**30, _MIB, 100, _CONSUMER, tma=True)
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:
     if INTERPRETED:
+        if Version(triton.__version__) < Version("3.7") and Version(np.__version__) >= Version(
+            "2.4"
+        ):
+            raise RuntimeError(
+                f"Triton 3.6's interpreter fails with numpy {np.__version__}; install 'numpy<2.4' "
+                "or a later Triton"
+            )
         return INTERPRETER
     found = torch.cuda.get_device_properties(device)
     capability = 10 * found.major + found.minor

@@ -2,11 +2,14 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
+import torch
+from triton import knobs
+from triton.runtime import driver
 
 from tritongemm.hardware import INTERPRETED, Gpu
 
@@ -25,10 +28,26 @@ def compile_only() -> Iterator[list[Any]]:
         _compiled.reset(token)
 
 
+class _ThreadContexts(threading.local):
+    def __init__(self) -> None:
+        self.devices: set[int] = set()
+
+
+_contexts = _ThreadContexts()
+
+
+def _current_stream(device: int) -> int:
+    if device not in _contexts.devices:
+        # A new thread has no CUDA context yet, and Triton encodes TMA descriptors without making one.
+        torch.cuda.set_device(device)
+        _contexts.devices.add(device)
+    return driver.active.get_current_stream(device)
+
+
 class Launch:
     """A kernel bound to a grid and to its last arguments, which hold all that never changes.
 
-    Every call must specialise alike: the same types, alignments and strides. The kernel's
+    Every call must specialise alike: the same device, types, alignments and strides. The kernel's
     final parameter is `OVERLAP`: whether it may start before the previous kernel has ended.
     """
 
@@ -37,17 +56,23 @@ class Launch:
         self._grid = (programs, 1, 1)
         self._fixed = (*fixed, gpu.dependent_launch)
         self._options = {**options, "enable_fp_fusion": True, "launch_pdl": gpu.dependent_launch}
-        self._relaunch: Callable[..., None] | None = None
+        self._binary: Any = None
 
     def __call__(self, *data: Any) -> None:
-        if self._relaunch is not None:
-            self._relaunch(*data, *self._fixed)
+        binary = self._binary
+        if binary is None or knobs.runtime.launch_enter_hook.calls:  # a profiler is listening
+            self._through_triton(*data, *self._fixed)
             return
-        arguments = (*data, *self._fixed)
+        setup = (_current_stream(self._device), binary.function, binary.packed_metadata)
+        binary.run(*self._grid, *setup, None, None, None, *data, *self._fixed)
+
+    def _through_triton(self, *arguments: Any) -> None:
         if INTERPRETED:
             with _interpreter_lock, np.errstate(all="ignore"):  # a GPU overflows silently too
                 self._kernel[self._grid](*arguments)
         elif (binaries := _compiled.get()) is not None:
             binaries.append(self._kernel.warmup(*arguments, grid=self._grid, **self._options))
         else:
-            self._relaunch = self._kernel[self._grid](*arguments, **self._options)[self._grid]
+            self._device = torch.cuda.current_device()
+            _current_stream(self._device)
+            self._binary = self._kernel[self._grid](*arguments, **self._options)

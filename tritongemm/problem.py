@@ -28,6 +28,13 @@ class Layout(NamedTuple):
         strides = [rows * pitch * math.prod(batch[i + 1 :]) * (n > 1) for i, n in enumerate(batch)]
         return cls(dtype, rows, pitch, tuple(strides), pitch, 1)
 
+    def own_batch(self, batch: tuple[int, ...]) -> tuple[int, ...]:
+        """The batch with 1 for each axis that is broadcast."""
+        return tuple(size if s else 1 for size, s in zip(batch, self.batch_strides, strict=True))
+
+    def count_elements(self, batch: tuple[int, ...]) -> int:
+        return math.prod(self.own_batch(batch)) * self.rows * self.columns
+
     @property
     def transposed(self) -> "Layout":
         return self._replace(
@@ -104,6 +111,9 @@ class Problem(NamedTuple):
     @property
     def accumulator(self) -> torch.dtype:
         return accumulator_of(self.a.dtype)
+
+    def count_tiles(self, block_m: int, block_n: int) -> int:
+        return math.prod(self.batch) * ceil_div(self.m, block_m) * ceil_div(self.n, block_n)
 
     @property
     def needs_int64(self) -> bool:

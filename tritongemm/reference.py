@@ -50,7 +50,9 @@ def as_matrices(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.T
     return a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
 
 
-def gemm(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor | None = None, **terms: Any) -> torch.Tensor:
+def gemm(
+    a: torch.Tensor, b: torch.Tensor, c: torch.Tensor | None = None, **terms: Any
+) -> torch.Tensor:
     """`tritongemm.gemm` in float64, before its cast. Exact for integers."""
     product = torch.matmul(*as_matrices(a.double(), b.double()))
     return epilogue(product, (a.ndim == 1, b.ndim == 1), c, **terms)

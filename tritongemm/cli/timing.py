@@ -1,23 +1,28 @@
 """Times contenders side by side."""
 
+import functools
 import math
 import statistics
+import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any
 
 import torch
 
-Name = TypeVar("Name")
 Calls = Sequence[Callable[[], object]]
 
 _GRAPH_MICROSECONDS = 2000  # long enough that launching the graph is noise
+_ROUNDS = 21
+
+_capture_stream = functools.cache(torch.cuda.Stream)  # cuBLAS keeps a workspace for each stream
 
 
-def _capture(calls: Calls, pool: tuple[int, int]) -> torch.cuda.CUDAGraph:
+def _capture(calls: Calls, pool: Any) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool=pool):  # type: ignore[arg-type]
-        for call in calls:
-            call()
+    graph.capture_begin(pool)
+    for call in calls:
+        call()
+    graph.capture_end()
     return graph
 
 
@@ -31,22 +36,41 @@ def _replay_microseconds(graph: torch.cuda.CUDAGraph) -> float:
     return 1000 * start.elapsed_time(end)
 
 
-def race(contenders: Mapping[Name, Calls], rounds: int = 15) -> dict[Name, float]:
-    """Median microseconds a call, as CUDA graphs. A contender is one call on each input set.
-
-    A card slows as it draws power, so contenders take turns, in alternating order.
-    """
-    pool = torch.cuda.graph_pool_handle()
-    graphs, counts = {}, {}
-    for name, calls in contenders.items():
-        calls[0]()  # compiles and tunes
-        graphs[name] = _capture(calls, pool)
-        repeats = min(100, math.ceil(_GRAPH_MICROSECONDS / _replay_microseconds(graphs[name])))
-        graphs[name] = _capture([*calls] * repeats, pool)
-        counts[name] = len(calls) * repeats
-
-    times: dict[Name, list[float]] = {name: [] for name in graphs}
-    for turn in range(rounds):
-        for name in list(graphs)[:: -1 if turn % 2 else 1]:
-            times[name].append(_replay_microseconds(graphs[name]) / counts[name])
+def _take_turns(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+    """A card slows as it draws power, so contenders alternate, and so does their order."""
+    times: dict[str, list[float]] = {name: [] for name in timers}
+    for turn in range(_ROUNDS):
+        for name in list(timers)[:: -1 if turn % 2 else 1]:
+            times[name].append(timers[name]())
     return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def race(contenders: Mapping[str, Calls]) -> dict[str, float]:
+    """Median microseconds a call, as CUDA graphs. A contender is one call on each input set."""
+    pool = torch.cuda.graph_pool_handle()
+
+    def timer(calls: Calls) -> Callable[[], float]:
+        calls[0]()  # compiles and tunes
+        once = _capture(calls, pool)
+        repeats = math.ceil(_GRAPH_MICROSECONDS / _replay_microseconds(once))
+        graph = _capture([*calls] * repeats, pool)
+        return lambda: _replay_microseconds(graph) / (len(calls) * repeats)
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capture_stream()):
+        return _take_turns({name: timer(calls) for name, calls in contenders.items()})
+
+
+def race_plain_calls(contenders: Mapping[str, Calls]) -> dict[str, float]:
+    """The same without graphs, by the host's clock."""
+
+    def microseconds(calls: Calls) -> float:
+        calls[0]()
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for call in calls:
+            call()
+        torch.cuda.synchronize()
+        return 1e6 * (time.perf_counter() - start) / len(calls)
+
+    return _take_turns({n: functools.partial(microseconds, c) for n, c in contenders.items()})

@@ -61,7 +61,14 @@ def split_columns(values: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _load(term: View, schedule: Schedule, batch: tl.tuple, rows: tl.tensor, columns: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def _load(
+    term: View,
+    schedule: Schedule,
+    batch: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
     pointers, mask = addresses(term, batch, rows, columns, schedule.m, schedule.n)
     return tl.load(pointers, mask).to(DTYPE)
 
@@ -90,7 +97,15 @@ def _cast(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def finish(values: tl.tensor, epilogue: Epilogue, scalars: Scalars, schedule: Schedule, batch: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def finish(
+    values: tl.tensor,
+    epilogue: Epilogue,
+    scalars: Scalars,
+    schedule: Schedule,
+    batch: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+) -> tl.tensor:
     """cast(activation(alpha * a_scale * values * b_scale + bias + beta * c))"""
     DTYPE: tl.constexpr = epilogue.dtype
     values = values.to(DTYPE)
@@ -108,12 +123,28 @@ def finish(values: tl.tensor, epilogue: Epilogue, scalars: Scalars, schedule: Sc
 
 
 @triton.jit
-def store(values: tl.tensor, out: View, schedule: Schedule, batch: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> None:
+def store(
+    values: tl.tensor,
+    out: View,
+    schedule: Schedule,
+    batch: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+) -> None:
     pointers, mask = addresses(out, batch, rows, columns, schedule.m, schedule.n)
     tl.store(pointers, values, mask)
 
 
 @triton.jit
-def finish_and_store(values: tl.tensor, out: View, epilogue: Epilogue, scalars: Scalars, schedule: Schedule, batch: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> None:
+def finish_and_store(
+    values: tl.tensor,
+    out: View,
+    epilogue: Epilogue,
+    scalars: Scalars,
+    schedule: Schedule,
+    batch: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+) -> None:
     values = finish(values, epilogue, scalars, schedule, batch, rows, columns)
     store(values, out, schedule, batch, rows, columns)

@@ -32,7 +32,9 @@ def accumulator_layout(m: int, n: int, warps_m: int, warps_n: int) -> gl.Distrib
 
 
 @gluon.constexpr_function
-def _operand_layout(accumulator: gl.DistributedLinearLayout, axis: int) -> gl.DistributedLinearLayout:
+def _operand_layout(
+    accumulator: gl.DistributedLinearLayout, axis: int
+) -> gl.DistributedLinearLayout:
     """For [outer, WORDS], spread along outer as the accumulator is along its `axis`."""
     registers = [[8 * basis[axis], 0] for basis in accumulator.reg_bases if basis[axis]]
     warps = [[8 * basis[axis], 0] for basis in accumulator.warp_bases]
@@ -42,7 +44,12 @@ def _operand_layout(accumulator: gl.DistributedLinearLayout, axis: int) -> gl.Di
 
 
 @gluon.jit
-def load_fragments(a_tile: gl.shared_memory_descriptor, b_tile: gl.shared_memory_descriptor, K: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
+def load_fragments(
+    a_tile: gl.shared_memory_descriptor,
+    b_tile: gl.shared_memory_descriptor,
+    K: gl.constexpr,
+    LAYOUT: gl.constexpr,
+) -> gl.tuple:
     """Words K to K + 8 of both tiles, ready to broadcast to an accumulator in LAYOUT."""
     a = a_tile.slice(K, WORDS, 1).load(_operand_layout(LAYOUT, 0))
     b = b_tile.slice(K, WORDS, 1).load(_operand_layout(LAYOUT, 2))

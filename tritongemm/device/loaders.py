@@ -13,21 +13,46 @@ from tritongemm.device.views import Tiled, View, addresses, coordinates, round_d
 
 
 @triton.jit
-def _strided(view: View, batch: tl.tuple, outer: tl.tensor, depth: tl.tensor, k: tl.tensor, outer_size: tl.tensor, k_size: tl.tensor) -> tl.tuple:
+def _strided(
+    view: View,
+    batch: tl.tuple,
+    outer: tl.tensor,
+    depth: tl.tensor,
+    k: tl.tensor,
+    outer_size: tl.tensor,
+    k_size: tl.tensor,
+) -> tl.tuple:
     # Only a scalar depends on k, so the compiler hoists the rest out of the loop.
     pointers, mask = addresses(view, batch, outer, depth, outer_size, k_size - k)
     return pointers + tl.cast(k, tl.int64) * round_down(view.column_stride, view.row_run), mask
 
 
 @triton.jit
-def load_strided(view: View, batch: tl.tuple, outer: tl.tensor, depth: tl.tensor, k: tl.tensor, outer_size: tl.tensor, k_size: tl.tensor) -> tl.tensor:
+def load_strided(
+    view: View,
+    batch: tl.tuple,
+    outer: tl.tensor,
+    depth: tl.tensor,
+    k: tl.tensor,
+    outer_size: tl.tensor,
+    k_size: tl.tensor,
+) -> tl.tensor:
     """The elements at (`outer`, `k + depth`), zero where there are none."""
     pointers, mask = _strided(view, batch, outer, depth, k, outer_size, k_size)
     return tl.load(pointers, mask, other=0)
 
 
 @gluon.jit
-def fetch_strided(view: View, batch: tl.tuple, outer: tl.tensor, depth: tl.tensor, k: tl.tensor, outer_size: tl.tensor, k_size: tl.tensor, buffer: gl.shared_memory_descriptor) -> None:
+def fetch_strided(
+    view: View,
+    batch: tl.tuple,
+    outer: tl.tensor,
+    depth: tl.tensor,
+    k: tl.tensor,
+    outer_size: tl.tensor,
+    k_size: tl.tensor,
+    buffer: gl.shared_memory_descriptor,
+) -> None:
     """Start copying the same elements into shared memory."""
     pointers, mask = _strided(view, batch, outer, depth, k, outer_size, k_size)
     async_load(buffer, pointers, mask)
@@ -44,6 +69,13 @@ def load_tiled(tiled: Tiled, batch: tl.tuple, outer: tl.tensor, k: tl.tensor) ->
 
 
 @gluon.jit
-def fetch_tiled(tiled: Tiled, batch: tl.tuple, outer: tl.tensor, k: tl.tensor, arrival: gl.shared_memory_descriptor, buffer: gl.shared_memory_descriptor) -> None:
+def fetch_tiled(
+    tiled: Tiled,
+    batch: tl.tuple,
+    outer: tl.tensor,
+    k: tl.tensor,
+    arrival: gl.shared_memory_descriptor,
+    buffer: gl.shared_memory_descriptor,
+) -> None:
     """Start copying the same block into shared memory."""
     tma_load(tiled.descriptor, coordinates(tiled, batch, outer, k), arrival, buffer)

@@ -47,10 +47,6 @@ def bind_epilogue(problem: Problem) -> Callable[[tuple[torch.Tensor | None, ...]
     return lambda _: without_terms
 
 
-def tma_can_load(layout: Layout) -> bool:
-    return not layout.repeats and (layout.rows_aligned or layout.transposed.rows_aligned)
-
-
 def tma_can_store(layout: Layout) -> bool:
     # TMA stores whole vectors, even past the end of a ragged row.
     return layout.rows_vectorized

@@ -1,30 +1,32 @@
 """What every main loop declares, and the launch that they share."""
 
-import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from tritongemm.kernels.binding import Binder, bind_epilogue
 from tritongemm.launch import Launch
-from tritongemm.problem import Arguments, Layout, Problem, Runner, ceil_div
+from tritongemm.problem import Arguments, Layout, Problem, Runner
 from tritongemm.tuning.tile import TileConfig
 
 # Sizes reach the compiler only through each view's runs, so a new size compiles nothing.
 SIZES = ("splits", "m", "n", "k")
+
+TileRow = tuple[int, int, int, int, int]  # block_m, block_n, bytes of K, warps, stages
 
 
 class Loop(NamedTuple):
     serves: Callable[[Problem], bool]
     needs: str  # what `serves` asks, in words
     takes: Callable[[Problem, Layout], bool]  # an operand that it does not take is repacked
-    tiles: Callable[[Problem], Iterable[TileConfig]]
+    tiles: Callable[[Problem], Iterable[TileRow]]
     broken_rules: Callable[[Problem, TileConfig], Iterable[str]]
     prepare: Callable[[Problem, TileConfig], Runner]
 
 
-def count_tiles(problem: Problem, tile: TileConfig) -> int:
-    per_matrix = ceil_div(problem.m, tile.block_m) * ceil_div(problem.n, tile.block_n)
-    return math.prod(problem.batch) * per_matrix
+def tma_takes(problem: Problem, operand: Layout) -> bool:
+    # Tensor cores transpose 16-bit types only.
+    transposable = operand.dtype.itemsize == 2 and operand.transposed.rows_aligned
+    return not operand.repeats and (operand.rows_aligned or transposable)
 
 
 def stage_bytes(problem: Problem, tile: TileConfig) -> int:

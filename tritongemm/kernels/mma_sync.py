@@ -16,7 +16,7 @@ from tritongemm.device.epilogue import Epilogue, Scalars, finish_and_store, spli
 from tritongemm.device.fragments import WORDS, accumulator_layout, load_fragments
 from tritongemm.device.loaders import fetch_strided
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel, mma_m16n8k8_f64
-from tritongemm.device.scheduler import Schedule, count_steps, locate
+from tritongemm.device.scheduler import Schedule, Tile, count_steps, locate
 from tritongemm.device.views import View, indices
 from tritongemm.kernels import loop
 from tritongemm.kernels.binding import bind_view
@@ -25,31 +25,64 @@ from tritongemm.tuning.tile import TileConfig
 
 STRIP = gl.constexpr(32)
 
+# block_m, block_n, bytes of K, warps, stages
+_TILES = (
+    (64, 128, 128, 4, 4),
+    (128, 128, 128, 8, 4),
+    (64, 64, 128, 4, 4),
+    (64, 128, 128, 8, 4),
+    (64, 32, 128, 4, 4),
+    (32, 32, 256, 4, 4),
+    (16, 64, 256, 4, 4),
+    (16, 32, 256, 4, 4),
+)
+
 
 class Operand(NamedTuple):
-    view: View
     outer: gl.tensor
     depth: gl.tensor
     outer_size: gl.tensor
-    stages: gl.shared_memory_descriptor
+    stages: gl.tuple
 
 
 @gluon.jit
-def _operand(view: View, first: gl.tensor, size: gl.tensor, SHAPE: gl.constexpr, COPY: gl.constexpr) -> Operand:
+def _operand(
+    first: gl.tensor, size: gl.tensor, SHAPE: gl.constexpr, COPY: gl.constexpr, STAGES: gl.constexpr
+) -> Operand:
     # A half-warp reads four words from each of four lines; this swizzle gives each its own banks.
     SHARED: gl.constexpr = gl.SwizzledSharedLayout(4, 1, 4, COPY.order)
+    # Within one allocation the compiler cannot tell stages apart, and adds barriers between them.
+    stages = ()
+    for _ in gl.static_range(STAGES):
+        stages += (gl.allocate_shared_memory(gl.float64, SHAPE, SHARED),)
     return Operand(
-        view=view,
-        outer=(first + gl.arange(0, SHAPE[1], gl.SliceLayout(1, COPY)))[:, None],
-        depth=gl.arange(0, SHAPE[2], gl.SliceLayout(0, COPY))[None, :],
+        outer=(first + gl.arange(0, SHAPE[0], gl.SliceLayout(1, COPY)))[:, None],
+        depth=gl.arange(0, SHAPE[1], gl.SliceLayout(0, COPY))[None, :],
         outer_size=size,
-        stages=gl.allocate_shared_memory(view.base.dtype.element_ty, SHAPE, SHARED),
+        stages=stages,
     )
 
 
 @gluon.jit
-def _fetch(operand: Operand, batch: gl.tuple, k: gl.tensor, end: gl.tensor, stage: gl.tensor, FETCH: gl.constexpr) -> None:
-    FETCH(operand.view, batch, operand.outer, operand.depth, k, operand.outer_size, end, operand.stages.index(stage))
+def _fetch(
+    view: View,
+    operand: Operand,
+    tile: Tile,
+    k: gl.tensor,
+    end: gl.tensor,
+    STAGE: gl.constexpr,
+    FETCH: gl.constexpr,
+) -> None:
+    FETCH(
+        view,
+        tile.batch,
+        operand.outer,
+        operand.depth,
+        tile.k + k,
+        operand.outer_size,
+        end,
+        operand.stages[STAGE],
+    )
 
 
 @gluon.jit(do_not_specialize=loop.SIZES)
@@ -63,45 +96,49 @@ def mma_sync_gemm(
     LAYOUT: gl.constexpr = accumulator_layout(BLOCK_M, BLOCK_N, WARPS_M, WARPS_N)
     schedule = Schedule(batch, splits, m, n, k, BLOCK_M, BLOCK_N, BLOCK_K)
     tile = locate(schedule, gl.program_id(0))
-    steps = count_steps(schedule)
-    end = gl.minimum(k, tile.k + steps * BLOCK_K)  # fetches run ahead, and past this read nothing
-    a = _operand(a_view, tile.row, m, [STAGES, BLOCK_M, BLOCK_K], A_COPY)
-    b = _operand(b_view, tile.column, n, [STAGES, BLOCK_N, BLOCK_K], B_COPY)
+    span = count_steps(schedule) * BLOCK_K
+    end = gl.minimum(k, tile.k + span)  # fetches run ahead, and past this they give zeros
+    a = _operand(tile.row, m, [BLOCK_M, BLOCK_K], A_COPY, STAGES)
+    b = _operand(tile.column, n, [BLOCK_N, BLOCK_K], B_COPY, STAGES)
 
     await_previous_kernel(OVERLAP)
-    for first in gl.static_range(STAGES - 1):
-        _fetch(a, tile.batch, tile.k + first * BLOCK_K, end, first, FETCH_A)
-        _fetch(b, tile.batch, tile.k + first * BLOCK_K, end, first, FETCH_B)
+    for stage in gl.static_range(STAGES - 1):
+        _fetch(a_view, a, tile, stage * BLOCK_K, end, stage, FETCH_A)
+        _fetch(b_view, b, tile, stage * BLOCK_K, end, stage, FETCH_B)
         async_copy.commit_group()
     async_copy.wait_group(STAGES - 2)
     barrier()
 
     acc = gl.zeros([BLOCK_M // 8, 8, BLOCK_N // 8, 8], gl.float64, LAYOUT)
-    x, y = load_fragments(a.stages.index(0), b.stages.index(0), 0, LAYOUT)
-    stage = 0
-    free = STAGES - 1
-    for step in range(steps):
-        ahead = tile.k + (step + STAGES - 1) * BLOCK_K
-        _fetch(a, tile.batch, ahead, end, free, FETCH_A)
-        _fetch(b, tile.batch, ahead, end, free, FETCH_B)
-        async_copy.commit_group()
-        # Fragments load one MMA ahead, also across the end of a stage, which hides the barrier.
-        for word in gl.static_range(WORDS, BLOCK_K + WORDS, WORDS):
-            if word == BLOCK_K:
-                async_copy.wait_group(STAGES - 2)
-                barrier()
-                free = stage
-                stage = gl.where(stage == STAGES - 1, 0, stage + 1)
-            following = load_fragments(a.stages.index(stage), b.stages.index(stage), word % BLOCK_K, LAYOUT)
-            acc = MMA(x, y, acc)
-            x, y = following
+    x, y = load_fragments(a.stages[0], b.stages[0], 0, LAYOUT)
+    for start in range(0, span, STAGES * BLOCK_K):
+        for stage in gl.static_range(STAGES):
+            ahead = start + (stage + STAGES - 1) * BLOCK_K
+            _fetch(a_view, a, tile, ahead, end, (stage + STAGES - 1) % STAGES, FETCH_A)
+            _fetch(b_view, b, tile, ahead, end, (stage + STAGES - 1) % STAGES, FETCH_B)
+            async_copy.commit_group()
+            # Fragments load one MMA ahead, across a stage's end too, which hides the barrier.
+            for word in gl.static_range(WORDS, BLOCK_K + WORDS, WORDS):
+                if word == BLOCK_K:
+                    async_copy.wait_group(STAGES - 2)
+                    barrier()
+                following = load_fragments(
+                    a.stages[(stage + word // BLOCK_K) % STAGES],
+                    b.stages[(stage + word // BLOCK_K) % STAGES],
+                    word % BLOCK_K,
+                    LAYOUT,
+                )
+                acc = MMA(x, y, acc)
+                x, y = following
     async_copy.wait_group(0)
     admit_next_kernel(OVERLAP)
 
     strips = split_columns(acc.reshape(BLOCK_M, BLOCK_N), STRIP)
     for i in gl.static_range(len(strips)):
         rows, columns = indices(tile.row, tile.column + i * STRIP, strips[i])
-        finish_and_store(strips[i], out, epilogue, Scalars(alpha, beta), schedule, tile.batch, rows, columns)
+        finish_and_store(
+            strips[i], out, epilogue, Scalars(alpha, beta), schedule, tile.batch, rows, columns
+        )
 
 
 def _serves(problem: Problem) -> bool:
@@ -109,16 +146,12 @@ def _serves(problem: Problem) -> bool:
     return problem.gpu.wide_fp64_mma and typed and not problem.needs_int64
 
 
-def _tiles(problem: Problem) -> Iterable[TileConfig]:
-    return []
-
-
 def _broken_rules(problem: Problem, tile: TileConfig) -> Iterable[str]:
     yield from loop.within("block_m", tile.block_m, 16, 256)
     yield from loop.within("block_n", tile.block_n, 32, 256)
     yield from loop.within("block_k", tile.block_k, 16, 64)
     yield from loop.within("num_warps", tile.num_warps, 1, min(8, tile.block_m // 4))
-    yield from loop.within("num_stages", tile.num_stages, 2, 16)
+    yield from loop.within("num_stages", tile.num_stages, 2, 8)
     yield from loop.fits_registers(problem, tile)
     yield from loop.fits_shared_memory(problem, tile.num_stages * loop.stage_bytes(problem, tile))
 
@@ -148,9 +181,16 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
         tile.num_stages,
         warps_m,
         tile.num_warps // warps_m,
-        programs=loop.count_tiles(problem, tile),
+        programs=problem.count_tiles(tile.block_m, tile.block_n),
         num_warps=tile.num_warps,
     )
 
 
-LOOP = loop.Loop(_serves, "float64 on sm_90", lambda *_: True, _tiles, _broken_rules, _prepare)
+LOOP = loop.Loop(
+    serves=_serves,
+    needs="float64 on sm_90, and sizes below 2^30",
+    takes=lambda problem, operand: True,
+    tiles=lambda _: _TILES,
+    broken_rules=_broken_rules,
+    prepare=_prepare,
+)

@@ -13,8 +13,45 @@ from tritongemm.device.scheduler import Schedule, count_steps, locate
 from tritongemm.device.views import View
 from tritongemm.kernels import loop
 from tritongemm.kernels.binding import bind_view, triton_dtype
+from tritongemm.kernels.repack import repays_copy
 from tritongemm.problem import Layout, Problem, Runner
 from tritongemm.tuning.tile import TileConfig
+
+# block_m, block_n, bytes of K, warps, stages
+_NARROW_TILES = (
+    (128, 256, 128, 8, 3),
+    (128, 128, 128, 8, 3),
+    (128, 64, 128, 4, 5),
+    (64, 64, 256, 4, 4),
+    (64, 64, 64, 4, 4),
+    (64, 32, 256, 4, 6),
+    (64, 16, 256, 4, 4),
+    (32, 128, 128, 4, 4),
+    (32, 64, 256, 4, 4),
+    (16, 128, 256, 4, 4),
+    (16, 64, 512, 4, 5),
+    (16, 64, 256, 4, 4),
+    (16, 32, 512, 4, 4),
+    (16, 16, 64, 1, 3),
+)
+_WIDE_TILES = (
+    (128, 128, 128, 8, 3),
+    (128, 64, 128, 4, 3),
+    (64, 64, 128, 4, 3),
+    (64, 16, 256, 4, 3),
+    (32, 32, 256, 4, 3),
+    (16, 64, 256, 4, 3),
+    (16, 16, 128, 1, 3),
+)
+_FMA_TILES = (
+    (128, 128, 64, 8, 3),
+    (64, 128, 128, 4, 3),
+    (64, 64, 64, 4, 3),
+    (64, 16, 128, 4, 4),
+    (32, 32, 128, 4, 4),
+    (16, 64, 128, 4, 4),
+    (16, 16, 64, 1, 3),
+)
 
 
 @triton.jit(do_not_specialize=loop.SIZES)
@@ -49,17 +86,30 @@ def pointer_gemm(
 
 
 def _takes(problem: Problem, operand: Layout) -> bool:
-    return True
+    """It reads any layout, but these at full speed."""
+    if operand.dtype == torch.float64 or not repays_copy(problem, operand):
+        return True
+    along_k, along_outer = operand.rows_vectorized, operand.transposed.rows_vectorized
+    if operand.dtype.itemsize == 2:
+        return along_k or along_outer
+    return along_outer if _uses_fma(problem) else along_k
 
 
-def _tiles(problem: Problem) -> Iterable[TileConfig]:
-    return []
+def _uses_fma(problem: Problem) -> bool:
+    return problem.a.dtype == torch.float32 and problem.precision == "ieee"
+
+
+def _tiles(problem: Problem) -> Iterable[loop.TileRow]:
+    narrow = problem.a.dtype.itemsize <= 2
+    return _NARROW_TILES if narrow else _FMA_TILES if _uses_fma(problem) else _WIDE_TILES
 
 
 def _broken_rules(problem: Problem, tile: TileConfig) -> Iterable[str]:
     yield from loop.within("block_m", tile.block_m, 16, 512)
     yield from loop.within("block_n", tile.block_n, 16, 512)
-    yield from loop.within("block_k", tile.block_k, 32 if problem.a.dtype == torch.int8 else 16, 1024)
+    yield from loop.within(
+        "block_k", tile.block_k, 32 if problem.a.dtype == torch.int8 else 16, 1024
+    )
     yield from loop.within("num_warps", tile.num_warps, 1, 16)
     yield from loop.fits_registers(problem, tile)
     yield from loop.fits_shared_memory(problem, loop.pipeline_bytes(problem, tile))
@@ -77,10 +127,17 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
         problem.precision,
         tl.int64 if problem.needs_int64 else tl.int32,
         min(tile.block_n, 128),
-        programs=loop.count_tiles(problem, tile),
+        programs=problem.count_tiles(tile.block_m, tile.block_n),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
     )
 
 
-LOOP = loop.Loop(lambda _: True, "nothing", _takes, _tiles, _broken_rules, _prepare)
+LOOP = loop.Loop(
+    serves=lambda _: True,
+    needs="nothing",
+    takes=_takes,
+    tiles=_tiles,
+    broken_rules=_broken_rules,
+    prepare=_prepare,
+)

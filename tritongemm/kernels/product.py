@@ -17,17 +17,18 @@ MAX_SPLITS = 256
 
 
 def _as_taken(problem: Problem, loop: Loop, operand: Layout) -> Layout:
-    if loop.takes(problem, operand):
-        return operand
-    untransposed = repack.packed_layout(operand.transposed, problem.batch).transposed
-    if operand.row_stride == 1 and loop.takes(problem, untransposed):
-        return untransposed
-    return repack.packed_layout(operand, problem.batch)
+    """The operand itself, else a copy: if possible one that is not transposed."""
+    along_k = repack.packed_layout(operand, problem.batch)
+    along_outer = repack.packed_layout(operand.transposed, problem.batch).transposed
+    copies = (along_outer, along_k) if operand.row_stride == 1 else (along_k, along_outer)
+    return next(layout for layout in (operand, *copies) if loop.takes(problem, layout))
 
 
 def repacked(problem: Problem, loop: Loop) -> Problem:
     """The problem with its operands as `loop` reads them."""
-    return problem._replace(a=_as_taken(problem, loop, problem.a), b=_as_taken(problem, loop, problem.b))
+    return problem._replace(
+        a=_as_taken(problem, loop, problem.a), b=_as_taken(problem, loop, problem.b)
+    )
 
 
 def broken_rules(problem: Problem, tile: TileConfig) -> Iterable[str]:

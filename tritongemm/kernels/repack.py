@@ -34,9 +34,11 @@ def repack(
     store(values, target, schedule, tile.batch, rows, columns)
 
 
-def _own_batch(operand: Layout, batch: tuple[int, ...]) -> tuple[int, ...]:
-    """Broadcast axes stay broadcast."""
-    return tuple(size if s else 1 for size, s in zip(batch, operand.batch_strides, strict=True))
+def repays_copy(problem: Problem, operand: Layout) -> bool:
+    """The product is large, and uses each of the operand's elements often enough."""
+    work = math.prod(problem.batch) * problem.m * problem.n * problem.k
+    elements = operand.count_elements(problem.batch)
+    return not operand.repeats and work >= max(2**26, 128 * elements)
 
 
 def packed_layout(operand: Layout, batch: tuple[int, ...]) -> Layout:
@@ -44,14 +46,16 @@ def packed_layout(operand: Layout, batch: tuple[int, ...]) -> Layout:
     line = _CACHE_LINE // operand.dtype.itemsize
     unit = line if operand.columns >= 8 * line else operand.vector
     pitch = ceil_div(operand.columns, unit) * unit
-    dense = Layout.dense(operand.dtype, _own_batch(operand, batch), operand.rows, pitch)
+    dense = Layout.dense(operand.dtype, operand.own_batch(batch), operand.rows, pitch)
     return dense._replace(columns=operand.columns, zero_padded=True)
 
 
-def prepare(problem: Problem, source: Layout, target: Layout) -> Callable[[torch.Tensor], torch.Tensor]:
+def prepare(
+    problem: Problem, source: Layout, target: Layout
+) -> Callable[[torch.Tensor], torch.Tensor]:
     if target.column_stride != 1:
         source, target = source.transposed, target.transposed
-    batch = _own_batch(source, problem.batch)
+    batch = source.own_batch(problem.batch)
     if source.row_stride == 1:
         block_m = block_n = _CACHE_LINE // min(source.dtype.itemsize, 4)
     else:

@@ -58,7 +58,9 @@ def spans_problem(problem: Problem, spans: int) -> Problem:
     a, b = (x._replace(batch_strides=(*x.batch_strides, 0)) for x in (problem.a, problem.b))
     partials = _partials(problem, spans)
     batch = (*problem.batch, spans)
-    return Problem(problem.gpu, batch, a, b, partials, problem.precision, partials.dtype, splits=spans)
+    return Problem(
+        problem.gpu, batch, a, b, partials, problem.precision, partials.dtype, splits=spans
+    )
 
 
 def prepare(problem: Problem, spans: int, prepare_loop: Callable[[Problem], Runner]) -> Runner:
@@ -72,9 +74,11 @@ def prepare(problem: Problem, spans: int, prepare_loop: Callable[[Problem], Runn
     elements = max(16, 2048 // block_spans)
     block_n = min(elements, max(16, triton.next_power_of_2(problem.n)))
     block_m = elements // block_n
-    tiles = math.prod(problem.batch) * ceil_div(problem.m, block_m) * ceil_div(problem.n, block_n)
+    tiles = problem.count_tiles(block_m, block_n)
     sizes = (span_stride, spans, problem.batch, problem.m, problem.n)
-    launch = Launch(sum_spans, problem.gpu, tiles, *sizes, block_spans, block_m, block_n, num_warps=4)
+    launch = Launch(
+        sum_spans, problem.gpu, tiles, *sizes, block_spans, block_m, block_n, num_warps=4
+    )
     length = workspace_bytes(problem, spans) // inner.out.dtype.itemsize
 
     def run(arguments: Arguments) -> None:

@@ -7,15 +7,32 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tritongemm.device.epilogue import Epilogue, Output, Target, finish, make_scalars, split_columns, store
+from tritongemm.device.epilogue import (
+    Epilogue,
+    Output,
+    Target,
+    finish,
+    make_scalars,
+    split_columns,
+    store,
+)
 from tritongemm.device.loaders import load_tiled
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
 from tritongemm.device.scheduler import Schedule, Tile, count_steps, count_work, locate
 from tritongemm.device.views import Tiled, coordinates
 from tritongemm.kernels import loop
-from tritongemm.kernels.binding import TensorMap, bind_view, tma_can_load, tma_can_store
-from tritongemm.problem import Layout, Problem, Runner
+from tritongemm.kernels.binding import TensorMap, bind_view, tma_can_store
+from tritongemm.problem import Problem, Runner
 from tritongemm.tuning.tile import TileConfig
+
+# block_m, block_n, bytes of K, warps, stages
+_TILES = (
+    (128, 256, 128, 8, 4),
+    (256, 128, 128, 8, 4),
+    (128, 128, 128, 8, 4),
+    (128, 64, 128, 4, 4),
+    (64, 64, 128, 4, 6),
+)
 
 
 @triton.jit
@@ -34,7 +51,15 @@ def _write_tile(acc: tl.tensor, out: Output, schedule: Schedule, tile: Tile) -> 
 
 
 @triton.jit
-def _multiply(a: Tiled, b: Tiled, out: Output, schedule: Schedule, LOAD_A: tl.constexpr, LOAD_B: tl.constexpr, PRECISION: tl.constexpr) -> None:
+def _multiply(
+    a: Tiled,
+    b: Tiled,
+    out: Output,
+    schedule: Schedule,
+    LOAD_A: tl.constexpr,
+    LOAD_B: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
     steps = count_steps(schedule)
     programs = tl.num_programs(0)
     # The stores count for themselves: sharing `work` would tie them to the next tile's loads.
@@ -75,16 +100,8 @@ def tma_gemm(
 
 
 def _serves(problem: Problem) -> bool:
-    narrow_floats = problem.accumulator == torch.float32
-    return problem.gpu.tma and narrow_floats and problem.k > 0 and not problem.needs_int64
-
-
-def _takes(problem: Problem, operand: Layout) -> bool:
-    return tma_can_load(operand)
-
-
-def _tiles(problem: Problem) -> Iterable[TileConfig]:
-    return []
+    typed = problem.a.dtype in (torch.float16, torch.bfloat16) or problem.precision != "ieee"
+    return problem.gpu.tma and typed and problem.k > 0 and not problem.needs_int64
 
 
 def _broken_rules(problem: Problem, tile: TileConfig) -> Iterable[str]:
@@ -117,10 +134,17 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
         *(a.matrix_strides, a.transposed, load_tiled),
         *(b.matrix_strides, b.transposed, load_tiled),
         *(out_matrices, strip, problem.precision),
-        programs=min(loop.count_tiles(problem, tile), problem.gpu.sm_count),
+        programs=min(problem.count_tiles(tile.block_m, tile.block_n), problem.gpu.sm_count),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
     )
 
 
-LOOP = loop.Loop(_serves, "float16, bfloat16 or float32 on sm_90 or later", _takes, _tiles, _broken_rules, _prepare)
+LOOP = loop.Loop(
+    serves=_serves,
+    needs="float16, bfloat16, TF32 or TF32x3 on sm_90 or later, and sizes from 1 to 2^30",
+    takes=loop.tma_takes,
+    tiles=lambda _: _TILES,
+    broken_rules=_broken_rules,
+    prepare=_prepare,
+)

@@ -13,7 +13,13 @@ from tritongemm.tuning.tile import TileConfig
 ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
 OPERAND_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int8)
 INTEGER_RESULTS = (torch.int32, torch.int16, torch.int8, torch.uint8)
-FLOAT_RESULTS = (*OPERAND_DTYPES[:4], torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+FLOAT_RESULTS = (
+    *OPERAND_DTYPES[:4],
+    torch.float8_e4m3fn,
+    torch.float8_e5m2,
+    torch.float8_e4m3fnuz,
+    torch.float8_e5m2fnuz,
+)
 _PRECISIONS = {torch.float32: ("ieee", "tf32", "tf32x3"), torch.float64: ("ieee",)}
 
 
@@ -32,7 +38,9 @@ def describe(name: str, tensor: Any) -> TensorInfo:
     if not isinstance(tensor, torch.Tensor):
         kind = type(tensor)
         hint = "; convert it with torch.from_dlpack" if hasattr(tensor, "__dlpack__") else ""
-        raise TypeError(f"{name} must be a torch.Tensor, got {kind.__module__}.{kind.__name__}{hint}")
+        raise TypeError(
+            f"{name} must be a torch.Tensor, got {kind.__module__}.{kind.__name__}{hint}"
+        )
     if tensor.layout is not torch.strided or tensor.is_nested:
         kind_name = "nested" if tensor.is_nested else tensor.layout
         raise TypeError(f"{name} must be a dense tensor, got a {kind_name} one")
@@ -67,7 +75,9 @@ def common_device(tensors: Mapping[str, TensorInfo]) -> torch.device:
     device = tensors["a"].device
     for name, tensor in tensors.items():
         if tensor.device != device:
-            raise ValueError(f"{name} is on {tensor.device} and a is on {device}; move both to one device")
+            raise ValueError(
+                f"{name} is on {tensor.device} and a is on {device}; move both to one device"
+            )
     if device.type != "cuda" and not (device.type == "cpu" and INTERPRETED):
         raise ValueError(
             f"a is on {device}; use CUDA tensors. CPU tensors run only when TRITON_INTERPRET=1 "
@@ -83,7 +93,9 @@ def _names(dtypes: Iterable[torch.dtype]) -> str:
 def check_dtypes(tensors: Mapping[str, TensorInfo]) -> None:
     a, b = tensors["a"].dtype, tensors["b"].dtype
     if a != b or a not in OPERAND_DTYPES:
-        raise TypeError(f"a is {a} and b is {b}; both must be the same one of {_names(OPERAND_DTYPES)}")
+        raise TypeError(
+            f"a is {a} and b is {b}; both must be the same one of {_names(OPERAND_DTYPES)}"
+        )
     for name, tensor in tensors.items():
         if tensor.dtype.is_complex:
             raise TypeError(f"{name} is {tensor.dtype}; real operands need a real dtype there")
@@ -97,7 +109,9 @@ def epilogue_dtype(operands: torch.dtype, has_floats: bool, has_arithmetic: bool
     return torch.int64 if has_arithmetic else torch.int32  # wide, so that the cast can saturate
 
 
-def result_dtype(operands: torch.dtype, has_floats: bool, out: TensorInfo | None, out_dtype: torch.dtype | None) -> torch.dtype:
+def result_dtype(
+    operands: torch.dtype, has_floats: bool, out: TensorInfo | None, out_dtype: torch.dtype | None
+) -> torch.dtype:
     if out and out_dtype not in (None, out.dtype):
         raise TypeError(f"out is {out.dtype} but out_dtype is {out_dtype}; leave out_dtype out")
     allowed: tuple[torch.dtype, ...] = FLOAT_RESULTS

@@ -1,6 +1,7 @@
 """`matmul` and `gemm`."""
 
 import functools
+from typing import Any
 
 import torch
 
@@ -80,22 +81,38 @@ def gemm(
         if out is not None:
             raise ValueError("out cannot record gradients; leave it out, or use torch.no_grad()")
         options = {"alpha": alpha, "beta": beta, "activation": activation}
-        forward = functools.partial(gemm, **options, out_dtype=out_dtype, precision=precision, config=config)
-        return DifferentiableGemm.apply(forward, functools.partial(matmul, precision=precision), options, *inputs)
+        forward = functools.partial(
+            gemm, **options, out_dtype=out_dtype, precision=precision, config=config
+        )
+        return DifferentiableGemm.apply(
+            forward, functools.partial(matmul, precision=precision), options, *inputs
+        )
 
     if out is None:
-        out = torch.empty(plan.shape, dtype=plan.dtype, device=plan.device)
+        out = torch.empty_strided(plan.shape, plan.strides, dtype=plan.dtype, device=plan.device)
     else:
         plan.check_overlap(inputs, out)
         torch.autograd.graph.increment_version(out)
 
     if plan.staged:
-        staged = {name: _readable(t) for name, t in zip(INPUTS, inputs, strict=True) if t is not None}
+        staged = {
+            name: _readable(t) for name, t in zip(INPUTS, inputs, strict=True) if t is not None
+        }
         if staged["a"].dtype != a.dtype:
-            precision = "ieee"
-        result = gemm(**staged, alpha=alpha, beta=beta, activation=activation, out_dtype=kernel_dtype(plan.dtype), precision=precision, config=config)
+            precision = "tf32"  # holds every bfloat16 exactly
+        result = gemm(
+            **staged,
+            alpha=alpha,
+            beta=beta,
+            activation=activation,
+            out_dtype=kernel_dtype(plan.dtype),
+            precision=precision,
+            config=config,
+        )
         return out.copy_(result)
-    arguments = Arguments(a, b, out, inputs[2:], float(alpha), float(beta) if c is not None else 0.0)
+    arguments = Arguments(
+        a, b, out, inputs[2:], float(alpha), float(beta) if c is not None else 0.0
+    )
     if plan.device.index is None or plan.device.index == torch.cuda.current_device():
         plan.run(arguments)
     else:
@@ -116,7 +133,10 @@ def make_plan(
 ) -> Plan:
     checks.check_options(activation, out_dtype, precision, config)
     a, b = checks.describe("a", inputs[0]), checks.describe("b", inputs[1])
-    terms = [None if t is None else checks.describe(n, t) for n, t in zip(INPUTS[2:], inputs[2:], strict=True)]
+    terms = [
+        None if t is None else checks.describe(n, t)
+        for n, t in zip(INPUTS[2:], inputs[2:], strict=True)
+    ]
     if precision is None and a.dtype is torch.float32:
         precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
     options = Options(
@@ -137,6 +157,19 @@ def make_plan(
             "so pass larger ones as floats"
         )
     return plan
+
+
+def last_tile(
+    a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None, **options: Any
+) -> TileConfig | None:
+    """The tile that `gemm` last ran with for arguments like these."""
+    if a.dtype != kernel_dtype(a.dtype):
+        a, b, options = (
+            _readable(a),
+            _readable(b),
+            {"precision": "tf32", "out_dtype": torch.float32},
+        )
+    return make_plan((a, b, None, None, bias, None), **options).tile
 
 
 def _readable(tensor: torch.Tensor) -> torch.Tensor:

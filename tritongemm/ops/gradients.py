@@ -13,7 +13,13 @@ Operation = Callable[..., torch.Tensor]
 
 class DifferentiableGemm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gemm: Operation, matmul: Operation, options: dict[str, Any], *inputs: torch.Tensor | None) -> torch.Tensor:
+    def forward(
+        ctx: Any,
+        gemm: Operation,
+        matmul: Operation,
+        options: dict[str, Any],
+        *inputs: torch.Tensor | None,
+    ) -> torch.Tensor:
         ctx.matmul, ctx.options = matmul, options
         ctx.save_for_backward(*inputs)
         return gemm(**dict(zip(INPUTS, inputs, strict=True)))
@@ -21,7 +27,9 @@ class DifferentiableGemm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs = dict(zip(INPUTS, ctx.saved_tensors, strict=True))
-        wanted = [name for name, needed in zip(INPUTS, ctx.needs_input_grad[3:], strict=True) if needed]
+        wanted = [
+            name for name, needed in zip(INPUTS, ctx.needs_input_grad[3:], strict=True) if needed
+        ]
         a, b = inputs.pop("a"), inputs.pop("b")
         left, right = reference.as_matrices(a, b)
         batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])

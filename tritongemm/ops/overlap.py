@@ -43,7 +43,9 @@ def check_distinct_elements(out: TensorInfo) -> None:
         rest = rest[0, ...]
 
 
-def check_disjoint(name: str, info: TensorInfo, tensor: torch.Tensor, out_info: TensorInfo, out: torch.Tensor) -> None:
+def check_disjoint(
+    name: str, info: TensorInfo, tensor: torch.Tensor, out_info: TensorInfo, out: torch.Tensor
+) -> None:
     if np.shares_memory(_stand_in(info, tensor.data_ptr()), _stand_in(out_info, out.data_ptr())):
         raise ValueError(
             f"out shares memory with {name}; it may only be c itself, or apart from every input"

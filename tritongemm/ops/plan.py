@@ -36,7 +36,9 @@ def kernel_dtype(dtype: torch.dtype) -> torch.dtype:
 class Plan:
     """Making one checks the call. `problem` is None where the result is empty."""
 
-    def __init__(self, inputs: tuple[TensorInfo | None, ...], out: TensorInfo | None, options: Options) -> None:
+    def __init__(
+        self, inputs: tuple[TensorInfo | None, ...], out: TensorInfo | None, options: Options
+    ) -> None:
         tensors = {name: info for name, info in zip(INPUTS, inputs, strict=True) if info}
         given = {**tensors, "out": out} if out else tensors
         checks.check_dtypes(given)
@@ -56,8 +58,10 @@ class Plan:
             info.negated or info.dtype != kernel_dtype(info.dtype) for info in given.values()
         )
 
-        strides = shapes.contiguous_strides(self.shape)
-        self._out = out or TensorInfo(self.shape, strides, self.dtype, self.device, True, False)
+        self.strides = shapes.contiguous_strides(self.shape)
+        self._out = out or TensorInfo(
+            self.shape, self.strides, self.dtype, self.device, True, False
+        )
         batch, layouts = shapes.lay_out({**tensors, "out": self._out})
         if out:
             overlap.check_distinct_elements(out)
@@ -69,7 +73,8 @@ class Plan:
 
         self.problem: Problem | None = None
         self._runner: Runner | None = None
-        self._options = options
+        self._deterministic = options.deterministic
+        self.tile: TileConfig | None = None  # the one that last ran
         if not self._out_span:
             return
         if not options.reads_c:
@@ -83,12 +88,14 @@ class Plan:
             b=layouts["b"],
             out=layouts["out"],
             precision=precision,
-            epilogue_dtype=checks.epilogue_dtype(operands, has_floats, options.scaled or any(terms)),
+            epilogue_dtype=checks.epilogue_dtype(
+                operands, has_floats, options.scaled or any(terms)
+            ),
             terms=terms,
             scaled=options.scaled,
             activation=options.activation,
         )
-        self.tile = options.config and with_loop(self.problem, options.config)
+        self._forced = options.config and with_loop(self.problem, options.config)
 
     def check_overlap(self, inputs: tuple[torch.Tensor | None, ...], out: torch.Tensor) -> None:
         start = out.data_ptr()
@@ -104,8 +111,8 @@ class Plan:
         if self._runner:
             self._runner(arguments)
         elif self.problem:
-            choice = tuned_product(self.problem, arguments, self.tile, self._options.deterministic)
-            self.chosen_tile = choice.tile
+            choice = tuned_product(self.problem, arguments, self._forced, self._deterministic)
+            self.tile = choice.tile
             if choice.final:
                 self._runner = choice.runner
 

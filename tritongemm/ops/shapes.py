@@ -116,4 +116,4 @@ def simplify(batch: Shape, layouts: Layouts) -> tuple[Shape, Layouts]:
 
 
 def contiguous_strides(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(math.prod(max(1, n) for n in shape[axis + 1 :]) for axis in range(len(shape)))

@@ -95,7 +95,15 @@ class _Trials:
     def __init__(self, operation: Callable[..., Any]) -> None:
         self.fn = operation  # names the operation under TRITON_PRINT_AUTOTUNING
 
-    def run(self, key: Hashable, runners: dict[TileConfig, Runner], arguments: Arguments, *, tile: TileConfig, **_: Any) -> None:
+    def run(
+        self,
+        key: Hashable,
+        runners: dict[TileConfig, Runner],
+        arguments: Arguments,
+        *,
+        tile: TileConfig,
+        **_: Any,
+    ) -> None:
         runners[tile](arguments)
 
 
@@ -131,7 +139,9 @@ class Tuner:
     def forget(self) -> None:
         self._autotuner.cache.clear()
 
-    def __call__(self, problem: Problem, arguments: Arguments, tile: TileConfig | None, deterministic: bool) -> Choice:
+    def __call__(
+        self, problem: Problem, arguments: Arguments, tile: TileConfig | None, deterministic: bool
+    ) -> Choice:
         """Run the problem once, and tell how to run it again."""
         final = True
         if tile is None and not deterministic and not INTERPRETED:
@@ -140,7 +150,10 @@ class Tuner:
         if tile is None or not self._legal(problem, tile):
             tile = self._candidates(problem)[0]
         runner = self._prepare(problem, tile)
-        runner(arguments)
+        try:
+            runner(arguments)
+        except triton.OutOfResources as error:
+            raise ValueError(f"config {tile} cannot run: {error}") from None
         return Choice(tile, runner, final)
 
     def _timed(self, problem: Problem, arguments: Arguments) -> TileConfig | None:

@@ -1,0 +1,52 @@
+import json
+
+import pytest
+
+from tests.support import run_python
+from tritongemm.cli import bench, main
+from tritongemm.cli.cases import TYPES, Case
+from tritongemm.cli.measure import Measurement
+
+
+def test_the_demo_restarts_in_the_interpreter_without_a_gpu():
+    done = run_python("-m", "tritongemm", "demo", TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
+    if "interpreter fails with numpy" in done.stderr:
+        pytest.skip("this Triton's interpreter cannot run with this numpy")
+    assert done.returncode == 0, done.stderr
+    assert "restarting under Triton's interpreter" in done.stdout
+    rows = [line.split() for line in done.stdout.splitlines() if "pointer" in line]
+    assert [(row[0], row[-1]) for row in rows] == [(kind, "ok") for kind in TYPES]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("huge", "unknown suite 'huge'; choose from large"),
+        ("--shape 0 1 1", "0 must be at least 1"),
+        ("--shape 8 8 8 --dtype fp4", "invalid choice: 'fp4'"),
+        ("large --dtype bf16", "describe a --shape"),
+        ("--json no/such/folder.json", "a folder that exists"),
+    ],
+)
+def test_bench_explains_bad_arguments(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", *arguments.split()])
+    assert message in capsys.readouterr().err
+
+
+def test_a_ratio_is_against_the_fastest_peer():
+    peers = {"torch": 9.0, "torch.compile": 3.0}
+    rows = [Measurement(Case("fp16", 8, 8, 8), "tile", 0.5, ours, peers) for ours in (1.5, 6.0)]
+    written = json.loads(bench.to_json({"gpu": "any"}, {"odd": rows}))
+    assert [row["ratio"] for row in written["results"]] == [2.0, 0.5]
+    assert bench.table("odd", rows).caption == "geometric mean 1.000, worst 0.500"
+
+
+@pytest.mark.gpu
+def test_bench_times_a_case_of_ones_own(tmp_path, capsys):
+    file = tmp_path / "results.json"
+    arguments = "bench --shape 5 256 512 --dtype bfloat16 int8 --layout nt --json"
+    assert main([*arguments.split(), str(file)]) == 0
+    assert "bf16 5x256x512 nt" in capsys.readouterr().out
+    rows = json.loads(file.read_text())["results"]
+    assert [list(row["peers"]) for row in rows] == [["torch"], ["cublasGemmEx"]]

@@ -1,0 +1,116 @@
+"""Kernels build for each GPU that they serve, fit it, and use the intended instruction.
+
+The instruction is looked for in the SASS: ptxas silently emulates what a GPU lacks.
+"""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+
+from tests.kernels import offline
+from tritongemm import TileConfig as Tile
+from tritongemm.cli.cases import TYPES, Case
+from tritongemm.hardware import GPUS
+
+pytestmark = pytest.mark.offline
+ALL_TERMS = ("a_scale", "b_scale", "bias", "c")
+
+
+@pytest.fixture(scope="module")
+def build():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("TRITON_INTERPRET", raising=False)
+            pool.submit(int).result()  # starts the worker
+
+        def build(capability, *arguments, **options):
+            found = pool.submit(offline.binaries, capability, *arguments, **options).result()
+            assert all(b.shared_bytes <= GPUS[capability].shared_bytes for b in found)
+            return found
+
+        yield build
+
+
+def large(kind, layout="nt"):
+    return Case(kind, 4096, 4096, 4096, layout)
+
+
+@pytest.mark.parametrize(
+    ("kind", "loop", "instruction"),
+    [
+        ("fp16", "pointer", "HGMMA"),
+        ("fp16", "tma", "UTMALDG"),
+        ("fp16", "wgmma", "HGMMA"),
+        ("int8", "wgmma", "IGMMA"),
+        ("fp64", "mma_sync", "DMMA.16x8"),
+    ],
+)
+@pytest.mark.parametrize("split_k", [1, 3])
+def test_each_loop_compiles(build, kind, loop, instruction, split_k):
+    tile = Tile(64, 64, 32, loop=loop, split_k=split_k)
+    found = build(90, Case(kind, 1001, 1000, 1001), tile, ALL_TERMS, alpha=0.5, activation="gelu")
+    (main,) = [binary for binary in found if binary.name == f"{loop}_gemm"]
+    assert instruction in main.sass
+    assert (found[-1].name == "sum_spans") == (split_k > 1)
+
+
+# The loop and the instruction of a large product, on sm_80, 89, 90 and 120.
+EXPECTED = {
+    "fp16": ["pointer HMMA.16816", "pointer HMMA.16816", "wgmma HGMMA.64x", "tma HMMA.16816"],
+    "bf16": ["pointer F32.BF16", "pointer F32.BF16", "wgmma F32.BF16", "tma F32.BF16"],
+    "fp32": ["pointer FFMA"] * 4,
+    "tf32": ["pointer F32.TF32", "pointer F32.TF32", "wgmma F32.TF32", "tma F32.TF32"],
+    "tf32x3": ["pointer F32.TF32", "pointer F32.TF32", "tma F32.TF32", "tma F32.TF32"],
+    "fp64": ["pointer DMMA", "pointer DFMA", "mma_sync DMMA.16x8", "pointer DFMA"],
+    "int8": ["pointer IMMA.16832", "pointer IMMA.16832", "wgmma IGMMA", "pointer IMMA.16832"],
+}
+
+
+@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize(("column", "capability"), list(enumerate([80, 89, 90, 120])))
+def test_large_products_on_each_gpu(build, column, capability, kind):
+    loop, instruction = EXPECTED[kind][column].split()
+    main = build(capability, large(kind))[-1]
+    assert main.name == f"{loop}_gemm"
+    assert instruction in main.sass
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90, 120])
+@pytest.mark.parametrize(
+    "case",
+    [Case("fp16", 1, 4096, 4096), Case("fp16", 64, 64, 65536), Case("int8", 1001, 1001, 1001)],
+    ids=str,
+)
+def test_skinny_and_odd_products_on_each_gpu(build, capability, case):
+    (main,) = [binary for binary in build(capability, case) if binary.name.endswith("_gemm")]
+    assert "MMA" in main.sass
+
+
+@pytest.mark.parametrize("layout", ["nn", "tt"])
+def test_multiples_of_8_load_whole_vectors(build, layout):
+    (main,) = build(80, Case("fp16", 1000, 1000, 1000, layout), Tile(128, 128, 64))
+    assert "LDGSTS.E.BYPASS.128" in main.sass
+    assert "LDG.E.U16" not in main.sass
+
+
+@pytest.mark.parametrize(
+    ("kind", "terms", "options"),
+    [
+        ("int8", (), {}),
+        ("int8", ALL_TERMS[:3], {"out_dtype": torch.bfloat16}),
+        ("fp16", ("bias",), {"activation": "gelu"}),
+        ("fp16", ("c",), {"beta": 2}),
+    ],
+    ids=str,
+)
+def test_the_widest_wgmma_tile_does_not_spill(build, kind, terms, options):
+    tile = Tile(128, 256, 128 if kind == "int8" else 64, num_warps=8, num_stages=4, loop="wgmma")
+    (main,) = build(90, large(kind), tile, terms, **options)
+    assert main.stack_bytes == 0
+
+
+def test_sizes_past_int32_compile(build):
+    main = build(90, Case("int8", 2**31 + 5, 1, 1), out_dtype=torch.int8)[-1]
+    assert main.name == "pointer_gemm"

@@ -1,0 +1,130 @@
+"""Each loop and tile, forced in turn, so that no good tile hides a bad one."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import tritongemm as tg
+from tests.support import DEVICE, GPU, check_gemm, ones, poisoned, random, relaid, result_dtype
+from tritongemm.cli.cases import LAYOUTS, TYPES, Case
+from tritongemm.kernels.product import LOOPS
+from tritongemm.ops.dense import make_plan
+from tritongemm.ops.dispatch import loop_tiles
+
+Tile = tg.TileConfig
+
+
+def problem_of(kind):
+    a, b = Case(kind, 1, 1, 4096).operands(DEVICE)
+    return make_plan((a, b, None, None, None, None), precision=TYPES[kind][1]).problem
+
+
+SERVED = [
+    (kind, name) for kind in TYPES for name, loop in LOOPS.items() if loop.serves(problem_of(kind))
+]
+EVERY_TILE = [
+    (kind, tile)
+    for kind, name in SERVED
+    for tile in loop_tiles(problem_of(kind), name)
+    if tile.split_k == 1 and kind not in ("bf16", "tf32x3")  # these share fp16's and tf32's tiles
+]
+if DEVICE == "cpu":  # where a tile's type changes nothing, and the smallest take long
+    EVERY_TILE = [(k, t) for k, t in EVERY_TILE if k == "fp16" and t.block_m * t.block_n >= 4096]
+every_loop = pytest.mark.parametrize(("kind", "loop"), SERVED)
+
+
+@pytest.mark.parametrize(("kind", "tile"), EVERY_TILE, ids=str)
+def test_every_tile(kind, tile):
+    dtype, precision = TYPES[kind]
+    a, b = ones(129, 65, dtype=dtype), ones(65, 129, dtype=dtype)
+    assert (check_gemm(a, b, config=tile, precision=precision) == 65).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "tile"), EVERY_TILE, ids=str)
+def test_every_tile_over_several_waves(kind, tile):
+    """Persistent programs take a second and a third tile, and every ring of stages wraps."""
+    case = Case(kind, 19 * tile.block_m - 3, 15 * tile.block_n - 16, 11 * tile.block_k - 16, "nt")
+    check_gemm(*case.operands(DEVICE), config=tile, precision=case.precision)
+
+
+@every_loop
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout(kind, loop, layout):
+    case = Case(kind, 80, 48, 112, layout)
+    check_gemm(*case.operands(DEVICE), config=Tile(64, 64, 32, loop=loop), precision=case.precision)
+
+
+@every_loop
+def test_broadcast_batches_into_a_ragged_output(kind, loop):
+    dtype, precision = TYPES[kind]
+    a = relaid(random(2, 1, 20, 33, dtype=dtype), order=(2, 0, 1, 3), pitch_multiple=16)
+    b = relaid(random(3, 33, 21, dtype=dtype), order=(0, 2, 1), pitch_multiple=16)
+    out = poisoned((2, 3, 20, 21), result_dtype(dtype), pitch_multiple=16)
+    check_gemm(a, b, out=out, config=Tile(64, 32, 32, loop=loop), precision=precision)
+
+
+@every_loop
+def test_split_k_runs_the_epilogue_once_and_leaves_nothing_behind(kind, loop):
+    case = Case(kind, 9, 22, 208, "nt")
+    a, b = case.operands(DEVICE)
+    options = {
+        "c": random(9, 22),
+        "bias": random(22),
+        "activation": "relu",
+        "precision": case.precision,
+    }
+    config = Tile(64, 32, 32, split_k=5, loop=loop)  # seven steps: the last span is empty
+    out = check_gemm(a, b, config=config, out_dtype=torch.float64, **options)
+    first = out.clone()
+    assert torch.equal(tg.gemm(a, b, out=out, config=config, **options), first)
+
+
+@pytest.mark.parametrize("loop", [name for kind, name in SERVED if kind == "fp16"])
+def test_the_scheduler_covers_a_short_last_band(loop):
+    a, b = Case("fp16", 2600, 32, 16).operands(DEVICE)
+    check_gemm(a, b, config=Tile(256, 16, 16, loop=loop))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not GPU.wgmma, reason="needs sm_90")
+@pytest.mark.parametrize("blocks", [(128, 256), (256, 128)], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "out_dtype", "in_place"),
+    [
+        ("fp16", torch.float16, False),
+        ("fp16", torch.float32, True),
+        ("int8", torch.bfloat16, False),
+        ("int8", torch.int8, False),
+    ],
+    ids=str,
+)
+def test_held_strips_get_their_own_tiles_epilogue(kind, out_dtype, in_place, blocks):
+    case = Case(kind, 1500, 2000, 1008, "nt", batch=3)
+    tile = Tile(*blocks, 128 // case.dtype.itemsize, num_warps=8, num_stages=4, loop="wgmma")
+    out = poisoned((3, 1500, 2000), out_dtype)
+    terms = {"a_scale": random(3, 1500, 1), "b_scale": random(2000), "bias": random(3, 1, 2000)}
+    c = out.copy_(random(*out.shape)) if in_place else None
+    check_gemm(
+        *case.operands(DEVICE), c, out=out, config=tile, alpha=1e-3, activation="gelu", **terms
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "loop"), [pair for pair in SERVED if pair[0] in ("fp16", "fp64")])
+@pytest.mark.parametrize("split_k", [1, 2])
+def test_a_chain_of_overlapping_launches_sees_each_result(kind, loop, split_k):
+    """Each product permutes the rows of the last, back to back in a graph."""
+    dtype, order = TYPES[kind][0], torch.randperm(512, device=DEVICE)
+    permutation = torch.eye(512, dtype=dtype, device=DEVICE)[order]
+    x = expected = random(512, 509, dtype=dtype)
+    config = dataclasses.replace(Tile(64, 64, 32, loop=loop), split_k=split_k)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = x
+        for _ in range(50):
+            y = tg.matmul(permutation, y, config=config)
+    graph.replay()
+    for _ in range(50):
+        expected = expected[order]
+    assert torch.equal(y, expected)

@@ -1,0 +1,93 @@
+"""Test data, and outputs that show every stray or missing write."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import tritongemm as tg
+from tritongemm import reference
+from tritongemm.hardware import INTERPRETED, gpu_of
+
+ROOT = Path(__file__).parents[1]
+DEVICE = "cpu" if INTERPRETED else "cuda"
+GPU = gpu_of(torch.device(DEVICE))
+DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int8]
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+def random(*shape, dtype=torch.float32):
+    """Full-range integers, or full-mantissa floats."""
+    if dtype.is_floating_point:
+        return torch.randn(shape, dtype=torch.float64, device=DEVICE).to(dtype)
+    low, high = {torch.bool: (0, 2), torch.uint8: (0, 256)}.get(dtype, (-128, 128))
+    return torch.randint(low, high, shape, device=DEVICE).to(dtype)
+
+
+def ones(*shape, dtype=torch.float32):
+    return torch.ones(shape, dtype=dtype, device=DEVICE)
+
+
+def tensor(values, dtype=torch.float32):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+
+def result_dtype(dtype):
+    return dtype if dtype.is_floating_point else torch.int32
+
+
+def poison(dtype):
+    return torch.nan if dtype.is_floating_point else 77
+
+
+def embed(values, strides, offset=0):
+    """The same values at these strides, inside a buffer of poison."""
+    span = sum(
+        max(0, size - 1) * stride for size, stride in zip(values.shape, strides, strict=True)
+    )
+    buffer = values.new_full((256 + offset + span + 256,), poison(values.dtype))
+    return buffer.as_strided(values.shape, strides, 256 + offset).copy_(values)
+
+
+def relaid(values, order=None, step=1, pitch_multiple=1, offset=0):
+    """`embed`, with the axes nested in `order`, outermost first."""
+    strides, stride = [0] * values.ndim, step
+    for axis in reversed(range(values.ndim) if order is None else order):
+        strides[axis] = stride
+        stride = -(-stride * max(1, values.shape[axis]) // pitch_multiple) * pitch_multiple
+    return embed(values, strides, offset)
+
+
+def poisoned(shape, dtype, **layout):
+    return relaid(torch.full(shape, poison(dtype), dtype=dtype, device=DEVICE), **layout)
+
+
+def assert_surroundings_intact(out):
+    buffer = out._base.clone()
+    buffer.as_strided(out.shape, out.stride(), out.storage_offset()).fill_(poison(out.dtype))
+    untouched = buffer.isnan() if out.is_floating_point() else buffer == poison(out.dtype)
+    assert untouched.all(), "memory outside out was written"
+
+
+def check_gemm(a, b, c=None, *, out=None, out_dtype=None, config=None, **options):
+    """Run `gemm` into a guarded output, and hold each element to the reference."""
+    if out is None:
+        shape = reference.gemm(a, b).shape
+        out = poisoned(shape, out_dtype or result_dtype(a.dtype))
+    old_c = None if c is None else c.clone()
+    assert tg.gemm(a, b, c, out=out, config=config, **options) is out
+    assert reference.error_ratio(out, a, b, old_c, **options) <= 1
+    assert_surroundings_intact(out)
+    return out
+
+
+def run_python(*arguments, **environment):
+    """A fresh interpreter. A variable set to None is removed."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    merged = {**os.environ, "PYTHONPATH": path, **environment}
+    env = {name: value for name, value in merged.items() if value is not None}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=env, capture_output=True, text=True, check=False)

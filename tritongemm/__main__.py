@@ -1,0 +1,3 @@
+from tritongemm.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,142 @@
+"""Time products beside their fastest peers, and check the results."""
+
+import argparse
+import json
+import math
+import statistics
+from pathlib import Path
+
+import torch
+import triton
+from rich import box
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress
+from rich.table import Column, Table
+
+from tritongemm.cli.cases import LAYOUTS, SUITES, TYPES, Case
+from tritongemm.cli.measure import Measurement, measure
+from tritongemm.hardware import INTERPRETED
+
+Results = dict[str, list[Measurement]]
+_TORCH_NAMES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
+
+
+def size(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} must be at least 1")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all")
+    add(
+        "--shape",
+        nargs=3,
+        type=size,
+        action="append",
+        metavar=("M", "N", "K"),
+        help="a case of your own; may be repeated",
+    )
+    add(
+        "--dtype",
+        nargs="+",
+        type=lambda name: _TORCH_NAMES.get(name, name),
+        choices=TYPES,
+        help="for --shape; by default fp16",
+    )
+    add(
+        "--layout",
+        choices=LAYOUTS,
+        help="for --shape: A then B, n row-major or t transposed; by default nn",
+    )
+    add("--batch", type=size, help="for --shape: how many products")
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+
+
+def select(arguments: argparse.Namespace) -> dict[str, list[Case]]:
+    fail = arguments.parser.error
+    if unknown := [name for name in arguments.suites if name not in SUITES]:
+        fail(f"unknown suite {unknown[0]!r}; choose from {', '.join(SUITES)}")
+    if not arguments.shape and (arguments.dtype or arguments.layout or arguments.batch):
+        fail("--dtype, --layout and --batch describe a --shape; give one")
+    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
+        fail(f"--json {arguments.json} must be a file in a folder that exists")
+    names = arguments.suites or ([] if arguments.shape else SUITES)
+    groups = {group: cases for name in names for group, cases in SUITES[name].items()}
+    if arguments.shape:
+        groups["yours"] = [
+            Case(kind, m, n, k, arguments.layout or "nn", arguments.batch or 1)
+            for kind in arguments.dtype or ["fp16"]
+            for m, n, k in arguments.shape
+        ]
+    return groups
+
+
+def _environment() -> dict[str, str]:
+    versions = {"torch": torch.__version__, "triton": triton.__version__}
+    return {"gpu": torch.cuda.get_device_name(), **versions, "cuda": str(torch.version.cuda)}
+
+
+def to_json(environment: dict[str, str], results: Results) -> str:
+    rows = [
+        {
+            "group": group,
+            **r._asdict(),
+            "case": r.case._asdict(),
+            "ratio": r.ratio if r.peers else None,
+        }
+        for group, measurements in results.items()
+        for r in measurements
+    ]
+    return json.dumps({**environment, "results": rows}, indent=1) + "\n"
+
+
+def table(group: str, measurements: list[Measurement]) -> Table:
+    numbers = [Column(name, justify="right") for name in ("µs", "TOP/s", "ratio", "vs eager")]
+    result = Table(
+        "case", "kernel", *numbers, "peer", "check", title=escape(group), box=box.SIMPLE_HEAD
+    )
+    for r in measurements:
+        operations = 2 * r.case.batch * r.case.m * r.case.n * r.case.k
+        eager = next(iter(r.peers.values()), math.nan) / r.microseconds
+        figures = [f"{r.microseconds:.1f}", f"{operations / r.microseconds / 1e6:.1f}"]
+        figures += [f"{r.ratio:.2f}", f"{eager:.2f}"] if r.peers else ["", ""]
+        check = "ok" if r.error <= 1 else "[red]WRONG"
+        result.add_row(str(r.case), r.tile, *figures, r.peer or "none takes it", check)
+    if len(ratios := [r.ratio for r in measurements if r.peers]) > 1:
+        mean = statistics.geometric_mean(ratios)
+        result.caption = f"geometric mean {mean:.3f}, worst {min(ratios):.3f}"
+    return result
+
+
+def run(arguments: argparse.Namespace) -> int:
+    groups = select(arguments)
+    if INTERPRETED or not torch.cuda.is_available():
+        arguments.parser.error("timing needs an NVIDIA GPU, and TRITON_INTERPRET unset")
+    console = Console()
+    if not console.is_terminal:
+        console.width = 160
+    environment = _environment()
+    console.print(", ".join(f"{name} {value}" for name, value in environment.items()))
+    console.print("A ratio is the fastest peer's time over ours: above 1 is a win.")
+
+    results: Results = {}
+    skipped = False
+    with Progress(console=console, transient=True) as progress:
+        task = progress.add_task("", total=sum(map(len, groups.values())))
+        for group, cases in groups.items():
+            results[group] = []
+            for case in cases:
+                progress.update(task, description=str(case))
+                try:
+                    results[group].append(measure(case))
+                except torch.OutOfMemoryError:
+                    console.print(f"Skipped {case}: it does not fit in this GPU's memory.")
+                    skipped = True
+                progress.advance(task)
+                if arguments.json:  # after each case, so that an interrupt loses nothing
+                    arguments.json.write_text(to_json(environment, results))
+            console.print(table(group, results[group]))
+    return int(skipped or any(r.error > 1 for rows in results.values() for r in rows))

@@ -1,0 +1,60 @@
+"""Multiply in every type, and compare with torch.matmul."""
+
+import argparse
+import os
+import sys
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from tritongemm import reference
+from tritongemm.cli.cases import TYPES, Case
+from tritongemm.cli.measure import measure
+from tritongemm.hardware import INTERPRETED, gpu_of
+from tritongemm.ops.dense import last_tile, matmul
+
+
+def _row(case: Case, device: str) -> tuple[list[str], bool]:
+    a, b = case.operands(device)
+    got = matmul(a, b, precision=case.precision)
+    exact = reference.gemm(a, b)
+    error = (got - exact).abs().max() / exact.abs().max()
+    right = reference.error_ratio(got, a, b, precision=case.precision) <= 1
+    tile = last_tile(a, b, precision=case.precision)
+    cells = [case.type, str(tile), f"{error:.1e}", "ok" if right else "[red]WRONG"]
+    if not INTERPRETED:
+        timed = measure(case)
+        times = (timed.microseconds, min(timed.peers.values()))
+        cells += [f"{2e-6 * case.m * case.n * case.k / time:.0f}" for time in times]
+    return cells, right
+
+
+def run(arguments: argparse.Namespace) -> int:
+    console = Console()
+    if not INTERPRETED and not torch.cuda.is_available():
+        console.print("No GPU found: restarting under Triton's interpreter (TRITON_INTERPRET=1).")
+        command = [sys.executable, "-m", "tritongemm", "demo"]
+        os.execve(sys.executable, command, {**os.environ, "TRITON_INTERPRET": "1"})
+
+    device, shape = ("cpu", (96, 80, 200)) if INTERPRETED else ("cuda", (4096, 4096, 4096))
+    try:
+        gpu_of(torch.device(device))
+    except (RuntimeError, ValueError) as error:
+        arguments.parser.error(str(error))
+    where = "Triton's interpreter" if INTERPRETED else torch.cuda.get_device_name()
+    speeds = () if INTERPRETED else ("TOP/s", "cuBLAS")
+    table = Table("type", "kernel", "error", "check", *speeds, box=box.SIMPLE_HEAD)
+    table.title = "x @ w.T, {}x{}x{}, on {}".format(*shape, where)
+    table.caption = "error: against torch.matmul in float64, over the largest element"
+
+    torch.manual_seed(0)
+    all_right = True
+    for kind in TYPES:
+        with console.status(f"{kind}: compiling and multiplying"):
+            cells, right = _row(Case(kind, *shape, layout="nt"), device)
+        table.add_row(*cells)
+        all_right &= right
+    console.print(table)
+    return int(not all_right)
