@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+pytest.register_assert_rewrite("tests.support")
+
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
 

@@ -48,14 +48,25 @@ def test_a_smaller_gpu_has_its_own_key_and_tiles_that_fit():
 @pytest.mark.gpu
 def test_sizes_from_1_to_512_compile_a_handful_of_kernels(timings, monkeypatch):
     compiled = []
-    monkeypatch.setattr(
-        triton.knobs.runtime, "jit_post_compile_hook", lambda **kw: compiled.append(kw["key"])
-    )
+    monkeypatch.setattr(triton.knobs.compilation, "listener", lambda **kw: compiled.append(kw))
     a, b = ones(512, 1024, dtype=HALF), ones(1024, 1024, dtype=HALF)
     for m in range(1, 513):
         assert (tg.matmul(a[:m], b) == 1024).all()
     assert 0 < len(timings) <= 7 * 4
-    assert len(set(compiled)) <= 20
+    assert len(compiled) <= 20
+
+
+@pytest.mark.gpu
+def test_a_failed_compile_does_not_break_the_next_call(cold_cache, monkeypatch):
+    def fail(**_):
+        raise OSError("disk full")
+
+    a = ones(1024, 1024, dtype=torch.bfloat16)
+    with monkeypatch.context() as patch:
+        patch.setattr(triton.knobs.compilation, "listener", fail)
+        with pytest.raises(OSError, match="disk full"):
+            tg.gemm(a, a, alpha=2, activation="relu")
+    assert (tg.gemm(a, a, alpha=2, activation="relu") == 2048).all()
 
 
 @pytest.mark.gpu

@@ -144,7 +144,8 @@ LOOP = loop.Loop(
     serves=_serves,
     needs="float16, bfloat16, TF32 or TF32x3 on sm_90 or later, and sizes from 1 to 2^30",
     takes=loop.tma_takes,
-    tiles=lambda _: _TILES,
+    # TF32x3 splits its operands in registers, which the largest tiles cannot spare.
+    tiles=lambda problem: _TILES[2:] if problem.precision == "tf32x3" else _TILES,
     broken_rules=_broken_rules,
     prepare=_prepare,
 )

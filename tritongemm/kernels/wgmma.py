@@ -147,7 +147,7 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
     strips = buffers = tile.block_n // strip
     while _shared_bytes(problem, tile, buffers) > problem.gpu.shared_bytes:
         buffers //= 2
-    bind_out, out_matrices, held = bind_view(problem.out), None, 0
+    bind_out, out_matrices, held = bind_view(problem.out), None, _held_strips(problem, tile, strips)
     if tma_can_store(problem.out) and out_dtype != torch.float64:  # Gluon has no such descriptor
         out = TensorMap.of(problem.out, problem.batch, rows, strip)
         bind_out, out_matrices = _bind(out, out_dtype), out.matrix_strides

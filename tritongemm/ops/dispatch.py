@@ -56,11 +56,13 @@ def loop_tiles(problem: Problem, name: str) -> Iterator[TileConfig]:
 
 
 def candidates(problem: Problem) -> list[TileConfig]:
-    """The few tiles that are worth timing, likeliest first."""
+    """The few tiles that are worth timing, likeliest first. No large one is half empty."""
     estimates = {}
     for name in choose_loops(problem):
         taken = product.repacked(problem, product.LOOPS[name])
-        estimates |= {t: model.clocks(problem, taken, t) for t in loop_tiles(problem, name)}
+        for tile in loop_tiles(problem, name):
+            if tile.block_m < max(128, 2 * problem.m) and tile.block_n < max(128, 2 * problem.n):
+                estimates[tile] = model.clocks(problem, taken, tile)
     return model.shortlist(estimates)
 
 

@@ -5,10 +5,11 @@ graph capture. This wrapper sees to all three.
 """
 
 import contextlib
+import contextvars
 import math
 import statistics
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -74,6 +75,12 @@ def _time(call: Callable[[], None], quantiles: Sequence[float]) -> list[float]:
     call()
     count = max(2, min(_MAX_SAMPLES, int(_TIMING_BUDGET_MS / sample(1))))
     return [sample(count)] * len(quantiles)
+
+
+def _compile_in_parallel(runners: Iterable[Runner], arguments: Arguments) -> None:
+    with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool), compile_only():
+        for runner in runners:
+            runner(arguments)
 
 
 @contextlib.contextmanager
@@ -165,9 +172,8 @@ class Tuner:
                 runners = {tile: self._prepare(problem, tile) for tile in self._candidates(problem)}
                 if len(runners) == 1:
                     return next(iter(runners))
-                with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool), compile_only():
-                    for runner in runners.values():
-                        runner(arguments)
+                # Triton stays in its asynchronous mode if a compile fails or is interrupted.
+                contextvars.Context().run(_compile_in_parallel, runners.values(), arguments)
                 with _restoring_c(arguments):
                     self._autotuner.run(key, runners, arguments)
             return self._autotuner.cache[key,].kwargs["tile"]
