@@ -63,9 +63,8 @@ INTERPRETER = Gpu(0, 4, 2**30, _MIB, 100, _CONSUMER, tma=True)
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:
     if INTERPRETED:
-        if Version(triton.__version__) < Version("3.7") and Version(np.__version__) >= Version(
-            "2.4"
-        ):
+        old_triton = Version(triton.__version__) < Version("3.7")
+        if old_triton and Version(np.__version__) >= Version("2.4"):
             raise RuntimeError(
                 f"Triton 3.6's interpreter fails with numpy {np.__version__}; install 'numpy<2.4' "
                 "or a later Triton"
@@ -81,6 +80,6 @@ def gpu_of(device: torch.device) -> Gpu:
     return GPUS[max(known for known in GPUS if known <= capability)]._replace(
         capability=capability,
         sm_count=found.multi_processor_count,
-        shared_bytes=found.shared_memory_per_block_optin,
+        shared_bytes=found.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         l2_bytes=found.L2_cache_size,
     )

@@ -38,7 +38,7 @@ _contexts = _ThreadContexts()
 
 def _current_stream(device: int) -> int:
     if device not in _contexts.devices:
-        # A new thread has no CUDA context yet, and Triton encodes TMA descriptors without making one.
+        # A new thread has no CUDA context, and Triton makes none before it encodes a descriptor.
         torch.cuda.set_device(device)
         _contexts.devices.add(device)
     return driver.active.get_current_stream(device)

@@ -3,13 +3,15 @@
 The instruction is looked for in the SASS: ptxas silently emulates what a GPU lacks.
 """
 
+import dataclasses
 import multiprocessing
+import re
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
 
-from tests.kernels import offline
+from tests.kernels import offline, scoreboard
 from tritongemm import TileConfig as Tile
 from tritongemm.cli.cases import TYPES, Case
 from tritongemm.hardware import GPUS
@@ -91,7 +93,7 @@ def test_skinny_and_odd_products_on_each_gpu(build, capability, case):
 @pytest.mark.parametrize("layout", ["nn", "tt"])
 def test_multiples_of_8_load_whole_vectors(build, layout):
     (main,) = build(80, Case("fp16", 1000, 1000, 1000, layout), Tile(128, 128, 64))
-    assert "LDGSTS.E.BYPASS.128" in main.sass
+    assert re.search(r"LDGSTS\S*\.128 ", main.sass)
     assert "LDG.E.U16" not in main.sass
 
 
@@ -109,6 +111,28 @@ def test_the_widest_wgmma_tile_does_not_spill(build, kind, terms, options):
     tile = Tile(128, 256, 128 if kind == "int8" else 64, num_warps=8, num_stages=4, loop="wgmma")
     (main,) = build(90, large(kind), tile, terms, **options)
     assert main.stack_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("block_m", "block_n", "warps"), [(16, 32, 2), (16, 64, 4), (32, 32, 4), (32, 64, 8)]
+)
+def test_the_smallest_fp64_tiles_await_their_accumulators(build, block_m, block_n, warps):
+    tile = Tile(block_m, block_n, 32, num_warps=warps, num_stages=4, loop="mma_sync")
+    (main,) = build(90, large("fp64"), tile)
+    assert "DMMA" in main.sass
+    assert not scoreboard.unawaited_mmas(main.sass)
+    with pytest.raises(ValueError, match=f"num_warps is {2 * warps} and must be from 1 to {warps}"):
+        build(90, large("fp64"), dataclasses.replace(tile, num_warps=2 * warps))
+
+
+@pytest.mark.parametrize(("awaited", "faults"), [(0b100, 0), (0b010, 1)])
+def test_a_missing_wait_across_a_back_edge_is_found(awaited, faults):
+    signals_board_2 = 2 << 46
+    sass = f"""
+        /*0010*/ DMMA.16x8x8 R8, R16, R24, R8 ; /* 0x0 */ /* {signals_board_2:#x} */
+        /*0020*/ @P0 BRA 0x10 ; /* 0x0 */ /* {awaited << 52:#x} */
+    """
+    assert len(scoreboard.unawaited_mmas(sass)) == faults
 
 
 def test_sizes_past_int32_compile(build):

@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import statistics
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from rich.table import Column, Table
 
 from tritongemm.cli.cases import LAYOUTS, SUITES, TYPES, Case
 from tritongemm.cli.measure import Measurement, measure
+from tritongemm.cli.timing import ROUNDS
 from tritongemm.hardware import INTERPRETED
 
 Results = dict[str, list[Measurement]]
@@ -52,6 +54,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for --shape: A then B, n row-major or t transposed; by default nn",
     )
     add("--batch", type=size, help="for --shape: how many products")
+    add(
+        "--rounds",
+        type=size,
+        default=ROUNDS,
+        help=f"turns each; by default {ROUNDS}. About 100 hold a card at its power limit",
+    )
     add("--json", type=Path, metavar="FILE", help="also write the results here")
 
 
@@ -79,7 +87,7 @@ def _environment() -> dict[str, str]:
     return {"gpu": torch.cuda.get_device_name(), **versions, "cuda": str(torch.version.cuda)}
 
 
-def to_json(environment: dict[str, str], results: Results) -> str:
+def to_json(environment: Mapping[str, object], results: Results) -> str:
     rows = [
         {
             "group": group,
@@ -118,7 +126,7 @@ def run(arguments: argparse.Namespace) -> int:
     console = Console()
     if not console.is_terminal:
         console.width = 160
-    environment = _environment()
+    environment = {**_environment(), "rounds": arguments.rounds}
     console.print(", ".join(f"{name} {value}" for name, value in environment.items()))
     console.print("A ratio is the fastest peer's time over ours: above 1 is a win.")
 
@@ -131,7 +139,7 @@ def run(arguments: argparse.Namespace) -> int:
             for case in cases:
                 progress.update(task, description=str(case))
                 try:
-                    results[group].append(measure(case))
+                    results[group].append(measure(case, arguments.rounds))
                 except torch.OutOfMemoryError:
                     console.print(f"Skipped {case}: it does not fit in this GPU's memory.")
                     skipped = True

@@ -39,14 +39,10 @@ class Measurement(NamedTuple):
 
 
 def _peers(case: Case, bias: torch.Tensor | None) -> dict[str, Product]:
+    aligned = case.n % 8 == case.k % 8 == 0 and (case.layout[0] == "n" or case.m % 8 == 0)
     if case.dtype == torch.int8:
         peers: dict[str, Product] = {}
-        if (
-            case.batch == 1
-            and case.m > 16
-            and case.n % 8 == case.k % 8 == 0
-            and case.layout[0] == "n"
-        ):
+        if case.batch == 1 and case.m > 16 and case.layout[0] == "n" and aligned:
             peers["torch._int_mm"] = torch._int_mm
         if case.batch == 1 and case.layout == "nt" and case.n % 4 == case.k % 4 == 0:
             peers["cublasGemmEx"] = cublas.int8_matmul
@@ -55,11 +51,7 @@ def _peers(case: Case, bias: torch.Tensor | None) -> dict[str, Product]:
     def eager(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return torch.matmul(a, b) if bias is None else F.gelu(F.linear(a, b.mT, bias))
 
-    if (
-        bias is None
-        and case.n % 8 == case.k % 8 == 0
-        and (case.layout[0] == "n" or case.m % 8 == 0)
-    ):
+    if bias is None and aligned:  # compiling would have nothing to fuse or to pad
         return {"torch": eager}
     torch.compiler.reset()  # past a few shapes it would give up and run eagerly
     return {"torch": eager, "torch.compile": torch.compile(eager, dynamic=False)}
@@ -76,7 +68,7 @@ def _torch_precision(precision: str | None) -> Iterator[None]:
         matmul.fp32_precision = before
 
 
-def measure(case: Case) -> Measurement:
+def measure(case: Case, rounds: int = timing.ROUNDS) -> Measurement:
     # Inputs that would stay in L2 take turns with others.
     input_bytes = case.batch * (case.m + case.n) * case.k * case.dtype.itemsize
     sets = math.ceil(3 * gpu_of(torch.device("cuda")).l2_bytes / input_bytes)
@@ -84,12 +76,12 @@ def measure(case: Case) -> Measurement:
     options: dict[str, Any] = {"precision": case.precision}
     if case.bias_gelu:
         options.update(bias=case.random(case.n, device="cuda"), activation="gelu")
-    ours = functools.partial(gemm, **options)
+    ours: Product = functools.partial(gemm, **options)
 
     contenders = {"ours": ours, **_peers(case, options.get("bias"))}
     calls = {name: [functools.partial(f, *x) for x in inputs] for name, f in contenders.items()}
     with _torch_precision(case.precision):
-        times = timing.race(calls) if case.graphed else timing.race_plain_calls(calls)
+        times = (timing.race if case.graphed else timing.race_plain_calls)(calls, rounds)
 
     a, b = inputs[-1]
     rows = torch.linspace(0, case.m - 1, _CHECKED_ROWS, dtype=torch.float64).long().unique().cuda()

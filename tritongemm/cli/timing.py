@@ -11,8 +11,9 @@ import torch
 
 Calls = Sequence[Callable[[], object]]
 
-_GRAPH_MICROSECONDS = 2000  # long enough that launching the graph is noise
-_ROUNDS = 21
+ROUNDS = 7
+_GRAPH_MICROSECONDS = 1000  # long enough that launching the graph is noise
+_GRAPH_CALLS = 3
 
 _capture_stream = functools.cache(torch.cuda.Stream)  # cuBLAS keeps a workspace for each stream
 
@@ -36,32 +37,33 @@ def _replay_microseconds(graph: torch.cuda.CUDAGraph) -> float:
     return 1000 * start.elapsed_time(end)
 
 
-def _take_turns(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+def _take_turns(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
     """A card slows as it draws power, so contenders alternate, and so does their order."""
     times: dict[str, list[float]] = {name: [] for name in timers}
-    for turn in range(_ROUNDS):
+    for turn in range(rounds):
         for name in list(timers)[:: -1 if turn % 2 else 1]:
             times[name].append(timers[name]())
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
-def race(contenders: Mapping[str, Calls]) -> dict[str, float]:
+def race(contenders: Mapping[str, Calls], rounds: int) -> dict[str, float]:
     """Median microseconds a call, as CUDA graphs. A contender is one call on each input set."""
     pool = torch.cuda.graph_pool_handle()
 
     def timer(calls: Calls) -> Callable[[], float]:
         calls[0]()  # compiles and tunes
         once = _capture(calls, pool)
-        repeats = math.ceil(_GRAPH_MICROSECONDS / _replay_microseconds(once))
+        for_length = _GRAPH_MICROSECONDS / _replay_microseconds(once)
+        repeats = math.ceil(max(for_length, _GRAPH_CALLS / len(calls)))
         graph = _capture([*calls] * repeats, pool)
         return lambda: _replay_microseconds(graph) / (len(calls) * repeats)
 
     torch.cuda.synchronize()
     with torch.cuda.stream(_capture_stream()):
-        return _take_turns({name: timer(calls) for name, calls in contenders.items()})
+        return _take_turns({name: timer(calls) for name, calls in contenders.items()}, rounds)
 
 
-def race_plain_calls(contenders: Mapping[str, Calls]) -> dict[str, float]:
+def race_plain_calls(contenders: Mapping[str, Calls], rounds: int) -> dict[str, float]:
     """The same without graphs, by the host's clock."""
 
     def microseconds(calls: Calls) -> float:
@@ -73,4 +75,5 @@ def race_plain_calls(contenders: Mapping[str, Calls]) -> dict[str, float]:
         torch.cuda.synchronize()
         return 1e6 * (time.perf_counter() - start) / len(calls)
 
-    return _take_turns({n: functools.partial(microseconds, c) for n, c in contenders.items()})
+    timers = {name: functools.partial(microseconds, calls) for name, calls in contenders.items()}
+    return _take_turns(timers, rounds)

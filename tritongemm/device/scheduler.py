@@ -54,7 +54,7 @@ def locate(schedule: Schedule, work: tl.tensor) -> Tile:
     within = index - top * tiles_n
 
     k = matrix % schedule.splits * count_steps(schedule) * schedule.block_k
-    batch = ()
+    batch: tl.tuple = ()
     for axis in tl.static_range(len(schedule.batch) - 1, -1, -1):
         batch = (matrix % schedule.batch[axis],) + batch
         matrix //= schedule.batch[axis]

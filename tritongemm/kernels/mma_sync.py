@@ -34,7 +34,7 @@ _TILES = (
     (64, 32, 128, 4, 4),
     (32, 32, 256, 4, 4),
     (16, 64, 256, 4, 4),
-    (16, 32, 256, 4, 4),
+    (16, 32, 256, 2, 4),
 )
 
 
@@ -52,7 +52,7 @@ def _operand(
     # A half-warp reads four words from each of four lines; this swizzle gives each its own banks.
     SHARED: gl.constexpr = gl.SwizzledSharedLayout(4, 1, 4, COPY.order)
     # Within one allocation the compiler cannot tell stages apart, and adds barriers between them.
-    stages = ()
+    stages: gl.tuple = ()
     for _ in gl.static_range(STAGES):
         stages += (gl.allocate_shared_memory(gl.float64, SHAPE, SHARED),)
     return Operand(
@@ -91,7 +91,8 @@ def mma_sync_gemm(
     batch: gl.tuple, splits: gl.tensor, m: gl.tensor, n: gl.tensor, k: gl.tensor,
     BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, BLOCK_K: gl.constexpr,
     FETCH_A: gl.constexpr, FETCH_B: gl.constexpr, A_COPY: gl.constexpr, B_COPY: gl.constexpr,
-    MMA: gl.constexpr, STAGES: gl.constexpr, WARPS_M: gl.constexpr, WARPS_N: gl.constexpr, OVERLAP: gl.constexpr,
+    MMA: gl.constexpr, STAGES: gl.constexpr, WARPS_M: gl.constexpr, WARPS_N: gl.constexpr,
+    OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
     LAYOUT: gl.constexpr = accumulator_layout(BLOCK_M, BLOCK_N, WARPS_M, WARPS_N)
     schedule = Schedule(batch, splits, m, n, k, BLOCK_M, BLOCK_N, BLOCK_K)
@@ -150,7 +151,10 @@ def _broken_rules(problem: Problem, tile: TileConfig) -> Iterable[str]:
     yield from loop.within("block_m", tile.block_m, 16, 256)
     yield from loop.within("block_n", tile.block_n, 32, 256)
     yield from loop.within("block_k", tile.block_k, 16, 64)
-    yield from loop.within("num_warps", tile.num_warps, 1, min(8, tile.block_m // 4))
+    # Each warp needs two 16x8 accumulators. With one, ptxas omits the wait between a loop's last
+    # MMA and its first, and a busy GPU loses terms of the sum.
+    most_warps = min(8, tile.block_m // 4, tile.block_m * tile.block_n // (2 * 16 * 8))
+    yield from loop.within("num_warps", tile.num_warps, 1, most_warps)
     yield from loop.within("num_stages", tile.num_stages, 2, 8)
     yield from loop.fits_registers(problem, tile)
     yield from loop.fits_shared_memory(problem, tile.num_stages * loop.stage_bytes(problem, tile))

@@ -47,7 +47,9 @@ def _write_tile(acc: tl.tensor, out: Output, schedule: Schedule, tile: Tile) -> 
             store(values, out.target, schedule, tile.batch, rows, columns)
         else:
             corner = coordinates(Tiled(out.target, out.matrices, False), tile.batch, tile.row, left)
-            out.target.store(corner, values.reshape(1, acc.shape[0], out.strip))
+            tl.store_tensor_descriptor(
+                out.target, corner, values.reshape(1, acc.shape[0], out.strip)
+            )
 
 
 @triton.jit

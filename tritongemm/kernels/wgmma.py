@@ -60,7 +60,8 @@ def wgmma_gemm(
     b_matrices: gl.tuple, B_TRANSPOSED: gl.constexpr, FETCH_B: gl.constexpr,
     out_matrices: gl.tuple, STRIP: gl.constexpr, STRIP_LAYOUT: gl.constexpr,
     BUFFERS: gl.constexpr, HELD: gl.constexpr,
-    ACCUMULATOR: gl.constexpr, STAGES: gl.constexpr, WARPGROUPS: gl.constexpr, LAG: gl.constexpr, OVERLAP: gl.constexpr,
+    ACCUMULATOR: gl.constexpr, STAGES: gl.constexpr, WARPGROUPS: gl.constexpr, LAG: gl.constexpr,
+    OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
     run_warps(
         Ring(
@@ -147,11 +148,14 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
     strips = buffers = tile.block_n // strip
     while _shared_bytes(problem, tile, buffers) > problem.gpu.shared_bytes:
         buffers //= 2
-    bind_out, out_matrices, held = bind_view(problem.out), None, _held_strips(problem, tile, strips)
     if tma_can_store(problem.out) and out_dtype != torch.float64:  # Gluon has no such descriptor
         out = TensorMap.of(problem.out, problem.batch, rows, strip)
         bind_out, out_matrices = _bind(out, out_dtype), out.matrix_strides
         held = _held_strips(problem, tile, strips - buffers)
+    else:
+        bind_out, out_matrices = bind_view(problem.out), None
+        # Plain stores keep addresses in registers, which leaves none for both terms and strips.
+        held = 0 if any(problem.terms) else _held_strips(problem, tile, strips)
 
     return loop.bind_loop(
         wgmma_gemm,

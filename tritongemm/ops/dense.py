@@ -80,7 +80,7 @@ def gemm(
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (*inputs, out)):
         if out is not None:
             raise ValueError("out cannot record gradients; leave it out, or use torch.no_grad()")
-        options = {"alpha": alpha, "beta": beta, "activation": activation}
+        options: dict[str, Any] = {"alpha": alpha, "beta": beta, "activation": activation}
         forward = functools.partial(
             gemm, **options, out_dtype=out_dtype, precision=precision, config=config
         )
@@ -95,7 +95,7 @@ def gemm(
         torch.autograd.graph.increment_version(out)
 
     if plan.staged:
-        staged = {
+        staged: dict[str, Any] = {
             name: _readable(t) for name, t in zip(INPUTS, inputs, strict=True) if t is not None
         }
         if staged["a"].dtype != a.dtype:
