@@ -65,3 +65,16 @@ def test_overwriting_a_saved_tensor_makes_backward_raise():
     tg.matmul(ones(2, 2), ones(2, 2), out=saved)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_inside_a_compiled_function():
+    def layer(gemm, x, w):
+        return gemm(2 * x, w, bias=w[0], alpha=0.5, activation="silu").square().sum()
+
+    compiled = torch.compile(layer, backend="aot_eager", dynamic=False)
+    w = random(16, 8, dtype=torch.float64).requires_grad_()
+    for m in range(1, 12):  # more shapes than Dynamo is willing to compile
+        x = random(m, 16, dtype=torch.float64)
+        got, expected = compiled(tg.gemm, x, w), layer(reference.gemm, x, w)
+        torch.testing.assert_close(got, expected)
+        torch.testing.assert_close(*(torch.autograd.grad(y, w) for y in (got, expected)))

@@ -71,6 +71,12 @@ def gemm(
     Example:
         >>> tg.gemm(x, weight.T, bias=bias, activation="gelu")
     """
+    if torch.compiler.is_compiling():  # planning cannot be traced, so run between two graphs
+        return torch.compiler.disable(gemm)(
+            a, b, c, alpha=alpha, beta=beta, a_scale=a_scale, b_scale=b_scale, b_zero=b_zero,
+            group_size=group_size, bias=bias, activation=activation, out=out, out_dtype=out_dtype,
+            precision=precision, config=config,
+        )  # fmt: skip
     inputs = (a, b, a_scale, b_scale, bias, c)
     if b_zero is not None or group_size is not None:
         name = "group_size" if b_zero is None else "b_zero"
