@@ -68,11 +68,15 @@ def _torch_precision(precision: str | None) -> Iterator[None]:
         matmul.fp32_precision = before
 
 
-def measure(case: Case, rounds: int = timing.ROUNDS) -> Measurement:
-    # Inputs that would stay in L2 take turns with others.
+def input_sets(case: Case) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Enough operands that, taken in turns, none is still in L2."""
     input_bytes = case.batch * (case.m + case.n) * case.k * case.dtype.itemsize
     sets = math.ceil(3 * gpu_of(torch.device("cuda")).l2_bytes / input_bytes)
-    inputs = [case.operands("cuda") for _ in range(min(sets, _MAX_INPUT_SETS))]
+    return [case.operands("cuda") for _ in range(min(sets, _MAX_INPUT_SETS))]
+
+
+def measure(case: Case, rounds: int = timing.ROUNDS) -> Measurement:
+    inputs = input_sets(case)
     options: dict[str, Any] = {"precision": case.precision}
     if case.bias_gelu:
         options.update(bias=case.random(case.n, device="cuda"), activation="gelu")

@@ -55,15 +55,20 @@ def loop_tiles(problem: Problem, name: str) -> Iterator[TileConfig]:
             yield from itertools.islice((t for t in depths if is_legal(problem, t)), 1)
 
 
-def candidates(problem: Problem) -> list[TileConfig]:
-    """The few tiles that are worth timing, likeliest first. No large one is half empty."""
-    estimates = {}
+def estimates(problem: Problem) -> dict[TileConfig, float]:
+    """The model's clocks for each tile in the running. No large one is half empty."""
+    clocks = {}
     for name in choose_loops(problem):
         taken = product.repacked(problem, product.LOOPS[name])
         for tile in loop_tiles(problem, name):
             if tile.block_m < max(128, 2 * problem.m) and tile.block_n < max(128, 2 * problem.n):
-                estimates[tile] = model.clocks(problem, taken, tile)
-    return model.shortlist(estimates)
+                clocks[tile] = model.clocks(problem, taken, tile)
+    return clocks
+
+
+def candidates(problem: Problem) -> list[TileConfig]:
+    """The few tiles that are worth timing, likeliest first."""
+    return model.shortlist(estimates(problem))
 
 
 def with_loop(problem: Problem, tile: TileConfig) -> TileConfig:

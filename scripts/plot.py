@@ -1,0 +1,44 @@
+"""Draw the ratios in a file from `tritongemm bench --json`. Needs the `plots` extra."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from tritongemm.cli.cases import Case
+
+
+def draw(report: dict[str, Any]) -> Figure:
+    rows = [row for row in report["results"] if row["ratio"]]
+    ratios = [row["ratio"] for row in rows]
+    figure = Figure(figsize=(8, 1.2 + 0.22 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(
+        range(len(rows)),
+        [ratio - 1 for ratio in ratios],
+        left=1,
+        color=["tab:blue" if ratio >= 1 else "tab:orange" for ratio in ratios],
+        tick_label=[str(Case(**row["case"])) for row in rows],
+    )
+    axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=2)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set(xlabel="the fastest peer's time over ours", ylim=(len(rows), -1), xmargin=0.15)
+    axes.set_title("{gpu}, torch {torch}, Triton {triton}".format_map(report))
+    return figure
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("picture", type=Path, help="a .png, .svg or .pdf file to write")
+    given = parser.parse_args()
+    try:
+        draw(json.loads(given.results.read_bytes())).savefig(given.picture)
+    except OSError as error:
+        parser.error(str(error))
+    except (KeyError, TypeError, ValueError) as error:
+        parser.error(f"cannot draw {given.results} as {given.picture}: {error!r}")
