@@ -1,0 +1,41 @@
+"""The code in the README, the docs and the examples runs, and is right."""
+
+import re
+import runpy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support import DEVICE, ROOT
+from tritongemm import reference
+
+
+def run_page(name):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)
+    names = {}
+    exec("\n".join(blocks).replace('"cuda"', f'"{DEVICE}"'), names)
+    return names
+
+
+@pytest.mark.gpu
+def test_the_readme():
+    made = run_page("README.md")
+    x, w = made["x"], made["w"]
+    assert reference.error_ratio(made["y"], x, w.T) <= 1
+    assert reference.error_ratio(made["h"], x, w.T, bias=made["bias"], activation="gelu") <= 1
+
+
+def test_the_dense_page():
+    made = run_page("docs/dense.md")
+    a, b = made["a"], made["b"]
+    torch.testing.assert_close(made["y"], a @ b)
+    torch.testing.assert_close(made["forced"], a @ b)
+    torch.testing.assert_close(made["h"], F.silu(a @ b + made["bias"]))
+    torch.testing.assert_close(made["c"], 1 - a @ b)
+
+
+@pytest.mark.parametrize(("name", "bound"), [("int8_layer", 0.02), ("blocked_cholesky", 1e-14)])
+def test_examples(name, bound, capsys):
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+    assert float(capsys.readouterr().out.split()[-1]) < bound
