@@ -2,30 +2,57 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context, ContextVar
 from typing import Any
 
 import numpy as np
 import torch
-from triton import knobs
+from triton import AsyncCompileMode, knobs
+from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
 from tritongemm.hardware import INTERPRETED, Gpu
 
-_compiled: ContextVar[list[Any] | None] = ContextVar("compiled", default=None)
+_compiled: ContextVar[list[tuple[Any, Any]] | None] = ContextVar("compiled", default=None)
 _interpreter_lock = threading.Lock()  # the interpreter keeps its program id in a global
 
 
 @contextlib.contextmanager
-def compile_only() -> Iterator[list[Any]]:
-    """Within this, first launches only compile. Yields the list that their binaries join."""
-    binaries: list[Any] = []
-    token = _compiled.set(binaries)
+def compile_only() -> Iterator[list[tuple[Any, Any]]]:
+    """Within this, first launches only compile. Yields a list of each one's kernel and binary."""
+    compiled: list[tuple[Any, Any]] = []
+    token = _compiled.set(compiled)
     try:
-        yield binaries
+        yield compiled
     finally:
         _compiled.reset(token)
+
+
+def _forget_unfinished(kernel: Any) -> None:
+    """From Triton 3.7 on, a compile's future stays cached, and would raise its error for ever."""
+    for binaries, *_ in list(kernel.device_caches.values()):
+        for key, binary in list(binaries.items()):
+            if not isinstance(binary, CompiledKernel):
+                binaries.pop(key, None)
+
+
+def compile_in_parallel(calls: Iterable[Callable[[], object]]) -> None:
+    """Compile all that the calls would launch. A failure or an interrupt leaves no trace."""
+
+    def compile_all() -> None:
+        with compile_only() as compiled:
+            try:
+                with ThreadPoolExecutor() as pool, AsyncCompileMode(pool):
+                    for call in calls:
+                        call()
+            except BaseException:
+                for kernel, _ in compiled:
+                    _forget_unfinished(kernel)
+                raise
+
+    Context().run(compile_all)  # before 3.8, Triton stays in its asynchronous mode after an error
 
 
 class _ThreadContexts(threading.local):
@@ -70,8 +97,9 @@ class Launch:
         if INTERPRETED:
             with _interpreter_lock, np.errstate(all="ignore"):  # a GPU overflows silently too
                 self._kernel[self._grid](*arguments)
-        elif (binaries := _compiled.get()) is not None:
-            binaries.append(self._kernel.warmup(*arguments, grid=self._grid, **self._options))
+        elif (compiled := _compiled.get()) is not None:
+            binary = self._kernel.warmup(*arguments, grid=self._grid, **self._options)
+            compiled.append((self._kernel, binary))
         else:
             self._device = torch.cuda.current_device()
             _current_stream(self._device)

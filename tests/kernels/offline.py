@@ -1,17 +1,19 @@
 """Compiles what a call would launch on any GPU, with none present. Runs in a process of its own."""
 
+import functools
 import re
 import subprocess
 import tempfile
 from typing import NamedTuple
 
+import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 import tritongemm as tg
 from tritongemm.hardware import GPUS
-from tritongemm.launch import compile_only
+from tritongemm.launch import compile_in_parallel, compile_only
 from tritongemm.ops import checks, plan
 
 
@@ -47,7 +49,7 @@ def _inspect(kernel):
     return Binary(kernel.name, kernel.metadata.shared, stack, dump)
 
 
-def binaries(capability, case, config=None, terms=(), **options):
+def _product(capability, case, config=None, terms=(), **options):
     triton.runtime.driver.set_active(Driver(capability))
     checks.INTERPRETED = True  # admits CPU tensors, whose memory is never touched
     plan.gpu_of = lambda device: GPUS[capability]
@@ -61,6 +63,22 @@ def binaries(capability, case, config=None, terms=(), **options):
     a, b = empty(case.m, case.k, case.layout[0]), empty(case.k, case.n, case.layout[1])
     shapes = {"a_scale": [case.m], "b_scale": [case.n], "bias": [case.n], "c": [case.m, case.n]}
     options.update({name: torch.empty(shapes[name]) for name in terms})
-    with compile_only() as kernels:
-        tg.gemm(a, b, config=config, precision=case.precision, **options)
-    return [_inspect(kernel) for kernel in kernels]
+    return functools.partial(tg.gemm, a, b, config=config, precision=case.precision, **options)
+
+
+def binaries(*arguments, **options):
+    product = _product(*arguments, **options)
+    with compile_only() as compiled:
+        product()
+    return [_inspect(binary) for _, binary in compiled]
+
+
+def binaries_after_a_failure(*arguments, **options):
+    def fail(**_):
+        raise OSError("disk full")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(triton.knobs.compilation, "listener", fail)
+        with pytest.raises(OSError, match="disk full"):
+            compile_in_parallel([_product(*arguments, **options)])
+    return binaries(*arguments, **options)

@@ -27,8 +27,8 @@ def build():
             patch.delenv("TRITON_INTERPRET", raising=False)
             pool.submit(int).result()  # starts the worker
 
-        def build(capability, *arguments, **options):
-            found = pool.submit(offline.binaries, capability, *arguments, **options).result()
+        def build(capability, *arguments, using=offline.binaries, **options):
+            found = pool.submit(using, capability, *arguments, **options).result()
             assert all(b.shared_bytes <= GPUS[capability].shared_bytes for b in found)
             return found
 
@@ -138,3 +138,9 @@ def test_a_missing_wait_across_a_back_edge_is_found(awaited, faults):
 def test_sizes_past_int32_compile(build):
     main = build(90, Case("int8", 2**31 + 5, 1, 1), out_dtype=torch.int8)[-1]
     assert main.name == "pointer_gemm"
+
+
+def test_failed_compiles_are_tried_again(build):
+    case, tile = Case("bf16", 16, 16, 256), Tile(16, 16, 32, split_k=2, loop="pointer")
+    product, _sum = build(90, case, tile, using=offline.binaries_after_a_failure)
+    assert "HMMA" in product.sass

@@ -11,7 +11,7 @@ import torch
 
 Calls = Sequence[Callable[[], object]]
 
-ROUNDS = 7
+ROUNDS = 8  # even, so that on a slowing card no contender's median comes later than another's
 _GRAPH_MICROSECONDS = 1000  # long enough that launching the graph is noise
 _GRAPH_CALLS = 3
 

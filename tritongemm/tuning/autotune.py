@@ -5,19 +5,18 @@ graph capture. This wrapper sees to all three.
 """
 
 import contextlib
-import contextvars
+import functools
 import math
 import statistics
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton
 
 from tritongemm.hardware import INTERPRETED
-from tritongemm.launch import compile_only
+from tritongemm.launch import compile_in_parallel
 from tritongemm.problem import Arguments, Layout, Problem, Runner
 from tritongemm.tuning.tile import TileConfig
 
@@ -75,12 +74,6 @@ def _time(call: Callable[[], None], quantiles: Sequence[float]) -> list[float]:
     call()
     count = max(2, min(_MAX_SAMPLES, int(_TIMING_BUDGET_MS / sample(1))))
     return [sample(count)] * len(quantiles)
-
-
-def _compile_in_parallel(runners: Iterable[Runner], arguments: Arguments) -> None:
-    with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool), compile_only():
-        for runner in runners:
-            runner(arguments)
 
 
 @contextlib.contextmanager
@@ -172,8 +165,7 @@ class Tuner:
                 runners = {tile: self._prepare(problem, tile) for tile in self._candidates(problem)}
                 if len(runners) == 1:
                     return next(iter(runners))
-                # Triton stays in its asynchronous mode if a compile fails or is interrupted.
-                contextvars.Context().run(_compile_in_parallel, runners.values(), arguments)
+                compile_in_parallel(functools.partial(run, arguments) for run in runners.values())
                 with _restoring_c(arguments):
                     self._autotuner.run(key, runners, arguments)
             return self._autotuner.cache[key,].kwargs["tile"]
