@@ -21,6 +21,12 @@ def admit_next_kernel(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
+def here(value: tl.tensor) -> tl.tensor:
+    """The same int32. Nothing that is computed from it can be hoisted above this point."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], tl.int32, False, 1)
+
+
+@triton.jit
 def mma_m16n8k8_f64(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     """One MMA for every four elements of a lane, in the layouts of `device.fragments`."""
     return tl.inline_asm_elementwise(

@@ -86,3 +86,14 @@ def indices(row: gl.tensor, column: gl.tensor, like: gl.tensor) -> gl.tuple:
     rows = row + gl.arange(0, like.shape[0], gl.SliceLayout(1, like.type.layout))
     columns = column + gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))
     return rows[:, None], columns[None, :]
+
+
+@gluon.jit
+def as_matrix(
+    block: gl.shared_memory_descriptor, TRANSPOSE: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """A TMA block without its batch axis."""
+    matrix = block.reshape([block.shape[1], block.shape[2]])
+    if TRANSPOSE:
+        matrix = matrix.permute((1, 0))
+    return matrix

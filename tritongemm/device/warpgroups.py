@@ -1,8 +1,11 @@
 """The warps of the Hopper loop, and the ring of shared-memory stages between them.
 
-One warp keeps the ring filled by TMA. One or two warpgroups multiply, each its own rows of the
-tile. They meet only at the ring's barriers, so while one is in its epilogue the other has the
-tensor cores to itself.
+One warp keeps the ring filled by TMA. Up to three warpgroups multiply, each its own rows of the
+tile. They meet only at the ring's barriers, so while one is in its epilogue the others have the
+tensor cores to themselves.
+
+Triton's shapes are powers of two. A tile of another width is two panels side by side, each with
+its own blocks of B and its own accumulator.
 """
 
 from typing import NamedTuple
@@ -12,30 +15,35 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from tritongemm.device.compat import tma_store
-from tritongemm.device.epilogue import Output, finish, split_columns, store
+from tritongemm.device.barriers import Barriers
+from tritongemm.device.epilogue import Output, split_columns
+from tritongemm.device.outbox import Outbox, drain, write_strip
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
-from tritongemm.device.scheduler import Schedule, Tile, count_steps, count_work, locate
-from tritongemm.device.views import Tiled, coordinates, indices
+from tritongemm.device.scheduler import Schedule, count_steps, count_work, locate
+from tritongemm.device.views import Tiled, as_matrix
 
 
 class Ring(NamedTuple):
     a: gl.shared_memory_descriptor  # a block for each warpgroup and stage
-    b: gl.shared_memory_descriptor
-    full: gl.shared_memory_descriptor
-    empty: gl.shared_memory_descriptor
+    b: gl.tuple  # for each panel, a block for each stage
+    barriers: Barriers
     stages: gl.constexpr
     warpgroups: gl.constexpr
     lag: gl.constexpr  # steps that a warpgroup leaves in flight
     accumulator: gl.constexpr
+    widest: gl.constexpr  # columns of one instruction
 
 
 @gluon.constexpr_function
-def _accumulator_layout(block_n: int, operand_bits: int) -> gl.NVMMADistributedLayout:
-    widest = 128 if operand_bits == 8 else 256  # Triton's limit; wider int8 is no faster
+def _accumulator_layout(block_n: int, operand_bits: int, widest: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout(
         [3, 0], [4, 1], [16, min(block_n, widest), 256 // operand_bits]
     )
+
+
+@gluon.constexpr_function
+def _first_panel(columns: int) -> int:
+    return 1 << columns.bit_length() - 1
 
 
 @gluon.jit
@@ -48,27 +56,27 @@ def _advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tup
 def _fill_ring(
     ring: Ring,
     a: Tiled,
-    b: Tiled,
+    b: gl.tuple,
     schedule: Schedule,
     FETCH_A: gl.constexpr,
     FETCH_B: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
-    BYTES: gl.constexpr = (
-        ring.warpgroups * a.descriptor.block_type.nbytes + b.descriptor.block_type.nbytes
-    )
+    ELEMENTS: gl.constexpr = (schedule.block_m + schedule.block_n) * schedule.block_k
     stage = 0
-    phase = 1  # a new barrier counts as having completed phase 1, so the ring starts empty
+    phase = 1
     steps = count_steps(schedule)
     for work in range(gl.program_id(0), count_work(schedule), gl.num_programs(0)):
         tile = locate(schedule, work)
         await_previous_kernel(OVERLAP)
         for step in range(steps):
             k = tile.k + step * schedule.block_k
-            full = ring.full.index(stage)
-            mbarrier.wait(ring.empty.index(stage), phase)
-            mbarrier.expect(full, BYTES)
-            FETCH_B(b, tile.batch, tile.column, k, full, ring.b.index(stage))
+            full = ring.barriers.full.index(stage)
+            mbarrier.wait(ring.barriers.empty.index(stage), phase)
+            mbarrier.expect(full, ELEMENTS * ring.a.dtype.primitive_bitwidth // 8)
+            for i in gl.static_range(len(b)):
+                column = tile.column + i * _first_panel(schedule.block_n)
+                FETCH_B(b[i], tile.batch, column, k, full, ring.b[i].index(stage))
             for group in gl.static_range(ring.warpgroups):
                 row = tile.row + group * (schedule.block_m // ring.warpgroups)
                 FETCH_A(a, tile.batch, row, k, full, ring.a.index(stage * ring.warpgroups + group))
@@ -77,79 +85,68 @@ def _fill_ring(
 
 
 @gluon.jit
-def _matrix(
-    block: gl.shared_memory_descriptor, TRANSPOSE: gl.constexpr
-) -> gl.shared_memory_descriptor:
-    matrix = block.reshape([block.shape[1], block.shape[2]])
-    if TRANSPOSE:
-        matrix = matrix.permute((1, 0))
-    return matrix
+def _zeros(ring: Ring, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tuple:
+    """An accumulator for each panel."""
+    WIDTH: gl.constexpr = _first_panel(COLUMNS)
+    LAYOUT: gl.constexpr = _accumulator_layout(WIDTH, ring.a.dtype.primitive_bitwidth, ring.widest)
+    acc = (gl.zeros([ROWS, WIDTH], ring.accumulator, LAYOUT),)
+    return acc if WIDTH == COLUMNS else acc + _zeros(ring, ROWS, COLUMNS - WIDTH)
+
+
+@gluon.jit
+def _strips(acc: gl.tuple, WIDTH: gl.constexpr) -> gl.tuple:
+    strips: gl.tuple = ()
+    for i in gl.static_range(len(acc)):
+        strips += split_columns(acc[i], WIDTH)
+    return strips
+
+
+@gluon.jit
+def _await(pending: gl.tuple, LAG: gl.constexpr) -> gl.tuple:
+    acc = hopper.warpgroup_mma_wait(LAG * len(pending), deps=pending)
+    return (acc,) if len(pending) == 1 else acc
 
 
 @gluon.jit
 def _accumulate(
-    acc: gl.tensor,
+    acc: gl.tuple,
     ring: Ring,
     a: Tiled,
-    b: Tiled,
+    b: gl.tuple,
     stage: gl.tensor,
     phase: gl.tensor,
     steps: gl.tensor,
     GROUP: gl.constexpr,
 ) -> gl.tuple:
     """Multiply the ring's next `steps` stages, and hand each back once it has been read."""
-    pending = hopper.warpgroup_mma_init(acc)
+    pending = [hopper.warpgroup_mma_init(panel) for panel in acc]
     previous = 0  # not `stage`: Triton would miss that the loop changes it, and the ring would hang
     for step in range(steps):
-        mbarrier.wait(ring.full.index(stage), phase)
-        a_block = _matrix(ring.a.index(stage * ring.warpgroups + GROUP), a.transposed)
-        b_block = _matrix(ring.b.index(stage), not b.transposed)
-        pending = hopper.warpgroup_mma(a_block, b_block, pending, is_async=True)
-        pending = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(ring.lag, deps=(pending,)))
-        mbarrier.arrive(ring.empty.index(previous if ring.lag else stage), pred=step >= ring.lag)
+        mbarrier.wait(ring.barriers.full.index(stage), phase)
+        a_block = as_matrix(ring.a.index(stage * ring.warpgroups + GROUP), a.transposed)
+        issued: gl.tuple = ()
+        for i in gl.static_range(len(b)):
+            b_block = as_matrix(ring.b[i].index(stage), not b[i].transposed)
+            issued += (hopper.warpgroup_mma(a_block, b_block, pending[i], is_async=True),)
+        pending = [hopper.warpgroup_mma_init(panel) for panel in _await(issued, ring.lag)]
+        mbarrier.arrive(
+            ring.barriers.empty.index(previous if ring.lag else stage), pred=step >= ring.lag
+        )
         previous = stage
         stage, phase = _advance(stage, phase, ring.stages)
-    acc = hopper.warpgroup_mma_wait(0, deps=(pending,))
+    acc = _await(pending, 0)
     if ring.lag:
-        mbarrier.arrive(ring.empty.index(previous), pred=steps > 0)
+        mbarrier.arrive(ring.barriers.empty.index(previous), pred=steps > 0)
     return acc, stage, phase
-
-
-@gluon.jit
-def _write_strip(
-    strip: gl.tensor,
-    out: Output,
-    buffers: gl.shared_memory_descriptor,
-    schedule: Schedule,
-    tile: Tile,
-    TOP: gl.constexpr,
-    INDEX: gl.constexpr,
-) -> None:
-    row, column = tile.row + TOP, tile.column + INDEX * out.strip
-    rows, columns = indices(row, column, strip)
-    values = finish(strip, out.epilogue, out.scalars, schedule, tile.batch, rows, columns)
-    buffer = buffers.index(INDEX % buffers.shape[0])
-    if out.matrices is None:
-        # Lanes side by side along a row fill whole sectors, however the row is aligned.
-        _matrix(buffer, False).store(values)
-        values = _matrix(buffer, False).load(gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))
-        rows, columns = indices(row, column, values)
-        store(values, out.target, schedule, tile.batch, rows, columns)
-    else:
-        tma.store_wait(buffers.shape[0] - 1)
-        _matrix(buffer, False).store(values)
-        hopper.fence_async_shared()
-        corner = coordinates(Tiled(out.target, out.matrices, False), tile.batch, row, column)
-        tma_store(out.target, corner, buffer)
 
 
 @gluon.jit
 def _multiply(
     ring: Ring,
     a: Tiled,
-    b: Tiled,
+    b: gl.tuple,
     out: Output,
-    buffers: gl.shared_memory_descriptor,
+    outbox: Outbox,
     schedule: Schedule,
     GROUP: gl.constexpr,
     HELD: gl.constexpr,
@@ -157,68 +154,84 @@ def _multiply(
 ) -> None:
     """A tile's last HELD strips wait in registers, and go out one by one during the next tile."""
     ROWS: gl.constexpr = schedule.block_m // ring.warpgroups
-    LAYOUT: gl.constexpr = _accumulator_layout(schedule.block_n, ring.a.dtype.primitive_bitwidth)
     PROMPT: gl.constexpr = schedule.block_n // out.strip - HELD
-    zeros = gl.zeros([ROWS, schedule.block_n], ring.accumulator, LAYOUT)
-    held = split_columns(zeros, out.strip)[PROMPT:]
+    zeros = _zeros(ring, ROWS, schedule.block_n)
+    held = _strips(zeros, out.strip)[PROMPT:]
     tile = locate(schedule, gl.program_id(0))
     steps = count_steps(schedule)
     interval = steps // (HELD + 1)
     stage = 0
     phase = 0
+    turn = -1  # counts this program's tiles
 
     await_previous_kernel(OVERLAP)
     for work in range(gl.program_id(0), count_work(schedule), gl.num_programs(0)):
         acc = zeros
         for i in gl.static_range(HELD):
             acc, stage, phase = _accumulate(acc, ring, a, b, stage, phase, interval, GROUP)
-            if work != gl.program_id(0):
-                _write_strip(held[i], out, buffers, schedule, tile, GROUP * ROWS, PROMPT + i)
+            if turn >= 0:
+                write_strip(held[i], out, outbox, schedule, tile, turn, GROUP, PROMPT + i)
         tile = locate(schedule, work)
+        turn += 1
         rest = steps - HELD * interval
         acc, stage, phase = _accumulate(acc, ring, a, b, stage, phase, rest, GROUP)
-        strips = split_columns(acc, out.strip)
+        strips = _strips(acc, out.strip)
         for i in gl.static_range(PROMPT):
-            _write_strip(strips[i], out, buffers, schedule, tile, GROUP * ROWS, i)
+            write_strip(strips[i], out, outbox, schedule, tile, turn, GROUP, i)
         held = strips[PROMPT:]
     for i in gl.static_range(HELD):
-        _write_strip(held[i], out, buffers, schedule, tile, GROUP * ROWS, PROMPT + i)
+        write_strip(held[i], out, outbox, schedule, tile, turn, GROUP, PROMPT + i)
     tma.store_wait(0)
+
+
+@gluon.jit
+def _play_role(
+    ring: Ring,
+    a: Tiled,
+    b: gl.tuple,
+    out: Output,
+    outboxes: gl.tuple,
+    schedule: Schedule,
+    FETCH_A: gl.constexpr,
+    FETCH_B: gl.constexpr,
+    HELD: gl.constexpr,
+    OVERLAP: gl.constexpr,
+    ROLE: gl.constexpr,
+    LAST: gl.constexpr,
+) -> None:
+    GROUP: gl.constexpr = ROLE % ring.warpgroups
+    if ring.warpgroups > ROLE:
+        _multiply(ring, a, b, out, outboxes[GROUP], schedule, GROUP, HELD, OVERLAP)
+    elif ROLE < LAST:
+        drain(out, outboxes[GROUP], schedule, GROUP, OVERLAP)
+    else:
+        _fill_ring(ring, a, b, schedule, FETCH_A, FETCH_B, OVERLAP)
 
 
 @gluon.jit
 def run_warps(
     ring: Ring,
     a: Tiled,
-    b: Tiled,
+    b: gl.tuple,
     out: Output,
+    outboxes: gl.tuple,
     schedule: Schedule,
     FETCH_A: gl.constexpr,
     FETCH_B: gl.constexpr,
-    STRIP_LAYOUT: gl.constexpr,
-    BUFFERS: gl.constexpr,
     HELD: gl.constexpr,
+    WARPS: gl.constexpr,
+    REGISTERS: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
-    SHAPE: gl.constexpr = [BUFFERS, 1, schedule.block_m // ring.warpgroups, out.strip]
-    upper = gl.allocate_shared_memory(out.epilogue.out_dtype, SHAPE, STRIP_LAYOUT)
-    if ring.warpgroups == 1:
-        gl.warp_specialize(
-            [
-                (_multiply, (ring, a, b, out, upper, schedule, 0, HELD, OVERLAP)),
-                (_fill_ring, (ring, a, b, schedule, FETCH_A, FETCH_B, OVERLAP)),
-            ],
-            [1],
-            [40],
-        )
-    else:
-        lower = gl.allocate_shared_memory(out.epilogue.out_dtype, SHAPE, STRIP_LAYOUT)
-        gl.warp_specialize(
-            [
-                (_multiply, (ring, a, b, out, upper, schedule, 0, HELD, OVERLAP)),
-                (_multiply, (ring, a, b, out, lower, schedule, 1, HELD, OVERLAP)),
-                (_fill_ring, (ring, a, b, schedule, FETCH_A, FETCH_B, OVERLAP)),
-            ],
-            [4, 1],
-            [232, 40],
-        )
+    LAST: gl.constexpr = len(WARPS)
+    gl.warp_specialize(
+        [
+            (
+                _play_role,
+                (ring, a, b, out, outboxes, schedule, FETCH_A, FETCH_B, HELD, OVERLAP, role, LAST),
+            )
+            for role in (0, 1, 2, 3, 4, 5, 6)[: LAST + 1]
+        ],
+        WARPS,
+        REGISTERS,
+    )

@@ -1,17 +1,17 @@
 """What every main loop declares, and the launch that they share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tritongemm.kernels.binding import Binder, bind_epilogue
 from tritongemm.launch import Launch
-from tritongemm.problem import Arguments, Layout, Problem, Runner
+from tritongemm.problem import Arguments, Layout, Problem, Runner, ceil_div
 from tritongemm.tuning.tile import TileConfig
 
 # Sizes reach the compiler only through each view's runs, so a new size compiles nothing.
-SIZES = ("splits", "m", "n", "k")
+SIZES = ("span", "m", "n", "k")
 
-TileRow = tuple[int, int, int, int, int]  # block_m, block_n, bytes of K, warps, stages
+TileRow = tuple[int, int, int, int, int]  # height, width, bytes of K, warps, stages
 
 
 class Loop(NamedTuple):
@@ -21,6 +21,7 @@ class Loop(NamedTuple):
     tiles: Callable[[Problem], Iterable[TileRow]]
     broken_rules: Callable[[Problem, TileConfig], Iterable[str]]
     prepare: Callable[[Problem, TileConfig], Runner]
+    extras: bool = False  # whether a tile may have `extra_m` and `extra_n`
 
 
 def tma_takes(problem: Problem, operand: Layout) -> bool:
@@ -30,7 +31,7 @@ def tma_takes(problem: Problem, operand: Layout) -> bool:
 
 
 def stage_bytes(problem: Problem, tile: TileConfig) -> int:
-    return (tile.block_m + tile.block_n) * tile.block_k * problem.a.dtype.itemsize
+    return (tile.height + tile.width) * tile.block_k * problem.a.dtype.itemsize
 
 
 def pipeline_bytes(problem: Problem, tile: TileConfig) -> int:
@@ -53,7 +54,7 @@ def fits_shared_memory(problem: Problem, needed: int) -> Iterable[str]:
 
 
 def fits_registers(problem: Problem, tile: TileConfig) -> Iterable[str]:
-    words = tile.block_m * tile.block_n * problem.accumulator.itemsize // 4
+    words = tile.block_m * tile.width * problem.accumulator.itemsize // 4
     if (per_thread := words // (32 * tile.num_warps)) > 128:
         yield (
             f"its accumulator needs {per_thread} registers a thread and may have 128; "
@@ -65,20 +66,22 @@ def bind_loop(
     kernel: Any,
     problem: Problem,
     tile: TileConfig,
-    binders: tuple[Binder, Binder, Binder],
+    binders: Sequence[Binder],
     *constants: Any,
     programs: int,
     **options: Any,
 ) -> Runner:
-    """Every loop takes a, b, out, the epilogue and the schedule, then its own `constants`."""
-    bind_a, bind_b, bind_out = binders
+    """Every loop takes a, b's panels, out, the epilogue and the schedule, then its `constants`."""
+    bind_a, *bind_b, bind_out = binders
     bind_terms = bind_epilogue(problem)
-    sizes = (problem.batch, problem.splits, problem.m, problem.n, problem.k)
-    blocks = (tile.block_m, tile.block_n, tile.block_k)
+    span = ceil_div(problem.k, tile.block_k * problem.splits) if problem.splits > 1 else 0
+    sizes = (problem.batch, span, problem.m, problem.n, problem.k)
+    blocks = (tile.height, tile.width, tile.block_k)
     launch = Launch(kernel, problem.gpu, programs, *sizes, *blocks, *constants, **options)
 
     def run(arguments: Arguments) -> None:
         a, b, out, terms, alpha, beta = arguments
-        launch(bind_a(a), bind_b(b), bind_out(out), bind_terms(terms), alpha, beta)
+        panels = [bind(b) for bind in bind_b]
+        launch(bind_a(a), *panels, bind_out(out), bind_terms(terms), alpha, beta)
 
     return run

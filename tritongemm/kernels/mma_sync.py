@@ -88,17 +88,17 @@ def _fetch(
 @gluon.jit(do_not_specialize=loop.SIZES)
 def mma_sync_gemm(
     a_view: View, b_view: View, out: View, epilogue: Epilogue, alpha: gl.float64, beta: gl.float64,
-    batch: gl.tuple, splits: gl.tensor, m: gl.tensor, n: gl.tensor, k: gl.tensor,
+    batch: gl.tuple, span: gl.tensor, m: gl.tensor, n: gl.tensor, k: gl.tensor,
     BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, BLOCK_K: gl.constexpr,
     FETCH_A: gl.constexpr, FETCH_B: gl.constexpr, A_COPY: gl.constexpr, B_COPY: gl.constexpr,
     MMA: gl.constexpr, STAGES: gl.constexpr, WARPS_M: gl.constexpr, WARPS_N: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
     LAYOUT: gl.constexpr = accumulator_layout(BLOCK_M, BLOCK_N, WARPS_M, WARPS_N)
-    schedule = Schedule(batch, splits, m, n, k, BLOCK_M, BLOCK_N, BLOCK_K)
+    schedule = Schedule(batch, span, m, n, k, BLOCK_M, BLOCK_N, BLOCK_K)
     tile = locate(schedule, gl.program_id(0))
-    span = count_steps(schedule) * BLOCK_K
-    end = gl.minimum(k, tile.k + span)  # fetches run ahead, and past this they give zeros
+    depth = count_steps(schedule) * BLOCK_K
+    end = gl.minimum(k, tile.k + depth)  # fetches run ahead, and past this they give zeros
     a = _operand(tile.row, m, [BLOCK_M, BLOCK_K], A_COPY, STAGES)
     b = _operand(tile.column, n, [BLOCK_N, BLOCK_K], B_COPY, STAGES)
 
@@ -112,7 +112,7 @@ def mma_sync_gemm(
 
     acc = gl.zeros([BLOCK_M // 8, 8, BLOCK_N // 8, 8], gl.float64, LAYOUT)
     x, y = load_fragments(a.stages[0], b.stages[0], 0, LAYOUT)
-    for start in range(0, span, STAGES * BLOCK_K):
+    for start in range(0, depth, STAGES * BLOCK_K):
         for stage in gl.static_range(STAGES):
             ahead = start + (stage + STAGES - 1) * BLOCK_K
             _fetch(a_view, a, tile, ahead, end, (stage + STAGES - 1) % STAGES, FETCH_A)

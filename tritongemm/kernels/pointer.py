@@ -57,13 +57,13 @@ _FMA_TILES = (
 @triton.jit(do_not_specialize=loop.SIZES)
 def pointer_gemm(
     a: View, b: View, out: View, epilogue: Epilogue, alpha: tl.float64, beta: tl.float64,
-    batch: tl.tuple, splits: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
+    batch: tl.tuple, span: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     LOAD_A: tl.constexpr, LOAD_B: tl.constexpr, ACCUMULATOR: tl.constexpr, PRECISION: tl.constexpr,
     INDEX: tl.constexpr, STRIP: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     m, n, k = m.to(INDEX), n.to(INDEX), k.to(INDEX)
-    schedule = Schedule(batch, splits, m, n, k, BLOCK_M, BLOCK_N, BLOCK_K)
+    schedule = Schedule(batch, span, m, n, k, BLOCK_M, BLOCK_N, BLOCK_K)
     tile = locate(schedule, tl.program_id(0))
     rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
     columns = tile.column + tl.arange(0, BLOCK_N)[None, :]

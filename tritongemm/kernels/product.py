@@ -37,6 +37,8 @@ def broken_rules(problem: Problem, tile: TileConfig) -> Iterable[str]:
     if not loop.serves(problem):
         yield f"the {tile.loop} loop needs {loop.needs}"
         return
+    if (tile.extra_m or tile.extra_n) and not loop.extras:
+        yield f"extra_m and extra_n must be 0 in the {tile.loop} loop"
     if tile.split_k > 1:
         yield from within("split_k", tile.split_k, 1, MAX_SPLITS)
         if (needed := split_k.workspace_bytes(problem, tile.split_k)) > split_k.MAX_WORKSPACE_BYTES:

@@ -82,7 +82,7 @@ def _multiply(
 def tma_gemm(
     a: tl.tensor_descriptor, b: tl.tensor_descriptor, out: Target,
     epilogue: Epilogue, alpha: tl.float64, beta: tl.float64,
-    batch: tl.tuple, splits: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
+    batch: tl.tuple, span: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     a_matrices: tl.tuple, A_TRANSPOSED: tl.constexpr, LOAD_A: tl.constexpr,
     b_matrices: tl.tuple, B_TRANSPOSED: tl.constexpr, LOAD_B: tl.constexpr,
@@ -93,7 +93,7 @@ def tma_gemm(
         Tiled(a, a_matrices, A_TRANSPOSED),
         Tiled(b, b_matrices, B_TRANSPOSED),
         Output(out, out_matrices, epilogue, make_scalars(alpha, beta), STRIP),
-        Schedule(batch, splits, m, n, k, BLOCK_M, BLOCK_N, BLOCK_K),
+        Schedule(batch, span, m, n, k, BLOCK_M, BLOCK_N, BLOCK_K),
         LOAD_A,
         LOAD_B,
         PRECISION,

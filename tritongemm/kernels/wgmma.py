@@ -1,15 +1,18 @@
 """The warp-specialised Hopper loop, in Gluon: int8, float16, bfloat16 and TF32."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from tritongemm.device.barriers import make_barriers
 from tritongemm.device.epilogue import Epilogue, Output, Scalars, Target
 from tritongemm.device.loaders import fetch_tiled
+from tritongemm.device.outbox import STACK, Outbox
 from tritongemm.device.scheduler import Schedule
 from tritongemm.device.views import Tiled
 from tritongemm.device.warpgroups import Ring, run_warps
@@ -18,10 +21,17 @@ from tritongemm.kernels.binding import Binder, TensorMap, bind_view, tma_can_sto
 from tritongemm.problem import Problem, Runner, ceil_div
 from tritongemm.tuning.tile import TileConfig
 
-# block_m, block_n, bytes of K, warps, stages
+# height, width, bytes of K, warps, stages
 _TILES = (
     (128, 256, 128, 8, 4),
     (256, 128, 128, 8, 4),
+    (192, 256, 64, 8, 7),
+    (192, 192, 128, 8, 4),
+    (192, 128, 128, 8, 5),
+    (192, 96, 128, 8, 6),
+    (128, 192, 128, 8, 5),
+    (128, 96, 128, 8, 7),
+    (64, 96, 256, 4, 5),
     (128, 128, 128, 8, 6),
     (128, 64, 256, 8, 4),
     (128, 64, 128, 8, 8),
@@ -33,6 +43,25 @@ _TILES = (
 _BOOKKEEPING_BYTES = 2048  # barriers, and the arguments of the other warps
 
 
+class _Crew(NamedTuple):
+    """How a program's warps share the SM's registers."""
+
+    registers: int  # for each thread that multiplies
+    helper_warps: tuple[int, ...]  # any that drain each warpgroup's outbox, then the ring's filler
+    helper_registers: int
+    widest: int  # instruction: ptxas refuses 256 columns to a program of 16 warps
+
+
+# By the count of warpgroups, and whether TMA stores the result.
+_CREWS = {
+    (1, True): _Crew(232, (1,), 40, 256),
+    (2, True): _Crew(232, (1,), 40, 256),
+    (3, True): _Crew(160, (1,), 32, 128),
+    (1, False): _Crew(232, (4, 1), 56, 256),
+    (2, False): _Crew(216, (2, 2, 1), 40, 128),
+}
+
+
 @gluon.jit
 def _allocate(
     COUNT: gl.constexpr, descriptor: tma.tensor_descriptor
@@ -42,47 +71,47 @@ def _allocate(
     )
 
 
-@gluon.jit
-def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(i), count=ARRIVALS)
-    return barriers
-
-
 @gluon.jit(do_not_specialize=loop.SIZES)
 def wgmma_gemm(
-    a: tma.tensor_descriptor, b: tma.tensor_descriptor, out: Target,
+    a: tma.tensor_descriptor, b: tma.tensor_descriptor, b_extra: tma.tensor_descriptor, out: Target,
     epilogue: Epilogue, alpha: gl.float64, beta: gl.float64,
-    batch: gl.tuple, splits: gl.tensor, m: gl.tensor, n: gl.tensor, k: gl.tensor,
+    batch: gl.tuple, span: gl.tensor, m: gl.tensor, n: gl.tensor, k: gl.tensor,
     BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, BLOCK_K: gl.constexpr,
     a_matrices: gl.tuple, A_TRANSPOSED: gl.constexpr, FETCH_A: gl.constexpr,
     b_matrices: gl.tuple, B_TRANSPOSED: gl.constexpr, FETCH_B: gl.constexpr,
-    out_matrices: gl.tuple, STRIP: gl.constexpr, STRIP_LAYOUT: gl.constexpr,
-    BUFFERS: gl.constexpr, HELD: gl.constexpr,
+    out_matrices: gl.tuple, STRIP: gl.constexpr, OUTBOX: gl.constexpr,
+    OUTBOX_LAYOUT: gl.constexpr, HELD: gl.constexpr,
     ACCUMULATOR: gl.constexpr, STAGES: gl.constexpr, WARPGROUPS: gl.constexpr, LAG: gl.constexpr,
-    OVERLAP: gl.constexpr,
+    WIDEST: gl.constexpr, WARPS: gl.constexpr, REGISTERS: gl.constexpr, OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
+    PANELS: gl.constexpr = 1 if b_extra is None else 2
     run_warps(
         Ring(
             a=_allocate(STAGES * WARPGROUPS, a),
-            b=_allocate(STAGES, b),
-            full=_barriers(STAGES, 1),
-            empty=_barriers(STAGES, WARPGROUPS),
+            b=[_allocate(STAGES, panel) for panel in (b, b_extra)[:PANELS]],
+            barriers=make_barriers(STAGES, WARPGROUPS),
             stages=STAGES,
             warpgroups=WARPGROUPS,
             lag=LAG,
             accumulator=ACCUMULATOR,
+            widest=WIDEST,
         ),
         Tiled(a, a_matrices, A_TRANSPOSED),
-        Tiled(b, b_matrices, B_TRANSPOSED),
+        [Tiled(panel, b_matrices, B_TRANSPOSED) for panel in (b, b_extra)[:PANELS]],
         Output(out, out_matrices, epilogue, Scalars(alpha, beta), STRIP),
-        Schedule(batch, splits, m, n, k, BLOCK_M, BLOCK_N, BLOCK_K),
+        [
+            Outbox(
+                gl.allocate_shared_memory(epilogue.out_dtype, OUTBOX, OUTBOX_LAYOUT),
+                make_barriers(OUTBOX[0], 1) if out_matrices is None else (),
+            )
+            for _ in (0, 1, 2)[:WARPGROUPS]
+        ],
+        Schedule(batch, span, m, n, k, BLOCK_M, BLOCK_N, BLOCK_K),
         FETCH_A,
         FETCH_B,
-        STRIP_LAYOUT,
-        BUFFERS,
         HELD,
+        WARPS,
+        REGISTERS,
         OVERLAP,
     )
 
@@ -92,14 +121,23 @@ def _serves(problem: Problem) -> bool:
     return problem.gpu.wgmma and typed and problem.k > 0 and not problem.needs_int64
 
 
+def _tma_stores(problem: Problem) -> bool:
+    # Gluon has no float64 descriptor.
+    return tma_can_store(problem.out) and problem.out.dtype != torch.float64
+
+
+def _warpgroup_rows(tile: TileConfig) -> int:
+    return tile.block_m * 4 // tile.num_warps
+
+
 def _strip(problem: Problem, tile: TileConfig) -> int:
-    """Columns per store: 8 KiB for a warpgroup."""
-    rows = tile.block_m * 4 // tile.num_warps
-    return min(tile.block_n, max(16, 2**13 // (rows * problem.out.dtype.itemsize)))
+    """Columns per store: 8 KiB for a warpgroup, and no more than a panel."""
+    columns = 2**13 // (_warpgroup_rows(tile) * problem.out.dtype.itemsize)
+    return min(tile.extra_n or tile.block_n, max(16, columns))
 
 
 def _shared_bytes(problem: Problem, tile: TileConfig, buffers: int) -> int:
-    strips = buffers * tile.block_m * _strip(problem, tile) * problem.out.dtype.itemsize
+    strips = buffers * tile.height * _strip(problem, tile) * problem.out.dtype.itemsize
     return tile.num_stages * loop.stage_bytes(problem, tile) + strips + _BOOKKEEPING_BYTES
 
 
@@ -109,6 +147,12 @@ def _broken_rules(problem: Problem, tile: TileConfig) -> Iterable[str]:
         return
     yield from loop.within("block_m", tile.block_m, 16 * tile.num_warps, 256)
     yield from loop.within("block_n", tile.block_n, 16, 256)
+    if tile.extra_m and (tile.block_m, tile.extra_m, tile.num_warps) != (128, 64, 8):
+        yield "extra_m must be 0, or 64 with block_m=128 and num_warps=8: a third warpgroup"
+    if tile.extra_m and not _tma_stores(problem):
+        yield "extra_m must be 0 for a result that is float64, or has unaligned rows"
+    if tile.extra_n and not 16 <= tile.extra_n < tile.block_n:
+        yield f"extra_n is {tile.extra_n} and must be 0, or at least 16 and below block_n"
     yield from loop.within("block_k", tile.block_k, 32 // problem.a.dtype.itemsize, 256)
     yield from loop.within("num_stages", tile.num_stages, 2, 32)
     yield from loop.fits_registers(problem, tile)
@@ -125,48 +169,66 @@ def _bind(tensor_map: TensorMap, dtype: torch.dtype) -> Binder:
     return tensor_map.bind(TensorDescriptor, _shared_layout(dtype, tensor_map.block[-1]))
 
 
-def _held_strips(problem: Problem, tile: TileConfig, unbuffered: int) -> int:
+def _held_strips(problem: Problem, tile: TileConfig, unbuffered: int, registers: int) -> int:
     """All SMs finish their tiles together, so a strip with no free buffer would wait on L2."""
-    if problem.count_tiles(tile.block_m, tile.block_n) <= problem.gpu.sm_count or problem.terms.c:
+    if problem.count_tiles(tile.height, tile.width) <= problem.gpu.sm_count or problem.terms.c:
         return 0
-    spare_registers = 80 - 16 * sum(map(bool, problem.terms))  # each term's loads need some
-    registers = tile.block_m * _strip(problem, tile) // (32 * tile.num_warps)
-    steps = ceil_div(problem.k, tile.block_k * problem.splits)
-    held = min(unbuffered, spare_registers // registers)
-    return held if steps > held else 0
+    rows = _warpgroup_rows(tile)
+    reserved = 24 + 16 * sum(map(bool, problem.terms))  # each term's loads need some
+    spare = max(0, registers - reserved - rows * tile.width // 128)
+    held = min(unbuffered, spare // (rows * _strip(problem, tile) // 128))
+    return held if ceil_div(problem.k, tile.block_k * problem.splits) > held else 0
+
+
+def _count_buffers(problem: Problem, tile: TileConfig, strips: int) -> int:
+    """As many as fit. A divisor of the strips, so that each strip always has the same buffer."""
+    divisors = (count for count in range(strips, 0, -1) if strips % count == 0)
+    return next(n for n in divisors if _shared_bytes(problem, tile, n) <= problem.gpu.shared_bytes)
 
 
 def _prepare(problem: Problem, tile: TileConfig) -> Runner:
-    warpgroups = tile.num_warps // 4
-    rows = tile.block_m // warpgroups
-    a = TensorMap.of(problem.a, problem.batch, rows, tile.block_k)
-    b = TensorMap.of(problem.b, problem.batch, tile.block_n, tile.block_k)
-    # Two warpgroups with long steps cover each other's waits, and free each stage a step sooner.
-    lag = 0 if warpgroups == 2 and tile.block_m * tile.block_n >= 128 * 128 else 1
+    rows = _warpgroup_rows(tile)
+    warpgroups = tile.height // rows
+    crew = _CREWS[warpgroups, _tma_stores(problem)]
+    widest = 128 if problem.a.dtype == torch.int8 else crew.widest  # wider int8 is no faster
+    # Warpgroups with long steps cover each other's waits, and free each stage a step sooner.
+    lag = 0 if warpgroups > 1 and tile.height * tile.width >= 128 * 128 else 1
+
+    a, b, extra = (
+        TensorMap.of(operand, problem.batch, outer, tile.block_k)
+        for operand, outer in (
+            (problem.a, rows),
+            (problem.b, tile.block_n),
+            (problem.b, tile.extra_n),
+        )
+    )
+    bind_extra = _bind(extra, problem.b.dtype) if tile.extra_n else lambda _: None
 
     strip, out_dtype = _strip(problem, tile), problem.out.dtype
-    strips = buffers = tile.block_n // strip
-    while _shared_bytes(problem, tile, buffers) > problem.gpu.shared_bytes:
-        buffers //= 2
-    if tma_can_store(problem.out) and out_dtype != torch.float64:  # Gluon has no such descriptor
+    buffers = _count_buffers(problem, tile, tile.width // strip)
+    held = _held_strips(problem, tile, tile.width // strip - buffers, crew.registers)
+    if _tma_stores(problem):
         out = TensorMap.of(problem.out, problem.batch, rows, strip)
         bind_out, out_matrices = _bind(out, out_dtype), out.matrix_strides
-        held = _held_strips(problem, tile, strips - buffers)
+        outbox, outbox_layout = (buffers, *out.block), _shared_layout(out_dtype, strip)
     else:
         bind_out, out_matrices = bind_view(problem.out), None
-        # Plain stores keep addresses in registers, which leaves none for both terms and strips.
-        held = 0 if any(problem.terms) else _held_strips(problem, tile, strips)
+        outbox = (buffers, rows * strip // STACK.value, STACK.value)
+        outbox_layout = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
 
+    helpers = len(crew.helper_warps)
     return loop.bind_loop(
         wgmma_gemm,
         problem,
         tile,
-        (_bind(a, problem.a.dtype), _bind(b, problem.b.dtype), bind_out),
+        (_bind(a, problem.a.dtype), _bind(b, problem.b.dtype), bind_extra, bind_out),
         *(a.matrix_strides, a.transposed, fetch_tiled),
         *(b.matrix_strides, b.transposed, fetch_tiled),
-        *(out_matrices, strip, _shared_layout(out_dtype, strip), buffers, held),
-        *(triton_dtype(problem.accumulator), tile.num_stages, warpgroups, lag),
-        programs=min(problem.count_tiles(tile.block_m, tile.block_n), problem.gpu.sm_count),
+        *(out_matrices, strip, outbox, outbox_layout, held),
+        *(triton_dtype(problem.accumulator), tile.num_stages, warpgroups, lag, widest),
+        (4,) * (warpgroups - 1) + crew.helper_warps,  # Gluon sees to the first warpgroup
+        (crew.registers,) * (warpgroups - 1) + (crew.helper_registers,) * helpers,
+        programs=min(problem.count_tiles(tile.height, tile.width), problem.gpu.sm_count),
         num_warps=4,
     )
 
@@ -178,4 +240,5 @@ LOOP = loop.Loop(
     tiles=lambda _: _TILES,
     broken_rules=_broken_rules,
     prepare=_prepare,
+    extras=True,
 )

@@ -35,18 +35,18 @@ def is_legal(problem: Problem, tile: TileConfig) -> bool:
 def _split_counts(problem: Problem, tile: TileConfig) -> set[int]:
     """No split, and the one that fills the GPU, if each span still has two steps."""
     steps = ceil_div(problem.k, tile.block_k)
-    splits = min(
-        problem.gpu.sm_count // problem.count_tiles(tile.block_m, tile.block_n), steps // 2
-    )
+    splits = min(problem.gpu.sm_count // problem.count_tiles(tile.height, tile.width), steps // 2)
     return {1, ceil_div(steps, ceil_div(steps, splits))} if splits > 1 else {1}
 
 
 def loop_tiles(problem: Problem, name: str) -> Iterator[TileConfig]:
     """A loop's legal tiles, each with as many of its stages as fit and are of use."""
-    for block_m, block_n, k_bytes, warps, stages in product.LOOPS[name].tiles(problem):
+    for height, width, k_bytes, warps, stages in product.LOOPS[name].tiles(problem):
         block_k = k_bytes // problem.a.dtype.itemsize
         deepest = min(stages, 4) if problem.k <= 4 * block_k else stages
-        tile = TileConfig(block_m, block_n, block_k, num_warps=warps, loop=name)
+        block_m, block_n = (1 << size.bit_length() - 1 for size in (height, width))
+        extras = {"extra_m": height - block_m, "extra_n": width - block_n}
+        tile = TileConfig(block_m, block_n, block_k, num_warps=warps, loop=name, **extras)
         for splits in _split_counts(problem, tile):
             depths = (
                 dataclasses.replace(tile, num_stages=depth, split_k=splits)
@@ -61,7 +61,7 @@ def estimates(problem: Problem) -> dict[TileConfig, float]:
     for name in choose_loops(problem):
         taken = product.repacked(problem, product.LOOPS[name])
         for tile in loop_tiles(problem, name):
-            if tile.block_m < max(128, 2 * problem.m) and tile.block_n < max(128, 2 * problem.n):
+            if tile.height < max(128, 2 * problem.m) and tile.width < max(128, 2 * problem.n):
                 clocks[tile] = model.clocks(problem, taken, tile)
     return clocks
 

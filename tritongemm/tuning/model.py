@@ -54,12 +54,12 @@ def _soft_max(*limits: float) -> float:
 def clocks(problem: Problem, taken: Problem, tile: TileConfig) -> float:
     """The time of a product whose loop reads the operands of `taken`."""
     gpu, portable = problem.gpu, tile.loop == "pointer"
-    tiles = problem.count_tiles(tile.block_m, tile.block_n) * tile.split_k
+    tiles = problem.count_tiles(tile.height, tile.width) * tile.split_k
     waves = ceil_div(tiles, gpu.sm_count)
 
-    multiply = tile.block_m * tile.block_n * tile.block_k / _rate(problem)
-    loaded = _block_bytes(taken.a, tile.block_m, tile.block_k)
-    loaded += _block_bytes(taken.b, tile.block_n, tile.block_k)
+    multiply = tile.height * tile.width * tile.block_k / _rate(problem)
+    loaded = _block_bytes(taken.a, tile.height, tile.block_k)
+    loaded += _block_bytes(taken.b, tile.width, tile.block_k)
     sm_bytes = min(_SM_BYTES, _L2_BYTES_PER_SM * gpu.sm_count / min(tiles, gpu.sm_count))
     step = _soft_max(
         multiply * _POINTER_SLOWDOWN + _POINTER_STEP if portable else multiply + _STEP,
@@ -67,7 +67,7 @@ def clocks(problem: Problem, taken: Problem, tile: TileConfig) -> float:
         _LOAD_LATENCY / (tile.num_stages - 1),
     )
     out_size = (problem.accumulator if tile.split_k > 1 else problem.out.dtype).itemsize
-    stored = min(tile.block_m, problem.m) * min(tile.block_n, problem.n) * out_size
+    stored = min(tile.height, problem.m) * min(tile.width, problem.n) * out_size
     steps = ceil_div(problem.k, tile.block_k * tile.split_k)
     on_chip = waves * (steps * step + stored / _SM_BYTES + _TILE)
 

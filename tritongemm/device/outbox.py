@@ -1,0 +1,115 @@
+"""How the Hopper loop's results leave: strip by strip, through buffers in shared memory.
+
+TMA empties the buffers where it can. For any other result, such as one with odd rows, spare warps
+drain them. Either way the warpgroups go on multiplying.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from tritongemm.device.barriers import Barriers
+from tritongemm.device.compat import tma_store
+from tritongemm.device.epilogue import Output, finish, split_columns
+from tritongemm.device.ptx import await_previous_kernel, here
+from tritongemm.device.scheduler import Schedule, Tile, count_work, locate
+from tritongemm.device.views import Tiled, View, addresses, as_matrix, coordinates, indices
+
+# A drained buffer holds stacks: this many rows of one column. A lane reads a stack in one load, and
+# lanes side by side then fill whole sectors of each row, however the row is aligned.
+STACK = gl.constexpr(8)
+
+
+class Outbox(NamedTuple):
+    """A warpgroup's buffers, whose count divides a tile's strips."""
+
+    buffers: gl.shared_memory_descriptor
+    barriers: gl.tuple  # `Barriers`, or empty where TMA reads the buffers
+
+
+@gluon.jit
+def _phase(
+    out: Output, outbox: Outbox, schedule: Schedule, turn: gl.tensor, index: gl.tensor
+) -> gl.tensor:
+    return (turn * (schedule.block_n // out.strip) + index) // outbox.buffers.shape[0] & 1
+
+
+@gluon.jit
+def write_strip(
+    strip: gl.tensor,
+    out: Output,
+    outbox: Outbox,
+    schedule: Schedule,
+    tile: Tile,
+    turn: gl.tensor,
+    GROUP: gl.constexpr,
+    INDEX: gl.constexpr,
+) -> None:
+    """Run the epilogue on strip INDEX of the program's tile number `turn`, and send it off."""
+    row, column = tile.row + GROUP * strip.shape[0], tile.column + INDEX * out.strip
+    rows, columns = indices(row, column, strip)
+    values = finish(strip, out.epilogue, out.scalars, schedule, tile.batch, rows, columns)
+    SLOT: gl.constexpr = INDEX % outbox.buffers.shape[0]
+    buffer = outbox.buffers.index(SLOT)
+    if out.matrices is None:
+        stacks = values.reshape(strip.shape[0] // STACK, STACK, out.strip).permute(0, 2, 1)
+        mbarrier.wait(
+            outbox.barriers.empty.index(SLOT), _phase(out, outbox, schedule, turn, INDEX) ^ 1
+        )
+        buffer.store(stacks.reshape(buffer.shape))
+        mbarrier.arrive(outbox.barriers.full.index(SLOT))
+    else:
+        tma.store_wait(outbox.buffers.shape[0] - 1)
+        as_matrix(buffer, False).store(values)
+        hopper.fence_async_shared()
+        corner = coordinates(Tiled(out.target, out.matrices, False), tile.batch, row, column)
+        tma_store(out.target, corner, buffer)
+
+
+@gluon.jit
+def _store_stacks(
+    buffer: gl.shared_memory_descriptor,
+    view: View,
+    WIDTH: gl.constexpr,
+    schedule: Schedule,
+    tile: Tile,
+    row: gl.tensor,
+    column: gl.tensor,
+) -> None:
+    LANES: gl.constexpr = 32 * gl.num_warps()
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, STACK], [32, 1], [gl.num_warps(), 1], [1, 0])
+    COUNT: gl.constexpr = buffer.shape[0]
+    for first in gl.static_range(0, COUNT, LANES):
+        values = split_columns(buffer.slice(first, LANES).load(LAYOUT), 1)
+        stack, _ = indices(first, 0, values[0])
+        # Hoisted out of the loops, a whole strip's addresses and masks would spill.
+        rows, columns = here(row) + stack // WIDTH * STACK, here(column) + stack % WIDTH
+        pointers, mask = addresses(view, tile.batch, rows, columns, schedule.m, schedule.n)
+        height = gl.where(mask, schedule.m - rows, 0)
+        for i in gl.static_range(STACK):
+            gl.store(pointers + i * gl.cast(view.row_stride, gl.int64), values[i], i < height)
+
+
+@gluon.jit
+def drain(
+    out: Output, outbox: Outbox, schedule: Schedule, GROUP: gl.constexpr, OVERLAP: gl.constexpr
+) -> None:
+    ROWS: gl.constexpr = outbox.buffers.shape[1] * STACK // out.strip
+    turn = 0
+    await_previous_kernel(OVERLAP)
+    for work in range(gl.program_id(0), count_work(schedule), gl.num_programs(0)):
+        tile = locate(schedule, work)
+        for index in range(schedule.block_n // out.strip):
+            slot = index % outbox.buffers.shape[0]
+            row, column = tile.row + GROUP * ROWS, tile.column + index * out.strip
+            mbarrier.wait(
+                outbox.barriers.full.index(slot), _phase(out, outbox, schedule, turn, index)
+            )
+            _store_stacks(
+                outbox.buffers.index(slot), out.target, out.strip, schedule, tile, row, column
+            )
+            mbarrier.arrive(outbox.barriers.empty.index(slot))
+        turn += 1  # noqa: SIM113
