@@ -58,6 +58,32 @@ def test_each_loop_compiles(build, kind, loop, instruction, split_k):
     assert (found[-1].name == "sum_spans") == (split_k > 1)
 
 
+@pytest.mark.parametrize(("n", "extra_m"), [(4096, 64), (4097, 0)], ids=["stored", "drained"])
+def test_each_crew_of_warps_compiles(build, n, extra_m):
+    tile = Tile(128, 128, 64, num_warps=8, num_stages=4, extra_m=extra_m, extra_n=64)
+    (main,) = build(90, Case("fp16", 4096, n, 4096, "nt"), tile)
+    assert "HGMMA.64x128x16" in main.sass
+    assert "HGMMA.64x64x16" in main.sass
+    assert ("UTMASTG" in main.sass) == (n == 4096)
+    assert main.stack_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("n", "fields", "message"),
+    [
+        (4096, {"extra_m": 32}, "extra_m must be 0, or 64 with block_m=128"),
+        (4097, {"extra_m": 64}, "extra_m must be 0 for a result that .* unaligned rows"),
+        (4096, {"extra_n": 8}, "extra_n is 8"),
+        (4096, {"extra_n": 128}, "extra_n is 128"),
+        (4096, {"extra_n": 64, "loop": "tma"}, "must be 0 in the tma loop"),
+    ],
+)
+def test_bad_extras(build, n, fields, message):
+    tile = Tile(128, 128, 64, num_warps=8, **fields)
+    with pytest.raises(ValueError, match=message):
+        build(90, Case("fp16", 4096, n, 4096, "nt"), tile)
+
+
 # The loop and the instruction of a large product, on sm_80, 89, 90 and 120.
 EXPECTED = {
     "fp16": ["pointer HMMA.16816", "pointer HMMA.16816", "wgmma HGMMA.64x", "tma HMMA.16816"],

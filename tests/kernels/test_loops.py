@@ -16,7 +16,7 @@ Tile = tg.TileConfig
 
 
 def problem_of(kind):
-    a, b = Case(kind, 1, 1, 4096).operands(DEVICE)
+    a, b = Case(kind, 16, 16, 4096).operands(DEVICE)
     return make_plan((a, b, None, None, None, None), precision=TYPES[kind][1]).problem
 
 
@@ -31,13 +31,15 @@ EVERY_TILE = [
 ]
 if DEVICE == "cpu":  # where a tile's type changes nothing, and the smallest take long
     EVERY_TILE = [(k, t) for k, t in EVERY_TILE if k == "fp16" and t.block_m * t.block_n >= 4096]
+needs_wgmma = pytest.mark.skipif(not GPU.wgmma, reason="needs sm_90")
 every_loop = pytest.mark.parametrize(("kind", "loop"), SERVED)
 
 
 @pytest.mark.parametrize(("kind", "tile"), EVERY_TILE, ids=str)
 def test_every_tile(kind, tile):
     dtype, precision = TYPES[kind]
-    a, b = ones(129, 65, dtype=dtype), ones(65, 129, dtype=dtype)
+    n = 136 if tile.extra_m else 129  # a third warpgroup needs aligned rows
+    a, b = ones(129, 65, dtype=dtype), ones(65, n, dtype=dtype)
     assert (check_gemm(a, b, config=tile, precision=precision) == 65).all()
 
 
@@ -45,8 +47,23 @@ def test_every_tile(kind, tile):
 @pytest.mark.parametrize(("kind", "tile"), EVERY_TILE, ids=str)
 def test_every_tile_over_several_waves(kind, tile):
     """Persistent programs take a second and a third tile, and every ring of stages wraps."""
-    case = Case(kind, 19 * tile.block_m - 3, 15 * tile.block_n - 16, 11 * tile.block_k - 16, "nt")
+    case = Case(kind, 19 * tile.height - 3, 15 * tile.width - 16, 11 * tile.block_k - 16, "nt")
     check_gemm(*case.operands(DEVICE), config=tile, precision=case.precision)
+
+
+@pytest.mark.gpu
+@needs_wgmma
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("split_k", [1, 3])
+@pytest.mark.parametrize(
+    "tile",
+    [Tile(128, 128, 64, num_warps=8, extra_m=64, extra_n=64), Tile(64, 32, 32, extra_n=16)],
+    ids=str,
+)
+def test_extra_rows_and_columns_get_their_own_operands_and_terms(tile, split_k, layout):
+    a, b = Case("fp16", 520, 552, 328, layout, batch=2).operands(DEVICE)
+    terms = {"c": random(2, 520, 552), "a_scale": random(520), "bias": random(552)}
+    check_gemm(a, b, config=dataclasses.replace(tile, split_k=split_k, loop="wgmma"), **terms)
 
 
 @every_loop
@@ -88,7 +105,7 @@ def test_the_scheduler_covers_a_short_last_band(loop):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not GPU.wgmma, reason="needs sm_90")
+@needs_wgmma
 @pytest.mark.parametrize("blocks", [(128, 256), (256, 128)], ids=str)
 @pytest.mark.parametrize(
     ("kind", "out_dtype", "in_place"),
@@ -109,6 +126,36 @@ def test_held_strips_get_their_own_tiles_epilogue(kind, out_dtype, in_place, blo
     check_gemm(
         *case.operands(DEVICE), c, out=out, config=tile, alpha=1e-3, activation="gelu", **terms
     )
+
+
+@pytest.mark.gpu
+@needs_wgmma
+@pytest.mark.parametrize(
+    "tile",
+    [
+        Tile(128, 256, 64, num_warps=8, num_stages=4),
+        Tile(256, 128, 64, num_warps=8, num_stages=4),
+        Tile(128, 128, 64, num_warps=8, num_stages=5, extra_n=64),
+        Tile(64, 64, 64),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("kind", "out_dtype", "laid", "in_place"),
+    [
+        ("fp16", torch.float16, {}, False),
+        ("fp16", torch.float32, {"order": (0, 2, 1)}, True),
+        ("fp16", torch.float64, {"step": 2}, False),
+        ("int8", torch.int8, {"offset": 1}, False),
+    ],
+    ids=str,
+)
+def test_results_that_tma_cannot_store_over_several_waves(kind, out_dtype, laid, in_place, tile):
+    a, b = Case(kind, 1501, 2003, 1008, "nt", batch=3).operands(DEVICE)
+    out = poisoned((3, 1501, 2003), out_dtype, **laid)
+    c = out.copy_(random(*out.shape)) if in_place else None
+    config = dataclasses.replace(tile, loop="wgmma")
+    check_gemm(a, b, c, out=out, config=config, alpha=1e-3, bias=random(3, 1, 2003))
 
 
 @pytest.mark.gpu

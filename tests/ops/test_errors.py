@@ -102,6 +102,8 @@ def test_overlap_is_checked_on_every_call():
         ({"block_m": 96}, ValueError, "block_m must be a power of two, got 96; try 64 or 128"),
         ({"block_k": 32.0}, TypeError, "block_k must be an int"),
         ({"num_stages": 0}, ValueError, "num_stages must be at least 1"),
+        ({"extra_n": 48}, ValueError, "extra_n must be a power of two"),
+        ({"extra_m": -64}, ValueError, "extra_m must be at least 0"),
         ({"loop": "fast"}, ValueError, "loop must be None or one of"),
     ],
 )

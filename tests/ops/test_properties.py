@@ -74,6 +74,7 @@ def test_random_call(seed):
     tiles = [
         dataclasses.replace(tile, loop=loop) for loop in ("pointer", "tma", "wgmma", "mma_sync")
     ]
+    tiles.append(dataclasses.replace(tile, loop="wgmma", extra_n=16))
     check_gemm(
         a,
         b,

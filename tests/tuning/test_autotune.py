@@ -11,7 +11,7 @@ from tritongemm import reference
 from tritongemm.hardware import GPUS
 from tritongemm.ops import dispatch
 from tritongemm.ops.dense import make_plan
-from tritongemm.tuning import autotune
+from tritongemm.tuning import autotune, model
 
 HALF = torch.float16
 
@@ -52,7 +52,7 @@ def test_sizes_from_1_to_512_compile_a_handful_of_kernels(timings, monkeypatch):
     a, b = ones(512, 1024, dtype=HALF), ones(1024, 1024, dtype=HALF)
     for m in range(1, 513):
         assert (tg.matmul(a[:m], b) == 1024).all()
-    assert 0 < len(timings) <= 7 * 4
+    assert 0 < len(timings) <= 7 * model.MAX_CANDIDATES
     assert len(compiled) <= 20
 
 

@@ -11,7 +11,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from tritongemm.device.barriers import Barriers
 from tritongemm.device.compat import tma_store
 from tritongemm.device.epilogue import Output, finish, split_columns
 from tritongemm.device.ptx import await_previous_kernel, here

@@ -73,14 +73,13 @@ def candidates(problem: Problem) -> list[TileConfig]:
 
 def with_loop(problem: Problem, tile: TileConfig) -> TileConfig:
     """A user's tile on the loop that it names, or else on the first that can run it."""
-    names = [tile.loop] if tile.loop else choose_loops(problem)
-    for name in names:
+    reasons = ""
+    for name in [tile.loop] if tile.loop else choose_loops(problem):
         placed = dataclasses.replace(tile, loop=name)
-        if not (broken := list(product.broken_rules(problem, placed))):
+        if not (broken := "; ".join(product.broken_rules(problem, placed))):
             return placed
-    raise ValueError(
-        f"config {tile} cannot run: {'; '.join(broken)}. One that can: {candidates(problem)[0]!r}"
-    )
+        reasons += f" With loop={name!r}, {broken}."
+    raise ValueError(f"config {tile} cannot run.{reasons} One that can: {candidates(problem)[0]!r}")
 
 
 tuned_product = Tuner(candidates, is_legal, product.prepare)

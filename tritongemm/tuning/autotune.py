@@ -21,8 +21,9 @@ from tritongemm.problem import Arguments, Layout, Problem, Runner
 from tritongemm.tuning.tile import TileConfig
 
 _TIMING_BUDGET_MS = 10
-_MAX_SAMPLES = 15
-_CLOCKS_TO_QUEUE_A_SAMPLE = 200_000
+_MIN_SAMPLES, _MAX_SAMPLES = 3, 15
+_CALLS_IN_A_SAMPLE = 4  # a lone call mostly shows how fast its code loads, and misranks tiles
+_CLOCKS_TO_QUEUE_A_CALL = 150_000
 
 
 class Choice(NamedTuple):
@@ -56,24 +57,27 @@ def tuning_key(problem: Problem) -> Hashable:
 
 
 def _time(call: Callable[[], None], quantiles: Sequence[float]) -> list[float]:
-    """Median milliseconds on a cold L2. No graph: capturing one would break other threads' work."""
+    """Median milliseconds from a cold L2. No graph: capturing would break other threads' work."""
     l2_bytes = torch.cuda.get_device_properties().L2_cache_size
     filler = torch.empty(l2_bytes // 4, dtype=torch.int32, device="cuda")
 
-    def sample(count: int) -> float:
+    def sample(count: int, calls: int) -> float:
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
-        torch.cuda._sleep(count * _CLOCKS_TO_QUEUE_A_SAMPLE)  # keeps Python's time out of it
+        torch.cuda._sleep(count * calls * _CLOCKS_TO_QUEUE_A_CALL)  # keeps Python's time out
         for start, end in events:
             filler.max()  # reading evicts without leaving writes for the timed kernel to flush
             start.record()
-            call()
+            for _ in range(calls):
+                call()
             end.record()
         end.synchronize()
-        return statistics.median(start.elapsed_time(end) for start, end in events)
+        return statistics.median(start.elapsed_time(end) for start, end in events) / calls
 
     call()
-    count = max(2, min(_MAX_SAMPLES, int(_TIMING_BUDGET_MS / sample(1))))
-    return [sample(count)] * len(quantiles)
+    affordable = int(_TIMING_BUDGET_MS / sample(1, 1))
+    calls = max(1, min(_CALLS_IN_A_SAMPLE, affordable // _MIN_SAMPLES))
+    count = max(_MIN_SAMPLES, min(_MAX_SAMPLES, affordable // calls))
+    return [sample(count, calls)] * len(quantiles)
 
 
 @contextlib.contextmanager

@@ -7,21 +7,24 @@ import torch
 from tritongemm.problem import Layout, Problem, ceil_div
 from tritongemm.tuning.tile import TileConfig
 
-MAX_CANDIDATES = 4
+MAX_CANDIDATES = 5
 _WORTH_TIMING = 1.25  # times the best estimate
 
-# In clocks, or bytes a clock. Fitted to timings of some 50 shapes on an H100.
+# In clocks, or bytes a clock. Fitted to timings of some 70 products on an H100.
 _LAUNCH = 2500
-_SUM_LAUNCH = 500  # split-K's second kernel, which starts early
-_TILE = 180
+_SUM_LAUNCH = 750  # split-K's second kernel, which starts early
+_TILE = 110
 _STEP = 50
-_POINTER_STEP = 300
-_POINTER_SLOWDOWN = 1.3
-_LOAD_LATENCY = 900
-_SM_BYTES = 100
-_L2_BYTES_PER_SM = 50
-_REQUEST_BYTES = 10
-_PARTIAL_TRIPS = 3
+_POINTER_STEP = 200
+_POINTER_SLOWDOWN = 1.1
+_LOAD_LATENCY = 1150
+_SM_BYTES = 180
+_L2_BYTES_PER_SM = 80
+_REQUEST_BYTES = 35
+_STORE_BYTES = 90
+_PARTIAL_TRIPS = 2.3
+_PANEL_COLUMNS = 10  # a second panel reads A again, and costs as much as these
+_IDLE_GAIN = 0.35  # of a last wave's idle time: the busy SMs get its power and bandwidth
 
 
 def _rate(problem: Problem) -> float:
@@ -55,9 +58,11 @@ def clocks(problem: Problem, taken: Problem, tile: TileConfig) -> float:
     """The time of a product whose loop reads the operands of `taken`."""
     gpu, portable = problem.gpu, tile.loop == "pointer"
     tiles = problem.count_tiles(tile.height, tile.width) * tile.split_k
-    waves = ceil_div(tiles, gpu.sm_count)
+    idle = -tiles % gpu.sm_count / gpu.sm_count
+    waves = ceil_div(tiles, gpu.sm_count) - _IDLE_GAIN * idle * (tiles > gpu.sm_count)
 
-    multiply = tile.height * tile.width * tile.block_k / _rate(problem)
+    columns = tile.width + _PANEL_COLUMNS * bool(tile.extra_n)
+    multiply = tile.height * columns * tile.block_k / _rate(problem)
     loaded = _block_bytes(taken.a, tile.height, tile.block_k)
     loaded += _block_bytes(taken.b, tile.width, tile.block_k)
     sm_bytes = min(_SM_BYTES, _L2_BYTES_PER_SM * gpu.sm_count / min(tiles, gpu.sm_count))
@@ -69,7 +74,7 @@ def clocks(problem: Problem, taken: Problem, tile: TileConfig) -> float:
     out_size = (problem.accumulator if tile.split_k > 1 else problem.out.dtype).itemsize
     stored = min(tile.height, problem.m) * min(tile.width, problem.n) * out_size
     steps = ceil_div(problem.k, tile.block_k * tile.split_k)
-    on_chip = waves * (steps * step + stored / _SM_BYTES + _TILE)
+    on_chip = waves * (steps * step + stored / _STORE_BYTES + _TILE)
 
     moved = sum(_distinct_bytes(problem, x) for x in (problem.a, problem.b, problem.out))
     total = _LAUNCH + _soft_max(on_chip, moved / gpu.memory_bytes_per_clock)
