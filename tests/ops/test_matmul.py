@@ -72,13 +72,17 @@ def test_float32_keeps_every_bit_by_default():
 
 
 @pytest.mark.gpu
-def test_default_precision_follows_torch(monkeypatch):
+def test_default_precision_follows_torch():
     a, b = random(64, 64), random(64, 64)
     exact, coarse = (tg.matmul(a, b, precision=name) for name in ("ieee", "tf32"))
     assert not torch.equal(exact, coarse)
     assert torch.equal(tg.matmul(a, b), exact)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert torch.equal(tg.matmul(a, b), coarse)
+    settings = torch.backends.cuda.matmul  # monkeypatch cannot restore its attributes
+    before, settings.fp32_precision = settings.fp32_precision, "tf32"
+    try:
+        assert torch.equal(tg.matmul(a, b), coarse)
+    finally:
+        settings.fp32_precision = before
 
 
 VIEWS = {

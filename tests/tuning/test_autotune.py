@@ -1,3 +1,4 @@
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import tritongemm as tg
 from tests.support import DEVICE, check_gemm, ones, random, run_python
 from tritongemm import reference
 from tritongemm.hardware import GPUS
+from tritongemm.kernels import product
 from tritongemm.ops import dispatch
 from tritongemm.ops.dense import make_plan
 from tritongemm.tuning import autotune, model
@@ -45,6 +47,21 @@ def test_a_smaller_gpu_has_its_own_key_and_tiles_that_fit():
         assert tile.num_stages * (tile.block_m + tile.block_n) * tile.block_k * 2 <= 101_376
 
 
+@pytest.mark.parametrize("drift", [-0.03, 0.03])
+def test_a_drifting_clock_does_not_choose_the_tile(drift):
+    costs = {tg.TileConfig(16, 16, 16, num_stages=i): 1.02 - 0.02 * (i == 2) for i in (1, 2, 3)}
+    ran, turns = [], itertools.count()
+
+    def drifting(call, quantiles):
+        call()
+        return [costs[ran[-1]] + drift * next(turns)] * len(quantiles)
+
+    tuner = autotune.Tuner(dispatch.candidates, dispatch.is_legal, product.prepare)
+    tuner._autotuner.do_bench = drifting
+    runners = {tile: lambda _, tile=tile: ran.append(tile) for tile in costs}
+    assert tuner._race("key", runners, None).num_stages == 2
+
+
 @pytest.mark.gpu
 def test_sizes_from_1_to_512_compile_a_handful_of_kernels(timings, monkeypatch):
     compiled = []
@@ -52,7 +69,7 @@ def test_sizes_from_1_to_512_compile_a_handful_of_kernels(timings, monkeypatch):
     a, b = ones(512, 1024, dtype=HALF), ones(1024, 1024, dtype=HALF)
     for m in range(1, 513):
         assert (tg.matmul(a[:m], b) == 1024).all()
-    assert 0 < len(timings) <= 7 * model.MAX_CANDIDATES
+    assert 0 < len(timings) <= 7 * model.MAX_CANDIDATES * autotune.ROUNDS
     assert len(compiled) <= 20
 
 

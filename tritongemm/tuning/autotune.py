@@ -1,7 +1,7 @@
 """The one tuner: `triton.autotune` over a whole product, copies and split-K sum included.
 
-Triton's autotuner by itself is not thread-safe, reruns in-place kernels, and cannot time during
-graph capture. This wrapper sees to all three.
+Triton's autotuner by itself is not thread-safe, reruns in-place kernels, cannot time during graph
+capture, and times each tile only once. This wrapper sees to all four.
 """
 
 import contextlib
@@ -20,8 +20,9 @@ from tritongemm.launch import compile_in_parallel
 from tritongemm.problem import Arguments, Layout, Problem, Runner
 from tritongemm.tuning.tile import TileConfig
 
-_TIMING_BUDGET_MS = 10
-_MIN_SAMPLES, _MAX_SAMPLES = 3, 15
+ROUNDS = 4
+_TURN_MS = 3
+_MAX_SAMPLES = 5
 _CALLS_IN_A_SAMPLE = 4  # a lone call mostly shows how fast its code loads, and misranks tiles
 _CLOCKS_TO_QUEUE_A_CALL = 150_000
 
@@ -73,11 +74,11 @@ def _time(call: Callable[[], None], quantiles: Sequence[float]) -> list[float]:
         end.synchronize()
         return statistics.median(start.elapsed_time(end) for start, end in events) / calls
 
-    call()
-    affordable = int(_TIMING_BUDGET_MS / sample(1, 1))
-    calls = max(1, min(_CALLS_IN_A_SAMPLE, affordable // _MIN_SAMPLES))
-    count = max(_MIN_SAMPLES, min(_MAX_SAMPLES, affordable // calls))
-    return [sample(count, calls)] * len(quantiles)
+    milliseconds = sample(1, 1)
+    if affordable := int(_TURN_MS / milliseconds):
+        calls = min(_CALLS_IN_A_SAMPLE, affordable)
+        milliseconds = sample(min(_MAX_SAMPLES, affordable // calls), calls)
+    return [milliseconds] * len(quantiles)
 
 
 @contextlib.contextmanager
@@ -132,6 +133,7 @@ class Tuner:
     ) -> None:
         self._candidates, self._legal, self._prepare = candidates, legal, prepare
         self._lock = threading.Lock()
+        self._fastest: dict[Hashable, TileConfig] = {}
         self._autotuner = triton.autotune(
             configs=[triton.Config({})] * 2,  # the pruning hook runs only if there are several
             key=["key"],
@@ -141,7 +143,7 @@ class Tuner:
         self._autotuner.cache_results = False  # Triton's files hold neither tiles nor launchers
 
     def forget(self) -> None:
-        self._autotuner.cache.clear()
+        self._fastest.clear()
 
     def __call__(
         self, problem: Problem, arguments: Arguments, tile: TileConfig | None, deterministic: bool
@@ -163,7 +165,7 @@ class Tuner:
     def _timed(self, problem: Problem, arguments: Arguments) -> TileConfig | None:
         key = tuning_key(problem)
         with self._lock:
-            if (key,) not in self._autotuner.cache:
+            if key not in self._fastest:
                 if torch.cuda.is_current_stream_capturing():
                     return None
                 runners = {tile: self._prepare(problem, tile) for tile in self._candidates(problem)}
@@ -171,5 +173,20 @@ class Tuner:
                     return next(iter(runners))
                 compile_in_parallel(functools.partial(run, arguments) for run in runners.values())
                 with _restoring_c(arguments):
-                    self._autotuner.run(key, runners, arguments)
-            return self._autotuner.cache[key,].kwargs["tile"]
+                    self._fastest[key] = self._race(key, runners, arguments)
+            return self._fastest[key]
+
+    def _race(
+        self, key: Hashable, runners: dict[TileConfig, Runner], arguments: Arguments
+    ) -> TileConfig:
+        """A card's clock drifts by more than tiles differ, so they take turns, there and back."""
+        for run in runners.values():
+            run(arguments)  # loads its kernels
+        times: dict[TileConfig, list[float]] = {tile: [] for tile in runners}
+        for _ in range(ROUNDS):
+            self._autotuner.cache.clear()
+            self._autotuner.run(key, runners, arguments)
+            for config, (milliseconds, *_) in self._autotuner.configs_timings.items():
+                times[config.kwargs["tile"]].append(milliseconds)
+            runners = dict(reversed(runners.items()))
+        return min(times, key=lambda tile: statistics.median(times[tile]))
