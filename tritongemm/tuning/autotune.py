@@ -21,8 +21,9 @@ from tritongemm.problem import Arguments, Layout, Problem, Runner
 from tritongemm.tuning.tile import TileConfig
 
 ROUNDS = 4
-_TURN_MS = 3
 _MAX_SAMPLES = 5
+_ENOUGH_MS = 3  # of samples in one turn
+_LONGEST_SAMPLE_MS = 100  # by then the clock has settled to what the tile's power allows
 _CALLS_IN_A_SAMPLE = 4  # a lone call mostly shows how fast its code loads, and misranks tiles
 _CLOCKS_TO_QUEUE_A_CALL = 150_000
 
@@ -75,9 +76,9 @@ def _time(call: Callable[[], None], quantiles: Sequence[float]) -> list[float]:
         return statistics.median(start.elapsed_time(end) for start, end in events) / calls
 
     milliseconds = sample(1, 1)
-    if affordable := int(_TURN_MS / milliseconds):
-        calls = min(_CALLS_IN_A_SAMPLE, affordable)
-        milliseconds = sample(min(_MAX_SAMPLES, affordable // calls), calls)
+    if calls := min(_CALLS_IN_A_SAMPLE, int(_LONGEST_SAMPLE_MS / milliseconds)):
+        count = min(_MAX_SAMPLES, math.ceil(_ENOUGH_MS / (calls * milliseconds)))
+        milliseconds = sample(count, calls)
     return [milliseconds] * len(quantiles)
 
 
