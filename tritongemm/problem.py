@@ -115,6 +115,10 @@ class Problem(NamedTuple):
     def count_tiles(self, block_m: int, block_n: int) -> int:
         return math.prod(self.batch) * ceil_div(self.m, block_m) * ceil_div(self.n, block_n)
 
+    def count_steps(self, block_k: int) -> int:
+        """Along one span of K."""
+        return ceil_div(self.k, block_k * self.splits)
+
     @property
     def needs_int64(self) -> bool:
         """Indices, rounded up to whole tiles, may pass int32. Offsets are int64 regardless."""
@@ -141,3 +145,7 @@ def accumulator_of(dtype: torch.dtype) -> torch.dtype:
 
 def ceil_div(count: int, step: int) -> int:
     return -(-count // step)
+
+
+def floor_power_of_2(size: int) -> int:
+    return 1 << (size.bit_length() - 1)

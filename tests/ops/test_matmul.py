@@ -20,6 +20,7 @@ from tests.support import (
     result_dtype,
 )
 from tritongemm import reference
+from tritongemm.cli.measure import _torch_precision
 
 SHAPES = [
     ((5,), (5,)),
@@ -77,12 +78,8 @@ def test_default_precision_follows_torch():
     exact, coarse = (tg.matmul(a, b, precision=name) for name in ("ieee", "tf32"))
     assert not torch.equal(exact, coarse)
     assert torch.equal(tg.matmul(a, b), exact)
-    settings = torch.backends.cuda.matmul  # monkeypatch cannot restore its attributes
-    before, settings.fp32_precision = settings.fp32_precision, "tf32"
-    try:
+    with _torch_precision("tf32"):  # monkeypatch cannot restore this setting
         assert torch.equal(tg.matmul(a, b), coarse)
-    finally:
-        settings.fp32_precision = before
 
 
 VIEWS = {

@@ -21,6 +21,7 @@ from tritongemm.device.outbox import Outbox, drain, write_strip
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
 from tritongemm.device.scheduler import Schedule, count_steps, count_work, locate
 from tritongemm.device.views import Tiled, as_matrix
+from tritongemm.problem import floor_power_of_2
 
 
 class Ring(NamedTuple):
@@ -41,9 +42,7 @@ def _accumulator_layout(block_n: int, operand_bits: int, widest: int) -> gl.NVMM
     )
 
 
-@gluon.constexpr_function
-def _first_panel(columns: int) -> int:
-    return 1 << columns.bit_length() - 1
+_first_panel = gluon.constexpr_function(floor_power_of_2)
 
 
 @gluon.jit

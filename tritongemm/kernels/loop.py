@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tritongemm.kernels.binding import Binder, bind_epilogue
 from tritongemm.launch import Launch
-from tritongemm.problem import Arguments, Layout, Problem, Runner, ceil_div
+from tritongemm.problem import Arguments, Layout, Problem, Runner
 from tritongemm.tuning.tile import TileConfig
 
 # Sizes reach the compiler only through each view's runs, so a new size compiles nothing.
@@ -74,7 +74,7 @@ def bind_loop(
     """Every loop takes a, b's panels, out, the epilogue and the schedule, then its `constants`."""
     bind_a, *bind_b, bind_out = binders
     bind_terms = bind_epilogue(problem)
-    span = ceil_div(problem.k, tile.block_k * problem.splits) if problem.splits > 1 else 0
+    span = problem.count_steps(tile.block_k) if problem.splits > 1 else 0
     sizes = (problem.batch, span, problem.m, problem.n, problem.k)
     blocks = (tile.height, tile.width, tile.block_k)
     launch = Launch(kernel, problem.gpu, programs, *sizes, *blocks, *constants, **options)

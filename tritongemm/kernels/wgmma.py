@@ -18,7 +18,7 @@ from tritongemm.device.views import Tiled
 from tritongemm.device.warpgroups import Ring, run_warps
 from tritongemm.kernels import loop
 from tritongemm.kernels.binding import Binder, TensorMap, bind_view, tma_can_store, triton_dtype
-from tritongemm.problem import Problem, Runner, ceil_div
+from tritongemm.problem import Problem, Runner
 from tritongemm.tuning.tile import TileConfig
 
 # height, width, bytes of K, warps, stages
@@ -178,7 +178,7 @@ def _held_strips(problem: Problem, tile: TileConfig, unbuffered: int, registers:
     reserved = 24 + 16 * sum(map(bool, problem.terms))  # each term's loads need some
     spare = max(0, registers - reserved - rows * tile.width // 128)
     held = min(unbuffered, spare // (rows * _strip(problem, tile) // 128))
-    return held if ceil_div(problem.k, tile.block_k * problem.splits) > held else 0
+    return held if problem.count_steps(tile.block_k) > held else 0
 
 
 def _count_buffers(problem: Problem, tile: TileConfig, strips: int) -> int:
@@ -195,15 +195,13 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
     # Warpgroups with long steps cover each other's waits, and free each stage a step sooner.
     lag = 0 if warpgroups > 1 and tile.height * tile.width >= 128 * 128 else 1
 
-    a, b, extra = (
-        TensorMap.of(operand, problem.batch, outer, tile.block_k)
-        for operand, outer in (
-            (problem.a, rows),
-            (problem.b, tile.block_n),
-            (problem.b, tile.extra_n),
-        )
+    a = TensorMap.of(problem.a, problem.batch, rows, tile.block_k)
+    b = TensorMap.of(problem.b, problem.batch, tile.block_n, tile.block_k)
+    bind_extra = (
+        _bind(TensorMap.of(problem.b, problem.batch, tile.extra_n, tile.block_k), problem.b.dtype)
+        if tile.extra_n
+        else lambda _: None
     )
-    bind_extra = _bind(extra, problem.b.dtype) if tile.extra_n else lambda _: None
 
     strip, out_dtype = _strip(problem, tile), problem.out.dtype
     buffers = _count_buffers(problem, tile, tile.width // strip)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tritongemm.hardware import INTERPRETED
 from tritongemm.kernels import product
 from tritongemm.kernels.repack import repays_copy
-from tritongemm.problem import Problem, ceil_div
+from tritongemm.problem import Problem, ceil_div, floor_power_of_2
 from tritongemm.tuning import model
 from tritongemm.tuning.autotune import Tuner
 from tritongemm.tuning.tile import TileConfig
@@ -34,7 +34,7 @@ def is_legal(problem: Problem, tile: TileConfig) -> bool:
 
 def _split_counts(problem: Problem, tile: TileConfig) -> set[int]:
     """No split, and the one that fills the GPU, if each span still has two steps."""
-    steps = ceil_div(problem.k, tile.block_k)
+    steps = problem.count_steps(tile.block_k)
     splits = min(problem.gpu.sm_count // problem.count_tiles(tile.height, tile.width), steps // 2)
     return {1, ceil_div(steps, ceil_div(steps, splits))} if splits > 1 else {1}
 
@@ -44,7 +44,7 @@ def loop_tiles(problem: Problem, name: str) -> Iterator[TileConfig]:
     for height, width, k_bytes, warps, stages in product.LOOPS[name].tiles(problem):
         block_k = k_bytes // problem.a.dtype.itemsize
         deepest = min(stages, 4) if problem.k <= 4 * block_k else stages
-        block_m, block_n = (1 << size.bit_length() - 1 for size in (height, width))
+        block_m, block_n = floor_power_of_2(height), floor_power_of_2(width)
         extras = {"extra_m": height - block_m, "extra_n": width - block_n}
         tile = TileConfig(block_m, block_n, block_k, num_warps=warps, loop=name, **extras)
         for splits in _split_counts(problem, tile):

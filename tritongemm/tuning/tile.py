@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from tritongemm.problem import floor_power_of_2
+
 LOOP_NAMES = ("pointer", "tma", "wgmma", "mma_sync")
 
 
@@ -43,7 +45,7 @@ class TileConfig:
             if value < (least := 0 if name.startswith("extra") else 1):
                 raise ValueError(f"{name} must be at least {least}, got {value}")
             if name not in ("num_stages", "split_k") and value.bit_count() > 1:
-                below = 1 << (value.bit_length() - 1)
+                below = floor_power_of_2(value)
                 raise ValueError(
                     f"{name} must be a power of two, got {value}; try {below} or {2 * below}"
                 )
