@@ -1,6 +1,7 @@
 """What each GPU has, as data."""
 
 import functools
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,9 @@ import triton
 from packaging.version import Version
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+TRITON_RELEASE = Version(triton.__version__).release[:2]
+WARP_THREADS = 32
+THREAD_REGISTERS = 256
 
 
 class Rates(NamedTuple):
@@ -21,50 +25,93 @@ class Rates(NamedTuple):
     float64: int
 
 
+class Instruction(NamedTuple):
+    """A multiply-add of matrices. A capital in its name is a size that the kernel chooses."""
+
+    name: str
+    m: int  # the least
+    n: int
+    k_bytes: int
+    warps: int = 1  # that issue it together
+
+    def depth(self, dtype: torch.dtype) -> int:
+        return self.k_bytes // dtype.itemsize
+
+    def spell(self, dtype: torch.dtype) -> str:
+        return self.name.format(k=self.depth(dtype))
+
+
+FMA = Instruction("fma", 1, 1, 0)
+MMA_SYNC = Instruction("mma.sync.m16n8k{k}", 16, 8, 32)
+NARROW_FP64 = Instruction("mma.sync.m8n8k{k}", 8, 8, 32)
+WIDE_FP64 = MMA_SYNC._replace(k_bytes=64)  # twice as fast
+WGMMA = Instruction("wgmma.m64nNk{k}", 64, 8, 32, warps=4)
+TCGEN05 = Instruction("tcgen05.mma.mMnNk{k}", 64, 8, 32, warps=4)
+
+
 class Gpu(NamedTuple):
     capability: int
     sm_count: int
     shared_bytes: int  # the most that one program may use
     l2_bytes: int
+    memory_bytes: int
     memory_bytes_per_clock: int
     rates: Rates
+    group_mma: Instruction | None = None  # for a group of warps; every GPU has MMA_SYNC
+    fp64_mma: Instruction | None = None
     tma: bool = False
-    wgmma: bool = False
-    wide_fp64_mma: bool = False  # m16n8k8, twice as fast as m8n8k4
     dependent_launch: bool = False
+    registers: int = 2**16  # of an SM
+
+    @property
+    def name(self) -> str:
+        return f"sm_{self.capability}" if self.capability else "interpreter"
+
+    @property
+    def wgmma(self) -> bool:
+        return self.group_mma == WGMMA
+
+    @property
+    def wide_fp64_mma(self) -> bool:
+        return self.fp64_mma == WIDE_FP64
 
 
-_MIB = 2**20
+_MIB, _GIB = 2**20, 2**30
 _CONSUMER = Rates(half=512, int8=2048, tf32=256, float32=128, float64=2)
 
 # A typical card of each architecture; `gpu_of` fills in the real one's sizes.
 GPUS = {
     gpu.capability: gpu
     for gpu in (
-        Gpu(80, 108, 166_912, 40 * _MIB, 1300, Rates(1024, 2048, 512, 64, 64)),
-        Gpu(86, 82, 101_376, 6 * _MIB, 500, _CONSUMER),
-        Gpu(89, 128, 101_376, 72 * _MIB, 400, _CONSUMER),
         Gpu(
-            90, 132, 232_448, 50 * _MIB, 1700, Rates(2048, 4096, 1024, 128, 128),
-            tma=True, wgmma=True, wide_fp64_mma=True, dependent_launch=True,
+            80, 108, 166_912, 40 * _MIB, 80 * _GIB, 1300, Rates(1024, 2048, 512, 64, 64),
+            fp64_mma=NARROW_FP64,
+        ),
+        Gpu(86, 82, 101_376, 6 * _MIB, 24 * _GIB, 500, _CONSUMER),
+        Gpu(89, 128, 101_376, 72 * _MIB, 24 * _GIB, 400, _CONSUMER),
+        Gpu(
+            90, 132, 232_448, 50 * _MIB, 80 * _GIB, 1700, Rates(2048, 4096, 1024, 128, 128),
+            WGMMA, WIDE_FP64, tma=True, dependent_launch=True,
         ),
         Gpu(
-            100, 148, 232_448, 126 * _MIB, 4000, Rates(4096, 8192, 2048, 128, 64),
+            100, 148, 232_448, 126 * _MIB, 180 * _GIB, 4000, Rates(4096, 8192, 2048, 128, 64),
+            TCGEN05, NARROW_FP64, tma=True, dependent_launch=True,
+        ),
+        Gpu(
+            120, 170, 101_376, 96 * _MIB, 32 * _GIB, 700, _CONSUMER,
             tma=True, dependent_launch=True,
         ),
-        Gpu(120, 170, 101_376, 96 * _MIB, 700, _CONSUMER, tma=True, dependent_launch=True),
     )
 }  # fmt: skip
 
 # Few SMs, so that small products still split K and persistent programs take several tiles.
-INTERPRETER = Gpu(0, 4, 2**30, _MIB, 100, _CONSUMER, tma=True)
+INTERPRETER = Gpu(0, 4, _GIB, _MIB, _GIB, 100, _CONSUMER, tma=True)
 
 
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:
     if INTERPRETED:
-        old_triton = Version(triton.__version__) < Version("3.7")
-        if old_triton and Version(np.__version__) >= Version("2.4"):
+        if TRITON_RELEASE < (3, 7) and Version(np.__version__) >= Version("2.4"):
             raise RuntimeError(
                 f"Triton 3.6's interpreter fails with numpy {np.__version__}; install 'numpy<2.4' "
                 "or a later Triton"
@@ -82,4 +129,18 @@ def gpu_of(device: torch.device) -> Gpu:
         sm_count=found.multi_processor_count,
         shared_bytes=found.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         l2_bytes=found.L2_cache_size,
+        memory_bytes=found.total_memory,
     )
+
+
+def gpu_named(arch: str) -> Gpu:
+    """A typical card of an architecture such as "sm_80", or for "native" the current GPU."""
+    if not isinstance(arch, str):
+        raise TypeError(f"arch must be a string such as 'sm_80', got {arch!r}")
+    if arch == "native" and (INTERPRETED or torch.cuda.is_available()):
+        return gpu_of(torch.device("cpu" if INTERPRETED else torch.cuda.current_device()))
+    named = re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)[af]?", arch.lower())
+    if named and (gpu := GPUS.get(int(named[1] + named[2]))):
+        return gpu
+    fault = "no GPU was found" if arch == "native" else f"arch is {arch!r}"
+    raise ValueError(f"{fault}; arch can be {', '.join(gpu.name for gpu in GPUS.values())}")

@@ -5,15 +5,16 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from triton import AsyncCompileMode, knobs
+from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
-from tritongemm.hardware import INTERPRETED, Gpu
+from tritongemm.hardware import INTERPRETED, WARP_THREADS, Gpu
 
 _compiled: ContextVar[list[tuple[Any, Any]] | None] = ContextVar("compiled", default=None)
 _interpreter_lock = threading.Lock()  # the interpreter keeps its program id in a global
@@ -28,6 +29,21 @@ def compile_only() -> Iterator[list[tuple[Any, Any]]]:
         yield compiled
     finally:
         _compiled.reset(token)
+
+
+class OfflineDriver(NamedTuple):
+    """Lets Triton compile with no GPU. Each architecture is a device, with its own binaries."""
+
+    capability: int
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.capability, WARP_THREADS)
+
+    def get_current_device(self) -> int:
+        return self.capability
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
 
 
 def _forget_unfinished(kernel: Any) -> None:

@@ -1,4 +1,4 @@
-"""A product as the kernels see it. Its shape and its data are apart, so plans can be cached."""
+"""A product as the kernels see it. Its shape and its data are apart, so it is prepared once."""
 
 import math
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import torch
 from tritongemm.hardware import Gpu
 
 VECTOR_BYTES = 16  # the widest load, and TMA's unit of alignment
+CACHE_LINE_BYTES = 128
 
 
 class Layout(NamedTuple):

@@ -66,8 +66,8 @@ def _is_float(term: Any) -> bool:
     return term.is_floating_point() if isinstance(term, torch.Tensor) else isinstance(term, float)
 
 
-def error_ratio(
-    got: torch.Tensor,
+def judge(
+    dtype: torch.dtype,
     a: torch.Tensor,
     b: torch.Tensor,
     c: torch.Tensor | None = None,
@@ -75,15 +75,9 @@ def error_ratio(
     activation: str | None = None,
     precision: str | None = None,
     **terms: Any,
-) -> float:
-    """The worst element's error over its allowance, for finite inputs: right results give <= 1.
-
-    The allowance is `TOLERANCE * eps` of the terms' magnitudes, plus the result's own rounding.
-    Where every term and the result are integers there is none.
-    """
+) -> Callable[[torch.Tensor], float]:
+    """`error_ratio` for any number of results of this type, from one reference product."""
     exact = gemm(a, b, c, activation=activation, **terms)
-    if got.shape != exact.shape:
-        raise ValueError(f"the result has shape {list(got.shape)}, not {list(exact.shape)}")
     floats = activation not in (None, "relu") or any(map(_is_float, (a, c, *terms.values())))
     eps = torch.finfo(torch.float64 if a.dtype == torch.float64 else torch.float32).eps
     relative = floats * TOLERANCE * eps + (precision == "tf32") * _TF32_ERROR
@@ -92,14 +86,29 @@ def error_ratio(
     if activation not in (None, "relu"):
         allowed *= 1.13  # GELU's and SiLU's steepest slope
 
-    if got.is_floating_point():
-        limits = torch.finfo(got.dtype)
+    if dtype.is_floating_point:
+        limits = torch.finfo(dtype)
         rounding = limits.eps / 2 * (exact.abs() + allowed).clamp(min=limits.smallest_normal)
         allowed += rounding + eps * exact.abs() * (not floats)  # integers round through float32
-        overflowed = (exact.abs() + allowed > limits.max) & (got.double() == exact * torch.inf)
-        exact = torch.where(overflowed, got.double(), exact)
+        also_right = torch.where(exact.abs() + allowed > limits.max, exact * torch.inf, exact)
     else:
-        exact = exact.clamp(torch.iinfo(got.dtype).min, torch.iinfo(got.dtype).max)
+        also_right = exact = exact.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
         allowed += 0.5 * floats
-    ratios = torch.where(got.double() == exact, 0, (got.double() - exact).abs() / allowed)
-    return ratios.nan_to_num(torch.inf, torch.inf).max().item() if ratios.numel() else 0.0
+
+    def worst_ratio(got: torch.Tensor) -> float:
+        if got.shape != exact.shape:
+            raise ValueError(f"the result has shape {list(got.shape)}, not {list(exact.shape)}")
+        got = got.double()
+        ratios = torch.where((got == exact) | (got == also_right), 0, (got - exact).abs() / allowed)
+        return ratios.nan_to_num(torch.inf, torch.inf).max().item() if ratios.numel() else 0.0
+
+    return worst_ratio
+
+
+def error_ratio(got: torch.Tensor, *operands: Any, **options: Any) -> float:
+    """The worst element's error over its allowance, for finite inputs: right results give <= 1.
+
+    The allowance is `TOLERANCE * eps` of the terms' magnitudes, plus the result's own rounding.
+    Where every term and the result are integers there is none.
+    """
+    return judge(got.dtype, *operands, **options)(got)

@@ -9,34 +9,20 @@ from typing import NamedTuple
 import pytest
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 import tritongemm as tg
 from tritongemm.hardware import GPUS
-from tritongemm.launch import compile_in_parallel, compile_only
-from tritongemm.ops import checks, plan
+from tritongemm.launch import OfflineDriver, compile_in_parallel, compile_only
+from tritongemm.ops import call, checks
+from tritongemm.ops.dispatch import tuner
 
 
 class Binary(NamedTuple):
     name: str
     shared_bytes: int
+    tmem: int  # columns of tensor memory
     stack_bytes: int
     sass: str
-
-
-class Driver(NamedTuple):
-    """Each architecture is its own device, so each has its own cache of binaries."""
-
-    capability: int
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.capability, 32)
-
-    def get_current_device(self):
-        return self.capability
-
-    def get_current_stream(self, device):
-        return 0
 
 
 def _inspect(kernel):
@@ -46,15 +32,15 @@ def _inspect(kernel):
         command = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", file.name]
         dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     stack = int(re.search(r"STACK:(\d+)", dump)[1])
-    return Binary(kernel.name, kernel.metadata.shared, stack, dump)
+    return Binary(kernel.name, kernel.metadata.shared, kernel.metadata.tmem_size or 0, stack, dump)
 
 
 def _product(capability, case, config=None, terms=(), **options):
-    triton.runtime.driver.set_active(Driver(capability))
+    triton.runtime.driver.set_active(OfflineDriver(capability))
     checks.INTERPRETED = True  # admits CPU tensors, whose memory is never touched
-    plan.gpu_of = lambda device: GPUS[capability]
-    plan.plan_for.cache_clear()
-    plan.torch.are_deterministic_algorithms_enabled = lambda: True  # nothing is timed
+    call.gpu_of = lambda device: GPUS[capability]
+    call.known_calls.clear()
+    tuner.timer = None
 
     def empty(rows, columns, letter):
         strides = (1, rows) if letter == "t" else (columns, 1)

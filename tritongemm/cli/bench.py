@@ -5,62 +5,34 @@ import json
 import math
 import statistics
 from collections.abc import Mapping
-from pathlib import Path
 
 import torch
 import triton
 from rich import box
-from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 from rich.table import Column, Table
 
-from tritongemm.cli.cases import LAYOUTS, SUITES, TYPES, Case
+from tritongemm.cli import options
+from tritongemm.cli.cases import SUITES, Case
 from tritongemm.cli.measure import Measurement, measure
 from tritongemm.cli.timing import ROUNDS
 from tritongemm.hardware import INTERPRETED
 
 Results = dict[str, list[Measurement]]
-_TORCH_NAMES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
-
-
-def size(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} must be at least 1")
-    return int(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all")
-    add(
-        "--shape",
-        nargs=3,
-        type=size,
-        action="append",
-        metavar=("M", "N", "K"),
-        help="a case of your own; may be repeated",
-    )
-    add(
-        "--dtype",
-        nargs="+",
-        type=lambda name: _TORCH_NAMES.get(name, name),
-        choices=TYPES,
-        help="for --shape; by default fp16",
-    )
-    add(
-        "--layout",
-        choices=LAYOUTS,
-        help="for --shape: A then B, n row-major or t transposed; by default nn",
-    )
-    add("--batch", type=size, help="for --shape: how many products")
+    options.add_shapes(parser)
     add(
         "--rounds",
-        type=size,
+        type=options.size,
         default=ROUNDS,
         help=f"turns each; by default {ROUNDS}. About 100 hold a card at its power limit",
     )
-    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    add("--json", type=options.new_file, metavar="FILE", help="also write the results here")
 
 
 def select(arguments: argparse.Namespace) -> dict[str, list[Case]]:
@@ -69,15 +41,11 @@ def select(arguments: argparse.Namespace) -> dict[str, list[Case]]:
         fail(f"unknown suite {unknown[0]!r}; choose from {', '.join(SUITES)}")
     if not arguments.shape and (arguments.dtype or arguments.layout or arguments.batch):
         fail("--dtype, --layout and --batch describe a --shape; give one")
-    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
-        fail(f"--json {arguments.json} must be a file in a folder that exists")
     names = arguments.suites or ([] if arguments.shape else SUITES)
     groups = {group: cases for name in names for group, cases in SUITES[name].items()}
     if arguments.shape:
         groups["yours"] = [
-            Case(kind, m, n, k, arguments.layout or "nn", arguments.batch or 1)
-            for kind in arguments.dtype or ["fp16"]
-            for m, n, k in arguments.shape
+            case for sizes in arguments.shape for case in options.cases(arguments, *sizes)
         ]
     return groups
 
@@ -123,9 +91,7 @@ def run(arguments: argparse.Namespace) -> int:
     groups = select(arguments)
     if INTERPRETED or not torch.cuda.is_available():
         arguments.parser.error("timing needs an NVIDIA GPU, and TRITON_INTERPRET unset")
-    console = Console()
-    if not console.is_terminal:
-        console.width = 160
+    console = options.console()
     environment = {**_environment(), "rounds": arguments.rounds}
     console.print(", ".join(f"{name} {value}" for name, value in environment.items()))
     console.print("A ratio is the fastest peer's time over ours: above 1 is a win.")

@@ -1,6 +1,6 @@
-"""The products that the demo and the benchmark run."""
+"""The products that the commands run."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +12,10 @@ TYPES = {
     "tf32x3": (torch.float32, "tf32x3"),
     "fp64": (torch.float64, None),
     "int8": (torch.int8, None),
+}
+OUT_TYPES = {
+    **{name: TYPES[name][0] for name in ("fp16", "bf16", "fp32", "fp64", "int8")},
+    **{name: getattr(torch, name) for name in ("uint8", "int16", "int32")},
 }
 LAYOUTS = ("nn", "nt", "tn", "tt")  # a letter each for A and B: n is row-major, t transposed
 
@@ -25,6 +29,7 @@ class Case(NamedTuple):
     batch: int = 1
     bias_gelu: bool = False
     graphed: bool = True  # False times plain calls, so Python's cost counts
+    out_type: str | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -34,10 +39,28 @@ class Case(NamedTuple):
     def precision(self) -> str | None:
         return TYPES[self.type][1]
 
+    @property
+    def out_dtype(self) -> torch.dtype:
+        default = self.dtype if self.dtype.is_floating_point else torch.int32
+        return OUT_TYPES[self.out_type] if self.out_type else default
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"precision": self.precision, "out_dtype": self.out_dtype}
+
+    @property
+    def input_bytes(self) -> int:
+        return self.batch * (self.m + self.n) * self.k * self.dtype.itemsize
+
+    @property
+    def total_bytes(self) -> int:
+        return self.input_bytes + self.batch * self.m * self.n * self.out_dtype.itemsize
+
     def __str__(self) -> str:
+        out = f" to {self.out_type}" if self.out_type else ""
         batch = f"{self.batch} of " if self.batch > 1 else ""
         fused = ", bias, GELU" if self.bias_gelu else ""
-        return f"{self.type} {batch}{self.m}x{self.n}x{self.k} {self.layout}{fused}"
+        return f"{self.type}{out} {batch}{self.m}x{self.n}x{self.k} {self.layout}{fused}"
 
     def random(self, *shape: int, device: str) -> torch.Tensor:
         if self.dtype == torch.int8:
@@ -94,5 +117,7 @@ SUITES: dict[str, dict[str, list[Case]]] = {
         kind: [Case(kind, 4096, 4096, 4096, layout) for layout in ("nn", "nt")]
         for kind in ("fp32", "tf32", "tf32x3")
     },
-    "launch": {"launch": [Case("fp16", side, side, side, graphed=False) for side in (64, 512)]},
+    "launch": {
+        "launch": [Case("fp16", side, side, side, graphed=False) for side in (96, 256, 512)]
+    },
 }

@@ -13,7 +13,8 @@ from tritongemm import reference
 from tritongemm.cli.cases import TYPES, Case
 from tritongemm.cli.measure import measure
 from tritongemm.hardware import INTERPRETED, gpu_of
-from tritongemm.ops.dense import last_tile, matmul
+from tritongemm.ops.dense import matmul
+from tritongemm.ops.explain import explain
 
 
 def _row(case: Case, device: str) -> tuple[list[str], bool]:
@@ -22,7 +23,7 @@ def _row(case: Case, device: str) -> tuple[list[str], bool]:
     exact = reference.gemm(a, b)
     error = (got - exact).abs().max() / exact.abs().max()
     right = reference.error_ratio(got, a, b, precision=case.precision) <= 1
-    tile = last_tile(a, b, precision=case.precision)
+    tile = explain(a, b, precision=case.precision).config
     cells = [case.type, str(tile), f"{error:.1e}", "ok" if right else "[red]WRONG"]
     if not INTERPRETED:
         timed = measure(case)

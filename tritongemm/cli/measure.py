@@ -13,7 +13,8 @@ from tritongemm import reference
 from tritongemm.cli import cublas, timing
 from tritongemm.cli.cases import Case
 from tritongemm.hardware import gpu_of
-from tritongemm.ops.dense import gemm, last_tile
+from tritongemm.ops.dense import gemm
+from tritongemm.ops.explain import explain
 
 Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -68,11 +69,22 @@ def _torch_precision(precision: str | None) -> Iterator[None]:
         matmul.fp32_precision = before
 
 
-def input_sets(case: Case) -> list[tuple[torch.Tensor, torch.Tensor]]:
+def input_sets(
+    case: Case, device: str = "cuda", most: int = _MAX_INPUT_SETS
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Enough operands that, taken in turns, none is still in L2."""
-    input_bytes = case.batch * (case.m + case.n) * case.k * case.dtype.itemsize
-    sets = math.ceil(3 * gpu_of(torch.device("cuda")).l2_bytes / input_bytes)
-    return [case.operands("cuda") for _ in range(min(sets, _MAX_INPUT_SETS))]
+    sets = math.ceil(3 * gpu_of(torch.device(device)).l2_bytes / case.input_bytes)
+    return [case.operands(device) for _ in range(min(sets, most))]
+
+
+def judge_rows(
+    dtype: torch.dtype, a: torch.Tensor, b: torch.Tensor, **options: Any
+) -> Callable[[torch.Tensor], float]:
+    """`reference.judge` on rows from all over the result, which spares time and memory."""
+    rows = torch.linspace(0, a.shape[-2] - 1, _CHECKED_ROWS, dtype=torch.float64)
+    rows = rows.long().unique().to(a.device)
+    judge = reference.judge(dtype, a[..., rows, :], b, **options)
+    return lambda got: judge(got[..., rows, :])
 
 
 def measure(case: Case, rounds: int = timing.ROUNDS) -> Measurement:
@@ -87,7 +99,7 @@ def measure(case: Case, rounds: int = timing.ROUNDS) -> Measurement:
     with _torch_precision(case.precision):
         times = (timing.race if case.graphed else timing.race_plain_calls)(calls, rounds)
 
-    a, b = inputs[-1]
-    rows = torch.linspace(0, case.m - 1, _CHECKED_ROWS, dtype=torch.float64).long().unique().cuda()
-    error = reference.error_ratio(ours(a, b)[..., rows, :], a[..., rows, :], b, **options)
-    return Measurement(case, str(last_tile(a, b, **options)), error, times.pop("ours"), times)
+    got = ours(*inputs[-1])
+    error = judge_rows(got.dtype, *inputs[-1], **options)(got)
+    tile = str(explain(*inputs[-1], **options).config)
+    return Measurement(case, tile, error, times.pop("ours"), times)

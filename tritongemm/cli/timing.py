@@ -2,12 +2,13 @@
 
 import functools
 import math
-import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+
+from tritongemm.tuning.race import take_turns
 
 Calls = Sequence[Callable[[], object]]
 
@@ -38,12 +39,7 @@ def _replay_microseconds(graph: torch.cuda.CUDAGraph) -> float:
 
 
 def _take_turns(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """A card slows as it draws power, so contenders alternate, and so does their order."""
-    times: dict[str, list[float]] = {name: [] for name in timers}
-    for turn in range(rounds):
-        for name in list(timers)[:: -1 if turn % 2 else 1]:
-            times[name].append(timers[name]())
-    return {name: statistics.median(samples) for name, samples in times.items()}
+    return take_turns(list(timers), lambda names: {name: timers[name]() for name in names}, rounds)
 
 
 def race(contenders: Mapping[str, Calls], rounds: int) -> dict[str, float]:

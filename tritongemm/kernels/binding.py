@@ -28,7 +28,7 @@ def bind_view(layout: Layout, *, broadcast: bool = False) -> Binder:
         tl.constexpr(layout.vector if layout.transposed.rows_vectorized else 1),
         tl.constexpr(layout.vector if layout.rows_vectorized else 1),
     )
-    return lambda tensor: View._make((tensor, *fields))
+    return lambda tensor: tuple.__new__(View, (tensor,) + fields)  # the fastest way to make one
 
 
 def bind_epilogue(problem: Problem) -> Callable[[tuple[torch.Tensor | None, ...]], Epilogue]:

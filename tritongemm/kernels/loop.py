@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tritongemm.kernels.binding import Binder, bind_epilogue
 from tritongemm.launch import Launch
 from tritongemm.problem import Arguments, Layout, Problem, Runner
+from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig
 
 # Sizes reach the compiler only through each view's runs, so a new size compiles nothing.
@@ -19,9 +20,8 @@ class Loop(NamedTuple):
     needs: str  # what `serves` asks, in words
     takes: Callable[[Problem, Layout], bool]  # an operand that it does not take is repacked
     tiles: Callable[[Problem], Iterable[TileRow]]
-    broken_rules: Callable[[Problem, TileConfig], Iterable[str]]
+    demands: Callable[[Problem, TileConfig], Demands]
     prepare: Callable[[Problem, TileConfig], Runner]
-    extras: bool = False  # whether a tile may have `extra_m` and `extra_n`
 
 
 def tma_takes(problem: Problem, operand: Layout) -> bool:
@@ -32,34 +32,6 @@ def tma_takes(problem: Problem, operand: Layout) -> bool:
 
 def stage_bytes(problem: Problem, tile: TileConfig) -> int:
     return (tile.height + tile.width) * tile.block_k * problem.a.dtype.itemsize
-
-
-def pipeline_bytes(problem: Problem, tile: TileConfig) -> int:
-    """The most that Triton's own pipeliner allocates. TF32x3 also stages its operands' parts."""
-    parts = 2 if problem.precision == "tf32x3" else 0
-    return (tile.num_stages + parts) * stage_bytes(problem, tile)
-
-
-def within(name: str, value: int, low: int, high: int) -> Iterable[str]:
-    if not low <= value <= high:
-        yield f"{name} is {value} and must be from {low} to {high}"
-
-
-def fits_shared_memory(problem: Problem, needed: int) -> Iterable[str]:
-    if needed > problem.gpu.shared_bytes:
-        yield (
-            f"it needs {needed:,} bytes of shared memory and the GPU has "
-            f"{problem.gpu.shared_bytes:,}; lower num_stages or a block size"
-        )
-
-
-def fits_registers(problem: Problem, tile: TileConfig) -> Iterable[str]:
-    words = tile.block_m * tile.width * problem.accumulator.itemsize // 4
-    if (per_thread := words // (32 * tile.num_warps)) > 128:
-        yield (
-            f"its accumulator needs {per_thread} registers a thread and may have 128; "
-            "raise num_warps or lower block_m or block_n"
-        )
 
 
 def bind_loop(

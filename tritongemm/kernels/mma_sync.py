@@ -3,7 +3,6 @@
 `tl.dot` picks a narrower instruction or schedules this one worse, depending on the release.
 """
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -18,9 +17,11 @@ from tritongemm.device.loaders import fetch_strided
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel, mma_m16n8k8_f64
 from tritongemm.device.scheduler import Schedule, Tile, count_steps, locate
 from tritongemm.device.views import View, indices
+from tritongemm.hardware import WIDE_FP64
 from tritongemm.kernels import loop
 from tritongemm.kernels.binding import bind_view
 from tritongemm.problem import Layout, Problem, Runner
+from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig
 
 STRIP = gl.constexpr(32)
@@ -147,17 +148,21 @@ def _serves(problem: Problem) -> bool:
     return problem.gpu.wide_fp64_mma and typed and not problem.needs_int64
 
 
-def _broken_rules(problem: Problem, tile: TileConfig) -> Iterable[str]:
-    yield from loop.within("block_m", tile.block_m, 16, 256)
-    yield from loop.within("block_n", tile.block_n, 32, 256)
-    yield from loop.within("block_k", tile.block_k, 16, 64)
-    # Each warp needs two 16x8 accumulators. With one, ptxas omits the wait between a loop's last
-    # MMA and its first, and a busy GPU loses terms of the sum.
-    most_warps = min(8, tile.block_m // 4, tile.block_m * tile.block_n // (2 * 16 * 8))
-    yield from loop.within("num_warps", tile.num_warps, 1, most_warps)
-    yield from loop.within("num_stages", tile.num_stages, 2, 8)
-    yield from loop.fits_registers(problem, tile)
-    yield from loop.fits_shared_memory(problem, tile.num_stages * loop.stage_bytes(problem, tile))
+def _demands(problem: Problem, tile: TileConfig) -> Demands:
+    mma, dtype = WIDE_FP64, problem.a.dtype
+    # Each warp needs two accumulators. With one, ptxas omits the wait between a loop's last MMA
+    # and its first, and a busy GPU loses terms of the sum.
+    most_warps = min(8, tile.block_m // 4, tile.block_m * tile.block_n // (2 * mma.m * mma.n))
+    return Demands(
+        instruction=mma.spell(dtype),
+        block_m=(mma.m, 256),
+        block_n=(STRIP.value, 256),
+        block_k=(2 * mma.depth(dtype), 64),  # fragments load one instruction ahead
+        num_warps=(1, max(1, most_warps)),
+        num_stages=(2, 8),
+        shared_bytes=tile.num_stages * loop.stage_bytes(problem, tile),
+        accumulator=problem.accumulator,
+    )
 
 
 def _copy_layout(operand: Layout, outer: int, tile: TileConfig) -> gl.BlockedLayout:
@@ -195,6 +200,6 @@ LOOP = loop.Loop(
     needs="float64 on sm_90, and sizes below 2^30",
     takes=lambda problem, operand: True,
     tiles=lambda _: _TILES,
-    broken_rules=_broken_rules,
+    demands=_demands,
     prepare=_prepare,
 )

@@ -11,7 +11,7 @@ from tritongemm.device.loaders import load_strided
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
 from tritongemm.device.scheduler import Schedule, count_steps, locate
 from tritongemm.device.views import View
-from tritongemm.kernels import loop
+from tritongemm.kernels import dot, loop
 from tritongemm.kernels.binding import bind_view, triton_dtype
 from tritongemm.kernels.repack import repays_copy
 from tritongemm.problem import Layout, Problem, Runner
@@ -92,27 +92,12 @@ def _takes(problem: Problem, operand: Layout) -> bool:
     along_k, along_outer = operand.rows_vectorized, operand.transposed.rows_vectorized
     if operand.dtype.itemsize == 2:
         return along_k or along_outer
-    return along_outer if _uses_fma(problem) else along_k
-
-
-def _uses_fma(problem: Problem) -> bool:
-    return problem.a.dtype == torch.float32 and problem.precision == "ieee"
+    return along_outer if dot.uses_fma(problem) else along_k
 
 
 def _tiles(problem: Problem) -> Iterable[loop.TileRow]:
     narrow = problem.a.dtype.itemsize <= 2
-    return _NARROW_TILES if narrow else _FMA_TILES if _uses_fma(problem) else _WIDE_TILES
-
-
-def _broken_rules(problem: Problem, tile: TileConfig) -> Iterable[str]:
-    yield from loop.within("block_m", tile.block_m, 16, 512)
-    yield from loop.within("block_n", tile.block_n, 16, 512)
-    yield from loop.within(
-        "block_k", tile.block_k, 32 if problem.a.dtype == torch.int8 else 16, 1024
-    )
-    yield from loop.within("num_warps", tile.num_warps, 1, 16)
-    yield from loop.fits_registers(problem, tile)
-    yield from loop.fits_shared_memory(problem, loop.pipeline_bytes(problem, tile))
+    return _NARROW_TILES if narrow else _FMA_TILES if dot.uses_fma(problem) else _WIDE_TILES
 
 
 def _prepare(problem: Problem, tile: TileConfig) -> Runner:
@@ -135,9 +120,9 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
 
 LOOP = loop.Loop(
     serves=lambda _: True,
-    needs="nothing",
+    needs="nothing: any type, GPU and size",
     takes=_takes,
     tiles=_tiles,
-    broken_rules=_broken_rules,
+    demands=lambda problem, tile: dot.demands(problem, tile, widest=512, least_warps=1),
     prepare=_prepare,
 )

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 
 from tritongemm.kernels import mma_sync, pointer, repack, split_k, tma, wgmma
-from tritongemm.kernels.loop import Loop, within
+from tritongemm.kernels.loop import Loop
 from tritongemm.problem import Arguments, Layout, Problem, Runner
-from tritongemm.tuning.tile import TileConfig
+from tritongemm.tuning import rules
+from tritongemm.tuning.tile import LOOP_NAMES, TileConfig
 
 LOOPS: dict[str | None, Loop] = {
     "wgmma": wgmma.LOOP,
@@ -13,7 +14,6 @@ LOOPS: dict[str | None, Loop] = {
     "tma": tma.LOOP,
     "pointer": pointer.LOOP,
 }
-MAX_SPLITS = 256
 
 
 def _as_taken(problem: Problem, loop: Loop, operand: Layout) -> Layout:
@@ -31,20 +31,21 @@ def repacked(problem: Problem, loop: Loop) -> Problem:
     )
 
 
+def demands(problem: Problem, tile: TileConfig) -> rules.Demands:
+    loop = LOOPS[tile.loop]
+    if tile.split_k == 1:
+        return loop.demands(problem, tile)
+    spans = loop.demands(split_k.spans_problem(problem, tile.split_k), tile)
+    return spans._replace(workspace_bytes=split_k.workspace_bytes(problem, tile.split_k))
+
+
 def broken_rules(problem: Problem, tile: TileConfig) -> Iterable[str]:
     """Why this tile cannot run; nothing if it can."""
-    loop = LOOPS[tile.loop]
-    if not loop.serves(problem):
-        yield f"the {tile.loop} loop needs {loop.needs}"
-        return
-    if (tile.extra_m or tile.extra_n) and not loop.extras:
-        yield f"extra_m and extra_n must be 0 in the {tile.loop} loop"
-    if tile.split_k > 1:
-        yield from within("split_k", tile.split_k, 1, MAX_SPLITS)
-        if (needed := split_k.workspace_bytes(problem, tile.split_k)) > split_k.MAX_WORKSPACE_BYTES:
-            yield f"its partial sums need {needed:,} bytes and may have 64 MiB; lower split_k"
-        problem = split_k.spans_problem(problem, tile.split_k)
-    yield from loop.broken_rules(problem, tile)
+    if tile.loop is None:
+        return [f"loop: it must name one of {', '.join(LOOP_NAMES)}"]
+    if not (loop := LOOPS[tile.loop]).serves(problem):
+        return [f"loop: {tile.loop} needs {loop.needs}"]
+    return rules.broken_rules(problem.gpu, tile, demands(problem, tile))
 
 
 def prepare(problem: Problem, tile: TileConfig) -> Runner:

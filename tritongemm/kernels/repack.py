@@ -13,9 +13,7 @@ from tritongemm.device.scheduler import Schedule, locate
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.binding import bind_view
 from tritongemm.launch import Launch
-from tritongemm.problem import Layout, Problem, ceil_div
-
-_CACHE_LINE = 128
+from tritongemm.problem import CACHE_LINE_BYTES, Layout, Problem, ceil_div
 
 
 @triton.jit(do_not_specialize=("m", "n"))
@@ -43,7 +41,7 @@ def repays_copy(problem: Problem, operand: Layout) -> bool:
 
 def packed_layout(operand: Layout, batch: tuple[int, ...]) -> Layout:
     """The same matrices with contiguous, aligned and zero-padded rows."""
-    line = _CACHE_LINE // operand.dtype.itemsize
+    line = CACHE_LINE_BYTES // operand.dtype.itemsize
     unit = line if operand.columns >= 8 * line else operand.vector
     pitch = ceil_div(operand.columns, unit) * unit
     dense = Layout.dense(operand.dtype, operand.own_batch(batch), operand.rows, pitch)
@@ -57,7 +55,7 @@ def prepare(
         source, target = source.transposed, target.transposed
     batch = source.own_batch(problem.batch)
     if source.row_stride == 1:
-        block_m = block_n = _CACHE_LINE // min(source.dtype.itemsize, 4)
+        block_m = block_n = CACHE_LINE_BYTES // min(source.dtype.itemsize, 4)
     else:
         block_n = max(32, min(256, triton.next_power_of_2(source.columns)))
         block_m = 2048 // block_n

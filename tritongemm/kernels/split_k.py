@@ -18,8 +18,6 @@ from tritongemm.kernels.binding import bind_epilogue, bind_view
 from tritongemm.launch import Launch
 from tritongemm.problem import Arguments, Layout, Problem, Runner, ceil_div
 
-MAX_WORKSPACE_BYTES = 64 * 2**20
-
 
 @triton.jit(do_not_specialize=("spans", "m", "n"))
 def sum_spans(

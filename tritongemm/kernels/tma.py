@@ -1,7 +1,5 @@
 """The persistent loop in plain Triton, fed by TMA: aligned floats on sm_90 and later."""
 
-from collections.abc import Iterable
-
 import torch
 import triton
 import triton.language as tl
@@ -20,9 +18,10 @@ from tritongemm.device.loaders import load_tiled
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
 from tritongemm.device.scheduler import Schedule, Tile, count_steps, count_work, locate
 from tritongemm.device.views import Tiled, coordinates
-from tritongemm.kernels import loop
+from tritongemm.kernels import dot, loop
 from tritongemm.kernels.binding import TensorMap, bind_view, tma_can_store
 from tritongemm.problem import Problem, Runner
+from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig
 
 # block_m, block_n, bytes of K, warps, stages
@@ -106,13 +105,10 @@ def _serves(problem: Problem) -> bool:
     return problem.gpu.tma and typed and problem.k > 0 and not problem.needs_int64
 
 
-def _broken_rules(problem: Problem, tile: TileConfig) -> Iterable[str]:
-    for name in ("block_m", "block_n", "block_k"):
-        yield from loop.within(name, getattr(tile, name), 16, 256)
-    yield from loop.within("num_warps", tile.num_warps, 4, 16)
-    yield from loop.fits_registers(problem, tile)
+def _demands(problem: Problem, tile: TileConfig) -> Demands:
+    demands = dot.demands(problem, tile, widest=256, least_warps=4)
     strip = tile.block_m * _strip(problem, tile) * problem.out.dtype.itemsize
-    yield from loop.fits_shared_memory(problem, loop.pipeline_bytes(problem, tile) + strip + 1024)
+    return demands._replace(shared_bytes=demands.shared_bytes + strip + 1024)
 
 
 def _strip(problem: Problem, tile: TileConfig) -> int:
@@ -148,6 +144,6 @@ LOOP = loop.Loop(
     takes=loop.tma_takes,
     # TF32x3 splits its operands in registers, which the largest tiles cannot spare.
     tiles=lambda problem: _TILES[2:] if problem.precision == "tf32x3" else _TILES,
-    broken_rules=_broken_rules,
+    demands=_demands,
     prepare=_prepare,
 )

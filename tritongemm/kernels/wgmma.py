@@ -1,6 +1,5 @@
 """The warp-specialised Hopper loop, in Gluon: int8, float16, bfloat16 and TF32."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -16,9 +15,11 @@ from tritongemm.device.outbox import STACK, Outbox
 from tritongemm.device.scheduler import Schedule
 from tritongemm.device.views import Tiled
 from tritongemm.device.warpgroups import Ring, run_warps
+from tritongemm.hardware import WGMMA
 from tritongemm.kernels import loop
 from tritongemm.kernels.binding import Binder, TensorMap, bind_view, tma_can_store, triton_dtype
-from tritongemm.problem import Problem, Runner
+from tritongemm.problem import Problem, Runner, ceil_div
+from tritongemm.tuning.rules import MAX_STAGES, Demands
 from tritongemm.tuning.tile import TileConfig
 
 # height, width, bytes of K, warps, stages
@@ -128,7 +129,7 @@ def _tma_stores(problem: Problem) -> bool:
 
 
 def _warpgroup_rows(tile: TileConfig) -> int:
-    return tile.block_m * 4 // tile.num_warps
+    return ceil_div(tile.block_m * WGMMA.warps, tile.num_warps)
 
 
 def _strip(problem: Problem, tile: TileConfig) -> int:
@@ -142,22 +143,29 @@ def _shared_bytes(problem: Problem, tile: TileConfig, buffers: int) -> int:
     return tile.num_stages * loop.stage_bytes(problem, tile) + strips + _BOOKKEEPING_BYTES
 
 
-def _broken_rules(problem: Problem, tile: TileConfig) -> Iterable[str]:
-    if tile.num_warps not in (4, 8):
-        yield f"num_warps is {tile.num_warps} and must be 4 or 8: one or two warpgroups"
-        return
-    yield from loop.within("block_m", tile.block_m, 16 * tile.num_warps, 256)
-    yield from loop.within("block_n", tile.block_n, 16, 256)
-    if tile.extra_m and (tile.block_m, tile.extra_m, tile.num_warps) != (128, 64, 8):
-        yield "extra_m must be 0, or 64 with block_m=128 and num_warps=8: a third warpgroup"
-    if tile.extra_m and not _tma_stores(problem):
-        yield "extra_m must be 0 for a result that is float64, or has unaligned rows"
-    if tile.extra_n and not 16 <= tile.extra_n < tile.block_n:
-        yield f"extra_n is {tile.extra_n} and must be 0, or at least 16 and below block_n"
-    yield from loop.within("block_k", tile.block_k, 32 // problem.a.dtype.itemsize, 256)
-    yield from loop.within("num_stages", tile.num_stages, 2, 32)
-    yield from loop.fits_registers(problem, tile)
-    yield from loop.fits_shared_memory(problem, _shared_bytes(problem, tile, buffers=1))
+def _widest(problem: Problem, tile: TileConfig) -> int:
+    """The most columns that one instruction takes."""
+    crew = _CREWS.get((tile.height // _warpgroup_rows(tile), _tma_stores(problem)))
+    return crew.widest if crew and problem.a.dtype != torch.int8 else 128  # wider int8 is no faster
+
+
+def _demands(problem: Problem, tile: TileConfig) -> Demands:
+    dtype, columns = problem.a.dtype, min(tile.block_n, _widest(problem, tile))
+    warpgroups = 2 if tile.num_warps > WGMMA.warps else 1
+    third_warpgroup = warpgroups == 2 and tile.block_m == 2 * WGMMA.m
+    return Demands(
+        instruction=WGMMA.spell(dtype).replace("N", str(columns)),
+        block_m=(warpgroups * WGMMA.m, 256),
+        block_n=(2 * WGMMA.n, 256),
+        block_k=(WGMMA.depth(dtype), 256),
+        num_warps=(WGMMA.warps, 2 * WGMMA.warps),
+        num_stages=(2, MAX_STAGES),
+        shared_bytes=_shared_bytes(problem, tile, buffers=1),
+        accumulator=problem.accumulator,
+        extra_m=(WGMMA.m,) if third_warpgroup else (),
+        extra_n=[width for width in (16, 32, 64, 128) if width < tile.block_n],
+        stored_by_tma=problem.out if tile.extra_m else None,
+    )
 
 
 def _shared_layout(dtype: torch.dtype, width: int) -> gl.NVMMASharedLayout:
@@ -191,7 +199,7 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
     rows = _warpgroup_rows(tile)
     warpgroups = tile.height // rows
     crew = _CREWS[warpgroups, _tma_stores(problem)]
-    widest = 128 if problem.a.dtype == torch.int8 else crew.widest  # wider int8 is no faster
+    widest = _widest(problem, tile)
     # Warpgroups with long steps cover each other's waits, and free each stage a step sooner.
     lag = 0 if warpgroups > 1 and tile.height * tile.width >= 128 * 128 else 1
 
@@ -237,7 +245,6 @@ LOOP = loop.Loop(
     needs="int8, float16, bfloat16 or TF32 on sm_90, and sizes from 1 to 2^30",
     takes=loop.tma_takes,
     tiles=lambda _: _TILES,
-    broken_rules=_broken_rules,
+    demands=_demands,
     prepare=_prepare,
-    extras=True,
 )

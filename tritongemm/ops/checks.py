@@ -24,7 +24,7 @@ _PRECISIONS = {torch.float32: ("ieee", "tf32", "tf32x3"), torch.float64: ("ieee"
 
 
 class TensorInfo(NamedTuple):
-    """All of a tensor that a plan depends on."""
+    """All of a tensor that a call's preparation depends on."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -45,8 +45,9 @@ def describe(name: str, tensor: Any) -> TensorInfo:
         kind_name = "nested" if tensor.is_nested else tensor.layout
         raise TypeError(f"{name} must be a dense tensor, got a {kind_name} one")
     aligned = tensor.data_ptr() % VECTOR_BYTES == 0
-    fields = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, aligned, tensor.is_neg())
-    return tuple.__new__(TensorInfo, fields)  # the fastest way to make one
+    return TensorInfo(
+        tensor.shape, tensor.stride(), tensor.dtype, tensor.device, aligned, tensor.is_neg()
+    )
 
 
 def is_float_scalar(name: str, value: Any) -> bool:
@@ -129,4 +130,8 @@ def check_precision(operands: torch.dtype, precision: str | None) -> str:
     known = _PRECISIONS.get(operands, ())
     if precision is not None and precision not in known:
         raise ValueError(f"precision is {precision!r}; for {operands} it can be {(None, *known)}")
-    return precision or "ieee"
+    return precision or (torch_precision() if operands == torch.float32 else "ieee")
+
+
+def torch_precision() -> str:
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"

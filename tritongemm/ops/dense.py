@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from tritongemm.ops import checks
+from tritongemm.ops.call import Options, Tensors, call_for
 from tritongemm.ops.gradients import DifferentiableGemm
-from tritongemm.ops.plan import INPUTS, Options, Plan, kernel_dtype, plan_for
 from tritongemm.problem import Arguments
 from tritongemm.tuning.tile import TileConfig
 
@@ -34,7 +33,8 @@ def matmul(
     Example:
         >>> tg.matmul(x, weight.T)
     """
-    return gemm(a, b, out=out, out_dtype=out_dtype, precision=precision, config=config)
+    options = (1, 1, None, out_dtype, precision, config)
+    return _multiply((a, b, None, None, None, None, out), options)
 
 
 def gemm(
@@ -71,114 +71,49 @@ def gemm(
     Example:
         >>> tg.gemm(x, weight.T, bias=bias, activation="gelu")
     """
-    if torch.compiler.is_compiling():  # planning cannot be traced, so run between two graphs
-        return torch.compiler.disable(gemm)(
-            a, b, c, alpha=alpha, beta=beta, a_scale=a_scale, b_scale=b_scale, b_zero=b_zero,
-            group_size=group_size, bias=bias, activation=activation, out=out, out_dtype=out_dtype,
-            precision=precision, config=config,
-        )  # fmt: skip
-    inputs = (a, b, a_scale, b_scale, bias, c)
     if b_zero is not None or group_size is not None:
         name = "group_size" if b_zero is None else "b_zero"
         raise ValueError(f"{name} is for weights-only products; with dense operands leave it out")
-    plan = make_plan(inputs, alpha, beta, activation, out, out_dtype, precision, config)
-
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (*inputs, out)):
-        if out is not None:
-            raise ValueError("out cannot record gradients; leave it out, or use torch.no_grad()")
-        options: dict[str, Any] = {"alpha": alpha, "beta": beta, "activation": activation}
-        forward = functools.partial(
-            gemm, **options, out_dtype=out_dtype, precision=precision, config=config
-        )
-        return DifferentiableGemm.apply(
-            forward, functools.partial(matmul, precision=precision), options, *inputs
-        )
-
-    if out is None:
-        out = torch.empty_strided(plan.shape, plan.strides, dtype=plan.dtype, device=plan.device)
-    else:
-        plan.check_overlap(inputs, out)
-        torch.autograd.graph.increment_version(out)
-
-    if plan.staged:
-        staged: dict[str, Any] = {
-            name: _readable(t) for name, t in zip(INPUTS, inputs, strict=True) if t is not None
-        }
-        if staged["a"].dtype != a.dtype:
-            precision = "tf32"  # holds every bfloat16 exactly
-        result = gemm(
-            **staged,
-            alpha=alpha,
-            beta=beta,
-            activation=activation,
-            out_dtype=kernel_dtype(plan.dtype),
-            precision=precision,
-            config=config,
-        )
-        return out.copy_(result)
-    arguments = Arguments(
-        a, b, out, inputs[2:], float(alpha), float(beta) if c is not None else 0.0
-    )
-    if plan.device.index is None or plan.device.index == torch.cuda.current_device():
-        plan.run(arguments)
-    else:
-        with torch.cuda.device(plan.device):
-            plan.run(arguments)
-    return out
+    options = (alpha, beta, activation, out_dtype, precision, config)
+    return _multiply((a, b, a_scale, b_scale, bias, c, out), options)
 
 
-def make_plan(
-    inputs: tuple[torch.Tensor | None, ...],
-    alpha: float = 1,
-    beta: float = 1,
-    activation: str | None = None,
-    out: torch.Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    precision: str | None = None,
-    config: TileConfig | None = None,
-) -> Plan:
-    checks.check_options(activation, out_dtype, precision, config)
-    a, b = checks.describe("a", inputs[0]), checks.describe("b", inputs[1])
-    terms = [
-        None if t is None else checks.describe(n, t)
-        for n, t in zip(INPUTS[2:], inputs[2:], strict=True)
-    ]
-    if precision is None and a.dtype is torch.float32:
-        precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
-    options = Options(
-        checks.is_float_scalar("alpha", alpha),
-        checks.is_float_scalar("beta", beta),
-        bool(alpha != 1),
-        bool(beta != 0),
-        activation,
-        out_dtype,
-        precision,
-        config,
-        torch.are_deterministic_algorithms_enabled(),
-    )
-    plan = plan_for((a, b, *terms), None if out is None else checks.describe("out", out), options)
-    if plan.in_integers and max(abs(alpha), abs(beta) if terms[-1] else 0) >= 2**31:
+def _multiply(given: Any, options: tuple[Any, ...]) -> torch.Tensor:
+    """Every call takes this path, and small products are bound by it: keep it short."""
+    if torch.compiler.is_compiling():  # planning cannot be traced, so run between two graphs
+        return torch.compiler.disable(_multiply)(given, options)
+    call = call_for(given, options)
+    a, b, _, _, _, c, out = given
+    alpha, beta = options[0], options[1] if c is not None else 0
+    if call.in_integers and max(abs(alpha), abs(beta)) >= 2**31:
         raise ValueError(
             f"alpha is {alpha} and beta is {beta}; an integer epilogue needs both within int32, "
             "so pass larger ones as floats"
         )
-    return plan
+    if call.requires_grad and torch.is_grad_enabled():
+        if out is not None:
+            raise ValueError("out cannot record gradients; leave it out, or use torch.no_grad()")
+        return _recording_gradients(given[:-1], Options(*options))
+
+    if out is None:
+        out = torch.empty_strided(call.shape, call.strides, dtype=call.dtype, device=call.device)
+    else:
+        call.check_overlap(given, out)
+        torch.autograd.graph.increment_version(out)
+    if call.staged:
+        return out.copy_(_multiply(*call.stage(given, Options(*options))))
+
+    arguments = tuple.__new__(Arguments, (a, b, out, given[2:6], float(alpha), float(beta)))
+    if call.device_index is None or call.device_index == torch.cuda.current_device():
+        call.run(arguments)
+    else:
+        with torch.cuda.device(call.device):
+            call.run(arguments)
+    return out
 
 
-def last_tile(
-    a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None, **options: Any
-) -> TileConfig | None:
-    """The tile that `gemm` last ran with for arguments like these."""
-    if a.dtype != kernel_dtype(a.dtype):
-        a, b, options = (
-            _readable(a),
-            _readable(b),
-            {"precision": "tf32", "out_dtype": torch.float32},
-        )
-    return make_plan((a, b, None, None, bias, None), **options).tile
-
-
-def _readable(tensor: torch.Tensor) -> torch.Tensor:
-    """The same values in a form that kernels can load, still broadcast where they were."""
-    distinct = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
-    return distinct.resolve_neg().to(kernel_dtype(tensor.dtype)).expand(tensor.shape)
+def _recording_gradients(inputs: Tensors, options: Options) -> torch.Tensor:
+    epilogue = {"alpha": options.alpha, "beta": options.beta, "activation": options.activation}
+    forward = functools.partial(gemm, **options._asdict())
+    backward = functools.partial(matmul, precision=options.precision)
+    return DifferentiableGemm.apply(forward, backward, epilogue, *inputs)

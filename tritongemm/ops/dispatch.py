@@ -1,16 +1,22 @@
 """Which loops and tiles a dense product tries."""
 
 import dataclasses
-import itertools
+import functools
 from collections.abc import Iterator
 
-from tritongemm.hardware import INTERPRETED
+import torch
+
+from tritongemm.hardware import INTERPRETER
 from tritongemm.kernels import product
 from tritongemm.kernels.repack import repays_copy
-from tritongemm.problem import Problem, ceil_div, floor_power_of_2
-from tritongemm.tuning import model
-from tritongemm.tuning.autotune import Tuner
-from tritongemm.tuning.tile import TileConfig
+from tritongemm.problem import Arguments, Layout, Problem, Terms, ceil_div
+from tritongemm.tuning import keys, model, rules
+from tritongemm.tuning.space import Space
+from tritongemm.tuning.tile import TileConfig, tile_of
+from tritongemm.tuning.tuner import Tuner
+
+_FAST_LOOPS = ("wgmma", "mma_sync", "tma")
+_FEW_ROWS = sorted({keys.side_bucket(m) for m in range(1, 513)})
 
 
 def choose_loops(problem: Problem) -> list[str]:
@@ -18,7 +24,7 @@ def choose_loops(problem: Problem) -> list[str]:
 
     A loop that cannot read an operand as it lies is left out unless a copy repays itself.
     """
-    for name in () if INTERPRETED else ("wgmma", "mma_sync", "tma"):
+    for name in () if problem.gpu == INTERPRETER else _FAST_LOOPS:
         loop = product.LOOPS[name]
         operands = (problem.a, problem.b)
         if loop.serves(problem):
@@ -32,27 +38,23 @@ def is_legal(problem: Problem, tile: TileConfig) -> bool:
     return not any(product.broken_rules(problem, tile))
 
 
-def _split_counts(problem: Problem, tile: TileConfig) -> set[int]:
+def _split_counts(problem: Problem, tile: TileConfig) -> list[int]:
     """No split, and the one that fills the GPU, if each span still has two steps."""
     steps = problem.count_steps(tile.block_k)
     splits = min(problem.gpu.sm_count // problem.count_tiles(tile.height, tile.width), steps // 2)
-    return {1, ceil_div(steps, ceil_div(steps, splits))} if splits > 1 else {1}
+    return [1, ceil_div(steps, ceil_div(steps, splits))] if splits > 1 else [1]
 
 
 def loop_tiles(problem: Problem, name: str) -> Iterator[TileConfig]:
     """A loop's legal tiles, each with as many of its stages as fit and are of use."""
     for height, width, k_bytes, warps, stages in product.LOOPS[name].tiles(problem):
         block_k = k_bytes // problem.a.dtype.itemsize
-        deepest = min(stages, 4) if problem.k <= 4 * block_k else stages
-        block_m, block_n = floor_power_of_2(height), floor_power_of_2(width)
-        extras = {"extra_m": height - block_m, "extra_n": width - block_n}
-        tile = TileConfig(block_m, block_n, block_k, num_warps=warps, loop=name, **extras)
+        stages = min(stages, 4) if problem.k <= 4 * block_k else stages
+        tile = tile_of(height, width, block_k, num_warps=warps, num_stages=stages, loop=name)
         for splits in _split_counts(problem, tile):
-            depths = (
-                dataclasses.replace(tile, num_stages=depth, split_k=splits)
-                for depth in range(deepest, 1, -1)
-            )
-            yield from itertools.islice((t for t in depths if is_legal(problem, t)), 1)
+            split = dataclasses.replace(tile, split_k=splits)
+            if fitted := rules.deepest(split, functools.partial(is_legal, problem)):
+                yield fitted
 
 
 def estimates(problem: Problem) -> dict[TileConfig, float]:
@@ -66,20 +68,59 @@ def estimates(problem: Problem) -> dict[TileConfig, float]:
     return clocks
 
 
-def candidates(problem: Problem) -> list[TileConfig]:
-    """The few tiles that are worth timing, likeliest first."""
-    return model.shortlist(estimates(problem))
+def _other_batch_sizes(problem: Problem) -> list[Problem]:
+    """A served model multiplies one weight by any few rows."""
+
+    def with_rows(layout: Layout, rows: int) -> Layout:
+        return layout._replace(rows=rows, row_stride=layout.row_stride or layout.columns)
+
+    if problem.m > _FEW_ROWS[-1]:
+        return []
+    return [
+        problem._replace(a=with_rows(problem.a, m), out=with_rows(problem.out, m), terms=Terms())
+        for m in _FEW_ROWS
+    ]
+
+
+def _updated(arguments: Arguments) -> torch.Tensor | None:
+    c, out = arguments.terms[-1], arguments.out
+    return out if c is not None and c.data_ptr() == out.data_ptr() else None
+
+
+def _loops_for(problem: Problem, tile: TileConfig) -> list[str]:
+    """Every loop that could run the problem: the tile's own first, then those that suit."""
+    names = dict.fromkeys([tile.loop, *choose_loops(problem), *_FAST_LOOPS])
+    return [name for name in names if name and product.LOOPS[name].serves(problem)]
+
+
+def nearest_legal(problem: Problem, tile: TileConfig) -> TileConfig:
+    return rules.nearest_legal(
+        tile, _loops_for(problem, tile), functools.partial(is_legal, problem)
+    )
 
 
 def with_loop(problem: Problem, tile: TileConfig) -> TileConfig:
     """A user's tile on the loop that it names, or else on the first that can run it."""
-    reasons = ""
-    for name in [tile.loop] if tile.loop else choose_loops(problem):
-        placed = dataclasses.replace(tile, loop=name)
-        if not (broken := "; ".join(product.broken_rules(problem, placed))):
-            return placed
-        reasons += f" With loop={name!r}, {broken}."
-    raise ValueError(f"config {tile} cannot run.{reasons} One that can: {candidates(problem)[0]!r}")
+    loops = [tile.loop] if tile.loop else _loops_for(problem, tile)
+    placed = {name: dataclasses.replace(tile, loop=name) for name in loops}
+    if legal := [each for each in placed.values() if is_legal(problem, each)]:
+        return legal[0]
+    nearest = nearest_legal(problem, tile)
+    shown = placed[tile.loop or str(nearest.loop)]
+    faults = "".join(f"\n  {fault}" for fault in product.broken_rules(problem, shown))
+    raise ValueError(
+        f"config {shown} breaks the rules for tiles:{faults}\n"
+        f"The nearest legal tile is {nearest}:\n  {nearest!r}"
+    )
 
 
-tuned_product = Tuner(candidates, is_legal, product.prepare)
+DENSE = Space(
+    name="dense",
+    key=keys.product_key,
+    estimates=estimates,
+    broken_rules=product.broken_rules,
+    prepare=product.prepare,
+    updated=_updated,
+    siblings=_other_batch_sizes,
+)
+tuner = Tuner(DENSE)

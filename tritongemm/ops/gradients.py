@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tritongemm import reference
-from tritongemm.ops.plan import INPUTS
+from tritongemm.ops.call import INPUTS
 
 Operation = Callable[..., torch.Tensor]
 

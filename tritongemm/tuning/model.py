@@ -1,17 +1,12 @@
 """A rough cost model. It has only to put the best tile among the few that get timed."""
 
-from collections.abc import Mapping
-
 import torch
 
 from tritongemm.problem import Layout, Problem, ceil_div
 from tritongemm.tuning.tile import TileConfig
 
-MAX_CANDIDATES = 5
-_WORTH_TIMING = 1.25  # times the best estimate
-
 # In clocks, or bytes a clock. Fitted to timings of some 70 products on an H100.
-_LAUNCH = 2500
+LAUNCH = 2500
 _SUM_LAUNCH = 750  # split-K's second kernel, which starts early
 _TILE = 110
 _STEP = 50
@@ -77,18 +72,10 @@ def clocks(problem: Problem, taken: Problem, tile: TileConfig) -> float:
     on_chip = waves * (steps * step + stored / _STORE_BYTES + _TILE)
 
     moved = sum(_distinct_bytes(problem, x) for x in (problem.a, problem.b, problem.out))
-    total = _LAUNCH + _soft_max(on_chip, moved / gpu.memory_bytes_per_clock)
+    total = LAUNCH + _soft_max(on_chip, moved / gpu.memory_bytes_per_clock)
     if tile.split_k > 1:
         total += _SUM_LAUNCH + _PARTIAL_TRIPS * tiles * stored / gpu.memory_bytes_per_clock
     for source, target in ((problem.a, taken.a), (problem.b, taken.b)):
         if source != target:
-            total += _LAUNCH + 2 * _distinct_bytes(problem, source) / gpu.memory_bytes_per_clock
+            total += LAUNCH + 2 * _distinct_bytes(problem, source) / gpu.memory_bytes_per_clock
     return total
-
-
-def shortlist(estimates: Mapping[TileConfig, float]) -> list[TileConfig]:
-    ranked = sorted(estimates, key=estimates.__getitem__)[:MAX_CANDIDATES]
-    best = estimates[ranked[0]]
-    if best < 1.5 * _LAUNCH:  # no tile can win back much of a launch
-        return ranked[:1]
-    return [tile for tile in ranked if estimates[tile] <= _WORTH_TIMING * best]

@@ -1,15 +1,21 @@
 """The tile that a kernel runs with."""
 
 import dataclasses
+import re
+from typing import Any
 
 from tritongemm.problem import floor_power_of_2
 
 LOOP_NAMES = ("pointer", "tma", "wgmma", "mma_sync")
+_TEXT = re.compile(
+    r"(?:(?P<loop>[a-z_]+) )?(\d+)x(\d+)x(\d+)"
+    r"(?: w(?P<num_warps>\d+))?(?: s(?P<num_stages>\d+))?(?: split (?P<split_k>\d+))?"
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class TileConfig:
-    """A tile to force with `config=`.
+    """A tile to force with `config=`, which holds it to the rules in docs/tiles.md.
 
     Args:
         block_m, block_n, block_k: elements per program and step, each a power of two.
@@ -44,11 +50,6 @@ class TileConfig:
                 raise TypeError(f"{name} must be an int, got {value!r}")
             if value < (least := 0 if name.startswith("extra") else 1):
                 raise ValueError(f"{name} must be at least {least}, got {value}")
-            if name not in ("num_stages", "split_k") and value.bit_count() > 1:
-                below = floor_power_of_2(value)
-                raise ValueError(
-                    f"{name} must be a power of two, got {value}; try {below} or {2 * below}"
-                )
         if self.loop is not None and self.loop not in LOOP_NAMES:
             raise ValueError(f"loop must be None or one of {LOOP_NAMES}, got {self.loop!r}")
 
@@ -65,3 +66,24 @@ class TileConfig:
         split = f" split {self.split_k}" if self.split_k > 1 else ""
         blocks = f"{self.height}x{self.width}x{self.block_k}"
         return f"{loop}{blocks} w{self.num_warps} s{self.num_stages}{split}"
+
+
+def _block_and_extra(side: int) -> tuple[int, int]:
+    """A side that is no sum of two powers of two stays whole, for the rules to refuse."""
+    block = floor_power_of_2(side) if side.bit_count() == 2 else side
+    return block, side - block
+
+
+def tile_of(height: int, width: int, block_k: int, **fields: Any) -> TileConfig:
+    (block_m, extra_m), (block_n, extra_n) = map(_block_and_extra, (height, width))
+    return TileConfig(block_m, block_n, block_k, extra_m=extra_m, extra_n=extra_n, **fields)
+
+
+def parse_tile(text: str) -> TileConfig:
+    """The inverse of `str`. All but the three sizes may be left out."""
+    if not (found := _TEXT.fullmatch(" ".join(text.lower().split()))):
+        raise ValueError(f"{text!r} is no tile like '128x128x64' or 'tma 64x64x64 w4 s3 split 2'")
+    named = found.groupdict()
+    loop = named.pop("loop")
+    counts = {name: int(count) for name, count in named.items() if count}
+    return tile_of(*map(int, found.group(2, 3, 4)), loop=loop, **counts)

@@ -1,0 +1,47 @@
+"""Fills Triton's disk cache from every core. Threads would share one interpreter lock."""
+
+import collections
+import contextlib
+import multiprocessing
+import os
+import signal
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor, as_completed
+
+import torch
+import triton
+
+from tritongemm.kernels import product
+from tritongemm.launch import OfflineDriver, compile_only
+from tritongemm.problem import Arguments, Problem
+from tritongemm.tuning.space import kernel_of
+from tritongemm.tuning.tile import TileConfig
+
+Job = tuple[Problem, TileConfig]
+
+
+def _compile(jobs: list[Job]) -> int:
+    triton.runtime.driver.set_active(OfflineDriver(jobs[0][0].gpu.capability))
+    for problem, tile in jobs:
+        layouts = (problem.a, problem.b, problem.out)
+        a, b, out = (torch.empty(0, dtype=layout.dtype, device="meta") for layout in layouts)
+        # A failure comes again when the tile is run, and is reported there.
+        with compile_only(), contextlib.suppress(Exception):
+            product.prepare(problem, tile)(Arguments(a, b, out))
+    return len(jobs)
+
+
+def precompile(jobs: Iterable[Job]) -> Iterator[int]:
+    """Yields how many jobs have just finished."""
+    alike = collections.defaultdict(list)  # one worker compiles each kernel, once
+    for problem, tile in jobs:
+        alike[kernel_of(tile), problem.a.dtype, problem.precision].append((problem, tile))
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    cores = len(os.sched_getaffinity(0))
+    pool = ProcessPoolExecutor(cores, context, signal.signal, (signal.SIGINT, signal.SIG_DFL))
+    try:
+        for done in as_completed([pool.submit(_compile, group) for group in alike.values()]):
+            yield done.result()
+    finally:
+        pool.shutdown(cancel_futures=True)

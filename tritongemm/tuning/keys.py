@@ -1,0 +1,52 @@
+"""The words of a tuning key. Stored caches hold them, so a change needs a new format version."""
+
+import math
+
+import torch
+
+from tritongemm.problem import CACHE_LINE_BYTES, VECTOR_BYTES, Layout, Problem, ceil_div
+
+
+def _round_up(size: int, step: int) -> int:
+    return ceil_div(size, step) * step
+
+
+def _ceil_power_of_2(size: int) -> int:
+    return size and 1 << (size - 1).bit_length()
+
+
+def side_bucket(size: int) -> int:
+    """M or N, rounded up so little that the count of tiles hardly changes."""
+    if size <= 64:
+        return max(16, _ceil_power_of_2(size))
+    return _round_up(size, max(64, _ceil_power_of_2(size) // 16))
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def layout_word(layout: Layout) -> str:
+    """The type, then n for row-major or t for transposed, and the bytes that lines align to."""
+    name = type_name(layout.dtype)
+    if layout.repeats:
+        return f"{name}:broadcast"
+    if layout.column_stride != 1 and layout.row_stride != 1:
+        return f"{name}:strided"
+    order, lines = ("n", layout) if layout.column_stride == 1 else ("t", layout.transposed)
+    if not lines.rows_vectorized:
+        return f"{name}:{order}{'-padded' if lines.rows_aligned else 1}"
+    pitch = (lines.row_stride or lines.columns) * layout.dtype.itemsize
+    return f"{name}:{order}{VECTOR_BYTES if pitch % CACHE_LINE_BYTES else CACHE_LINE_BYTES}"
+
+
+def product_key(problem: Problem) -> str:
+    """Products with one key are alike enough to share a tile."""
+    layouts = {"a": problem.a, "b": problem.b.transposed, "out": problem.out}
+    words = [f"{name}={layout_word(layout)}" for name, layout in layouts.items()]
+    if problem.precision != "ieee":
+        words.append(problem.precision)
+    if (matrices := math.prod(problem.batch)) > 1:
+        words.append(f"batch={_round_up(matrices, max(1, _ceil_power_of_2(matrices) // 8))}")
+    sizes = side_bucket(problem.m), side_bucket(problem.n), _ceil_power_of_2(problem.k)
+    return " ".join([*words, "x".join(map(str, sizes))])
