@@ -22,11 +22,36 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture
-def cold_cache():
-    """No plan and no tuned tile is known."""
-    from tritongemm.ops.dispatch import tuned_product
-    from tritongemm.ops.plan import plan_for
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path, monkeypatch):
+    """No test reads or writes the user's own tune cache."""
+    monkeypatch.setenv("TRITONGEMM_CACHE_DIR", str(tmp_path / "tiles"))
+    monkeypatch.delenv("TRITONGEMM_TUNE", raising=False)
+    return tmp_path / "tiles"
 
-    plan_for.cache_clear()
-    tuned_product.forget()
+
+@pytest.fixture
+def cold_cache(tmp_path, monkeypatch):
+    """No call and no tuned tile is known, and the shipped table is empty."""
+    from tests.support import forget_tiles
+    from tritongemm.tuning import cache
+
+    monkeypatch.setattr(cache, "SHIPPED_FOLDER", tmp_path / "shipped")
+    forget_tiles()
+    yield
+    forget_tiles()
+
+
+@pytest.fixture
+def timings(monkeypatch, cold_cache):
+    """One entry for each turn that a tile is timed. Without a GPU, all tiles are equally fast."""
+    from tritongemm.ops.dispatch import tuner
+
+    seen, real = [], tuner.timer
+
+    def counted(call, hopeless_ms):
+        seen.append(call)
+        return real(call, hopeless_ms) if real else 1.0
+
+    monkeypatch.setattr(tuner, "timer", counted)
+    return seen

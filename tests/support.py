@@ -1,5 +1,6 @@
 """Test data, and outputs that show every stray or missing write."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -11,6 +12,9 @@ import torch
 import tritongemm as tg
 from tritongemm import reference
 from tritongemm.hardware import INTERPRETED, gpu_of
+from tritongemm.ops.call import known_calls
+from tritongemm.ops.dispatch import tuner
+from tritongemm.ops.explain import problem_of
 
 ROOT = Path(__file__).parents[1]
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -82,6 +86,25 @@ def check_gemm(a, b, c=None, *, out=None, out_dtype=None, config=None, **options
     assert reference.error_ratio(out, a, b, old_c, **options) <= 1
     assert_surroundings_intact(out)
     return out
+
+
+def problem_on(arch, case):
+    return problem_of(*case.operands("meta"), arch=arch, **case.options)
+
+
+def forget_tiles():
+    """As in a new process."""
+    known_calls.clear()
+    tuner.forget()
+
+
+@contextlib.contextmanager
+def deterministic_algorithms():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def run_python(*arguments, **environment):

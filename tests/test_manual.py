@@ -30,9 +30,14 @@ def test_the_dense_page():
     made = run_page("docs/dense.md")
     a, b = made["a"], made["b"]
     torch.testing.assert_close(made["y"], a @ b)
-    torch.testing.assert_close(made["forced"], a @ b)
     torch.testing.assert_close(made["h"], F.silu(a @ b + made["bias"]))
     torch.testing.assert_close(made["c"], 1 - a @ b)
+
+
+def test_the_tiles_page():
+    made = run_page("docs/tiles.md")
+    torch.testing.assert_close(made["forced"], made["a"] @ made["b"])
+    assert made["plan"].config in made["tiles"]
 
 
 @pytest.mark.parametrize(("name", "bound"), [("int8_layer", 0.02), ("blocked_cholesky", 1e-14)])

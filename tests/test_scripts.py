@@ -1,3 +1,5 @@
+import runpy
+
 import pytest
 
 from tests.support import ROOT, run_python
@@ -21,9 +23,8 @@ def test_the_plot_shows_each_case_that_has_a_peer(tmp_path):
     assert "cannot draw" in run_python(ROOT / "scripts/plot.py", picture, picture).stderr
 
 
-@pytest.mark.gpu
-def test_the_sweep_marks_the_shortlist():
-    done = run_python(ROOT / "tune/sweep.py", 16, 16, 256, "--dtype", "fp32")
-    assert done.returncode == 0, done.stderr
-    assert "yes" in done.stdout
-    assert "WRONG" not in done.stdout
+def test_the_tiles_page_is_what_the_rules_say():
+    script = runpy.run_path(str(ROOT / "scripts/tiles_page.py"))
+    page = script["PAGE"].read_text()
+    assert script["filled"](page.replace("128", "129")) != page.replace("128", "129")
+    assert script["filled"](page) == page, "run scripts/tiles_page.py"

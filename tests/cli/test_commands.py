@@ -34,6 +34,28 @@ def test_bench_explains_bad_arguments(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
+def test_explain_needs_no_gpu():
+    command = "-m tritongemm explain 4096 4096 4096 --dtype fp64 --arch sm_80 --all"
+    done = run_python(*command.split(), TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
+    assert done.stdout.startswith("float64 4096x4096x4096 on sm_80")
+    assert "mma.sync.m8n8k4" in done.stdout
+    assert "\n  pointer 64x64x16 w4 s3\n" in done.stdout.partition("tuning space")[2]
+
+
+def test_explain_completes_a_tile_or_refuses_it(capsys):
+    command = ["explain", "4", "4", "4", "--dtype", "double", "--arch", "sm_90", "--tile"]
+    assert main([*command, "128x128x16"]) == 0
+    assert "mma_sync 128x128x16 w8 s3" in capsys.readouterr().out
+    for tile, message in {
+        "128x128x8": "block_k is 8",
+        "128x128x16 w4": "256 registers",
+        "128x128": "is no tile like",
+    }.items():
+        with pytest.raises(SystemExit, match="2"):
+            main([*command, tile])
+        assert message in capsys.readouterr().err
+
+
 def test_a_ratio_is_against_the_fastest_peer():
     peers = {"torch": 9.0, "torch.compile": 3.0}
     rows = [Measurement(Case("fp16", 8, 8, 8), "tile", 0.5, ours, peers) for ours in (1.5, 6.0)]

@@ -15,6 +15,8 @@ from tritongemm.hardware import GPUS
 from tritongemm.launch import OfflineDriver, compile_in_parallel, compile_only
 from tritongemm.ops import call, checks
 from tritongemm.ops.dispatch import tuner
+from tritongemm.ops.explain import problem_of
+from tritongemm.tuning.space import shortlist
 
 
 class Binary(NamedTuple):
@@ -57,6 +59,28 @@ def binaries(*arguments, **options):
     with compile_only() as compiled:
         product()
     return [_inspect(binary) for _, binary in compiled]
+
+
+def kernels_for_few_rows(capability, case):
+    """How many loop kernels M from 1 to 512 would compile, with no cache and no table."""
+    keys, timed = set(), set()
+
+    def note(kernel, key, *_):
+        if kernel.__name__.endswith("_gemm"):
+            keys.add((kernel.__name__, key))
+
+    with pytest.MonkeyPatch.context() as patch, compile_only():
+        patch.setattr(triton.JITFunction, "_do_compile", note)
+        for m in range(1, 513):
+            problem = problem_of(*case._replace(m=m).operands("meta"), arch=f"sm_{capability}")
+            if tuner.key(problem) not in timed:
+                timed.add(tuner.key(problem))
+                tiles = shortlist(tuner.space, problem)
+            elif m % 64:
+                continue
+            for tile in tiles:
+                _product(capability, case._replace(m=m), tile)()
+    return len(keys)
 
 
 def binaries_after_a_failure(*arguments, **options):

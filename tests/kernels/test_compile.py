@@ -11,28 +11,35 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 
+import tritongemm as tg
 from tests.kernels import offline, scoreboard
 from tritongemm import TileConfig as Tile
 from tritongemm.cli.cases import TYPES, Case
 from tritongemm.hardware import GPUS
+from tritongemm.tuning.tile import parse_tile
 
 pytestmark = pytest.mark.offline
 ALL_TERMS = ("a_scale", "b_scale", "bias", "c")
 
 
 @pytest.fixture(scope="module")
-def build():
+def compiler():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         with pytest.MonkeyPatch.context() as patch:
             patch.delenv("TRITON_INTERPRET", raising=False)
             pool.submit(int).result()  # starts the worker
+        yield pool
 
-        def build(capability, *arguments, using=offline.binaries, **options):
-            found = pool.submit(using, capability, *arguments, **options).result()
-            assert all(b.shared_bytes <= GPUS[capability].shared_bytes for b in found)
-            return found
 
-        yield build
+@pytest.fixture
+def build(compiler):
+    def build(capability, *arguments, using=offline.binaries, **options):
+        found = compiler.submit(using, capability, *arguments, **options).result()
+        assert all(b.shared_bytes <= GPUS[capability].shared_bytes for b in found)
+        assert all(b.tmem <= 512 for b in found)
+        return found
+
+    return build
 
 
 def large(kind, layout="nt"):
@@ -71,11 +78,15 @@ def test_each_crew_of_warps_compiles(build, n, extra_m):
 @pytest.mark.parametrize(
     ("n", "fields", "message"),
     [
-        (4096, {"extra_m": 32}, "extra_m must be 0, or 64 with block_m=128"),
-        (4097, {"extra_m": 64}, "extra_m must be 0 for a result that .* unaligned rows"),
+        (4096, {"extra_m": 32}, "extra_m is 32 and must be 0 or 64"),
+        (
+            4097,
+            {"extra_m": 64},
+            "alignment: extra_m needs the result's rows contiguous and aligned",
+        ),
         (4096, {"extra_n": 8}, "extra_n is 8"),
         (4096, {"extra_n": 128}, "extra_n is 128"),
-        (4096, {"extra_n": 64, "loop": "tma"}, "must be 0 in the tma loop"),
+        (4096, {"extra_n": 64, "loop": "tma"}, "extra_n is 64 and must be 0 for"),
     ],
 )
 def test_bad_extras(build, n, fields, message):
@@ -114,6 +125,69 @@ def test_large_products_on_each_gpu(build, column, capability, kind):
 def test_skinny_and_odd_products_on_each_gpu(build, capability, case):
     (main,) = [binary for binary in build(capability, case) if binary.name.endswith("_gemm")]
     assert "MMA" in main.sass
+
+
+# A product and its epilogue for each GPU. Between them they reach every loop's list of tiles.
+SAMPLE = [
+    (80, large("fp64"), ()),
+    (86, Case("fp32", 40, 4096, 4096), ()),
+    (89, Case("int8", 4096, 4097, 4096, "nt"), ("b_scale",)),
+    (90, large("fp16", "nn"), ()),
+    (90, Case("fp64", 4095, 4097, 4099), ()),
+    (100, Case("bf16", 4096, 4096, 4096), ("c",)),
+    (120, large("tf32x3"), ()),
+]
+IN_SASS = {"fma": r"[FD]FMA", "mma": r" [HID]MMA", "wgmma": r"[HI]GMMA", "tcgen05": r"UTC[HI]MMA"}
+
+
+def space_of(capability, case, terms):
+    c = torch.empty(case.m, case.n, device="meta") if "c" in terms else None
+    options = {"arch": f"sm_{capability}", "precision": case.precision}
+    tiles = tg.tile_configs(*case.operands("meta"), c, **options)
+    return [pytest.param(capability, case, terms, t, id=f"{capability} {case} {t}") for t in tiles]
+
+
+@pytest.mark.parametrize(
+    ("capability", "case", "terms", "tile"), [row for each in SAMPLE for row in space_of(*each)]
+)
+def test_every_legal_tile_compiles_and_fits(build, capability, case, terms, tile):
+    found = build(capability, case, tile, terms)
+    (main,) = [binary for binary in found if binary.name == f"{tile.loop}_gemm"]
+    plan = tg.explain(*case.operands("meta"), arch=f"sm_{capability}", config=tile, **case.options)
+    assert re.search(IN_SASS[plan.instruction.partition(".")[0]], main.sass)
+    assert len(plan.copies) == sum(binary.name == "repack" for binary in found)
+
+
+@pytest.mark.parametrize(
+    ("capability", "case", "tile"),
+    [
+        (90, Case("fp16", 4096, 1001, 1008, "nt"), "tma 128x256x128 w16 s2"),
+        (120, Case("bf16", 1008, 4096, 40, "tt"), "tma 256x128x64 w8 s1 split 3"),
+        (89, Case("int8", 1001, 4096, 4096, "tn"), "pointer 512x64x64 w16 s1 split 3"),
+        (100, large("tf32x3"), "tma 128x256x32 w8 s2"),
+    ],
+    ids=str,
+)
+def test_tiles_whose_stages_fit_and_whose_scratch_does_not(build, capability, case, tile):
+    with pytest.raises(ValueError, match=r"shared memory|registers") as refused:
+        build(capability, case, parse_tile(tile))
+    assert build(capability, case, eval(str(refused.value).splitlines()[-1].strip(), vars(tg)))
+
+
+@pytest.mark.parametrize(
+    ("capability", "case"),
+    [
+        (90, Case("fp16", 1, 4096, 4096)),
+        (90, Case("bf16", 1, 27648, 5120, "nt")),
+        (90, Case("int8", 1, 1024, 16384, "nt")),
+        (90, Case("fp16", 1, 50257, 768)),
+        (90, Case("fp64", 1, 1000, 1000)),
+        (80, Case("fp16", 1, 5120, 13824, "nt")),
+    ],
+    ids=str,
+)
+def test_m_from_1_to_512_compiles_at_most_12_kernels(compiler, capability, case):
+    assert 1 < compiler.submit(offline.kernels_for_few_rows, capability, case).result() <= 12
 
 
 @pytest.mark.parametrize("layout", ["nn", "tt"])

@@ -9,15 +9,14 @@ import tritongemm as tg
 from tests.support import DEVICE, GPU, check_gemm, ones, poisoned, random, relaid, result_dtype
 from tritongemm.cli.cases import LAYOUTS, TYPES, Case
 from tritongemm.kernels.product import LOOPS
-from tritongemm.ops.dense import make_plan
+from tritongemm.ops import explain
 from tritongemm.ops.dispatch import loop_tiles
 
 Tile = tg.TileConfig
 
 
 def problem_of(kind):
-    a, b = Case(kind, 16, 16, 4096).operands(DEVICE)
-    return make_plan((a, b, None, None, None, None), precision=TYPES[kind][1]).problem
+    return explain.problem_of(*Case(kind, 16, 16, 4096).operands(DEVICE), precision=TYPES[kind][1])
 
 
 SERVED = [
@@ -48,6 +47,25 @@ def test_every_tile(kind, tile):
 def test_every_tile_over_several_waves(kind, tile):
     """Persistent programs take a second and a third tile, and every ring of stages wraps."""
     case = Case(kind, 19 * tile.height - 3, 15 * tile.width - 16, 11 * tile.block_k - 16, "nt")
+    check_gemm(*case.operands(DEVICE), config=tile, precision=case.precision)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "tile"),
+    [
+        (kind, tile)
+        for kind in TYPES
+        for tile in tg.tile_configs(
+            *Case(kind, 136, 144, 2000, "nt").operands(DEVICE), precision=TYPES[kind][1]
+        )
+        if DEVICE == "cuda" and (tile.split_k > 1 or kind in ("bf16", "tf32x3"))
+    ],
+    ids=str,
+)
+def test_the_rest_of_the_tuning_space(kind, tile):
+    """Each tile split along K, and the two types that the tests above leave out."""
+    case = Case(kind, 136, 144, 2000, "nt")
     check_gemm(*case.operands(DEVICE), config=tile, precision=case.precision)
 
 

@@ -51,7 +51,10 @@ BAD = [
     (lambda: {"group_size": 32}, ValueError, "group_size is for weights-only"),
     (lambda: {"a": ones(4, 5).to(I8), "b": ones(5, 6).to(I8), "alpha": 2**40}, ValueError, "alpha"),
     (lambda: {"a": ones(4, 5).requires_grad_()}, ValueError, "out cannot record gradients"),
-    (lambda: {"config": Tile(8, 64, 32)}, ValueError, "block_m is 8.*One that can: TileConfig"),
+    (lambda: {"config": Tile(8, 64, 32)}, ValueError, "block_m is 8.*\nThe nearest legal tile"),
+    (lambda: {"config": Tile(96, 64, 32)}, ValueError, "block_m is 96 .* two, such as 64 or 128"),
+    (lambda: {"config": Tile(64, 64, 32, extra_n=48)}, ValueError, "extra_n is 48 .* power of two"),
+    (lambda: {"activation": ["relu"]}, ValueError, "activation must be one of"),
     (lambda: {"config": Tile(256, 256, 32)}, ValueError, "512 registers"),
     (lambda: {"config": Tile(64, 64, 32, loop="mma_sync")}, ValueError, "needs float64"),
     (lambda: {"config": Tile(64, 64, 32, split_k=999)}, ValueError, "split_k is 999"),
@@ -61,6 +64,7 @@ BAD = [
 @pytest.mark.parametrize(("bad", "error", "message"), BAD, ids=[row[2] for row in BAD])
 def test_bad_arguments(bad, error, message):
     out = ones(4, 6)
+    tg.gemm(ones(4, 5), ones(5, 6), out=ones(4, 6))  # a known call must not let a like one through
     version = out._version
     with pytest.raises(error, match=message):
         tg.gemm(**{"a": ones(4, 5), "b": ones(5, 6), "out": out, **bad()})
@@ -99,10 +103,8 @@ def test_overlap_is_checked_on_every_call():
 @pytest.mark.parametrize(
     ("fields", "error", "message"),
     [
-        ({"block_m": 96}, ValueError, "block_m must be a power of two, got 96; try 64 or 128"),
         ({"block_k": 32.0}, TypeError, "block_k must be an int"),
         ({"num_stages": 0}, ValueError, "num_stages must be at least 1"),
-        ({"extra_n": 48}, ValueError, "extra_n must be a power of two"),
         ({"extra_m": -64}, ValueError, "extra_m must be at least 0"),
         ({"loop": "fast"}, ValueError, "loop must be None or one of"),
     ],

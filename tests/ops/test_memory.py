@@ -26,7 +26,7 @@ def test_an_aligned_product_allocates_only_its_result(dtype):
 def test_split_k_stays_within_64_mib():
     a = random(256, 16384, dtype=HALF)
     assert extra_bytes(a, a.T, config=tg.TileConfig(64, 64, 64, split_k=256)) == 64 * 2**20
-    with pytest.raises(ValueError, match="may have 64 MiB"):
+    with pytest.raises(ValueError, match="may have 67,108,864"):
         tg.matmul(
             random(257, 16384, dtype=HALF), a.T, config=tg.TileConfig(64, 64, 64, split_k=256)
         )

@@ -8,8 +8,8 @@ import torch
 
 import tritongemm as tg
 from tests.support import DEVICE, DTYPES, check_gemm, poisoned, random, relaid, result_dtype
-from tritongemm.ops.dense import make_plan
 from tritongemm.ops.dispatch import is_legal
+from tritongemm.ops.explain import problem_of
 
 SIZES = [1, 2, 15, 16, 17, 40, 48, 64, 65] + ([] if DEVICE == "cpu" else [128, 200, 256, 515, 1024])
 
@@ -69,7 +69,7 @@ def test_random_call(seed):
     if "c" in options and rng.random() < 0.4:
         options["c"] = out.copy_(random(*out.shape, dtype=out.dtype))
 
-    problem = make_plan((a, b, None, None, None, None), precision=options.get("precision")).problem
+    problem = problem_of(a, b, precision=options.get("precision"))
     tile = tg.TileConfig(64, rng.choice([32, 64]), 32, split_k=rng.choice([1, 1, 1, 2, 3]))
     tiles = [
         dataclasses.replace(tile, loop=loop) for loop in ("pointer", "tma", "wgmma", "mma_sync")

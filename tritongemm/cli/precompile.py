@@ -14,7 +14,6 @@ import triton
 from tritongemm.kernels import product
 from tritongemm.launch import OfflineDriver, compile_only
 from tritongemm.problem import Arguments, Problem
-from tritongemm.tuning.space import kernel_of
 from tritongemm.tuning.tile import TileConfig
 
 Job = tuple[Problem, TileConfig]
@@ -35,7 +34,7 @@ def precompile(jobs: Iterable[Job]) -> Iterator[int]:
     """Yields how many jobs have just finished."""
     alike = collections.defaultdict(list)  # one worker compiles each kernel, once
     for problem, tile in jobs:
-        alike[kernel_of(tile), problem.a.dtype, problem.precision].append((problem, tile))
+        alike[product.binary(problem, tile), problem.precision].append((problem, tile))
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
     cores = len(os.sched_getaffinity(0))

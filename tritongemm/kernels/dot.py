@@ -2,13 +2,23 @@
 
 import torch
 
-from tritongemm.hardware import FMA, MMA_SYNC, NARROW_FP64, TCGEN05, TRITON_RELEASE, Instruction
+from tritongemm.hardware import (
+    FMA,
+    MMA_SYNC,
+    NARROW_FP64,
+    TCGEN05,
+    TRITON_RELEASE,
+    WARP_THREADS,
+    Instruction,
+)
 from tritongemm.kernels.loop import stage_bytes
-from tritongemm.problem import Problem
+from tritongemm.problem import Problem, ceil_div
 from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig
 
+BARRIER_BYTES = 1024
 _LEAST = 16  # of each side of a `tl.dot`
+_MOST_FMAS = 2**13  # for a thread in one step. They are unrolled, and more take minutes to compile
 
 
 def uses_fma(problem: Problem) -> bool:
@@ -36,16 +46,28 @@ def _instruction(problem: Problem, tile: TileConfig) -> Instruction:
     return MMA_SYNC if group is TCGEN05 and (tile.num_warps > 8 or lacks_type) else group
 
 
+def whole_accumulator_bytes(problem: Problem, tile: TileConfig) -> int:
+    return tile.block_m * tile.block_n * problem.accumulator.itemsize
+
+
 def demands(problem: Problem, tile: TileConfig, widest: int, least_warps: int) -> Demands:
-    dtype = problem.a.dtype
-    parts = 2 if problem.precision == "tf32x3" else 0  # which it stages beside the operands
+    dtype, instruction = problem.a.dtype, _instruction(problem, tile)
+    deepest = widest
+    if instruction is FMA:
+        each_thread = ceil_div(tile.block_m * tile.block_n, WARP_THREADS * tile.num_warps)
+        deepest = min(widest, max(_LEAST, _MOST_FMAS // each_thread))
+    in_parts = problem.precision == "tf32x3"  # stages its operands' parts, and sums them apart
+    stages = max(2, tile.num_stages) + 2 * in_parts  # with one, a change of layout takes the other
+    shared_bytes = stages * stage_bytes(problem, tile)
+    if tile.num_warps > 8:  # the whole accumulator may change layout at once, in the stages' place
+        shared_bytes = max(shared_bytes, whole_accumulator_bytes(problem, tile))
     return Demands(
-        instruction=_instruction(problem, tile).spell(dtype),
+        instruction=instruction.spell(dtype),
         block_m=(_LEAST, widest),
         block_n=(_LEAST, widest),
-        block_k=(max(_LEAST, MMA_SYNC.depth(dtype)), widest),
+        block_k=(max(_LEAST, MMA_SYNC.depth(dtype)), deepest),
         num_warps=(least_warps, 16),
         num_stages=(1, 16),
-        shared_bytes=(tile.num_stages + parts) * stage_bytes(problem, tile),
-        accumulator=problem.accumulator,
+        shared_bytes=shared_bytes + BARRIER_BYTES * (instruction is TCGEN05),
+        accumulator_bytes=problem.accumulator.itemsize * (1 + in_parts),
     )

@@ -22,6 +22,7 @@ class Loop(NamedTuple):
     tiles: Callable[[Problem], Iterable[TileRow]]
     demands: Callable[[Problem, TileConfig], Demands]
     prepare: Callable[[Problem, TileConfig], Runner]
+    variant: Callable[[Problem, TileConfig], int] = lambda *_: 0  # a constant that sizes decide
 
 
 def tma_takes(problem: Problem, operand: Layout) -> bool:

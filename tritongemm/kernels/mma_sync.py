@@ -161,7 +161,7 @@ def _demands(problem: Problem, tile: TileConfig) -> Demands:
         num_warps=(1, max(1, most_warps)),
         num_stages=(2, 8),
         shared_bytes=tile.num_stages * loop.stage_bytes(problem, tile),
-        accumulator=problem.accumulator,
+        accumulator_bytes=problem.accumulator.itemsize,
     )
 
 

@@ -1,11 +1,12 @@
 """A whole product: any repacking, then a loop, then any split-K sum."""
 
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Hashable, Iterable
 
 from tritongemm.kernels import mma_sync, pointer, repack, split_k, tma, wgmma
 from tritongemm.kernels.loop import Loop
 from tritongemm.problem import Arguments, Layout, Problem, Runner
-from tritongemm.tuning import rules
+from tritongemm.tuning import keys, rules
 from tritongemm.tuning.tile import LOOP_NAMES, TileConfig
 
 LOOPS: dict[str | None, Loop] = {
@@ -46,6 +47,20 @@ def broken_rules(problem: Problem, tile: TileConfig) -> Iterable[str]:
     if not (loop := LOOPS[tile.loop]).serves(problem):
         return [f"loop: {tile.loop} needs {loop.needs}"]
     return rules.broken_rules(problem.gpu, tile, demands(problem, tile))
+
+
+def binary(problem: Problem, tile: TileConfig) -> Hashable:
+    """Equal wherever the loop's compiled kernel is. Triton specialises on multiples of 16."""
+    loop = LOOPS[tile.loop]
+    inner = repacked(problem, loop)
+    if tile.split_k > 1:
+        inner = split_k.spans_problem(inner, tile.split_k)
+    layouts = [
+        (keys.layout_word(layout), layout.row_stride % 16 == 0, layout.column_stride % 16 == 0)
+        for layout in (inner.a, inner.b, inner.out)
+    ]
+    unsplit, splits = dataclasses.replace(tile, split_k=1), tile.split_k
+    return unsplit, splits > 1, splits % 16 == 0, *layouts, loop.variant(inner, tile)
 
 
 def prepare(problem: Problem, tile: TileConfig) -> Runner:

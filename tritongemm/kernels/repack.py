@@ -14,6 +14,7 @@ from tritongemm.device.views import View, addresses
 from tritongemm.kernels.binding import bind_view
 from tritongemm.launch import Launch
 from tritongemm.problem import CACHE_LINE_BYTES, Layout, Problem, ceil_div
+from tritongemm.tuning.keys import side_bucket
 
 
 @triton.jit(do_not_specialize=("m", "n"))
@@ -34,9 +35,10 @@ def repack(
 
 def repays_copy(problem: Problem, operand: Layout) -> bool:
     """The product is large, and uses each of the operand's elements often enough."""
-    work = math.prod(problem.batch) * problem.m * problem.n * problem.k
-    elements = operand.count_elements(problem.batch)
-    return not operand.repeats and work >= max(2**26, 128 * elements)
+    work_in_a_row = math.prod(problem.batch) * problem.n * problem.k
+    large = side_bucket(problem.m) * work_in_a_row >= 2**26  # alike for all M that share a tile
+    reused = problem.m * work_in_a_row > 64 * operand.count_elements(problem.batch)
+    return large and reused and not operand.repeats
 
 
 def packed_layout(operand: Layout, batch: tuple[int, ...]) -> Layout:

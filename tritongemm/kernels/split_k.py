@@ -41,9 +41,10 @@ def sum_spans(
 
 
 def _partials(problem: Problem, spans: int) -> Layout:
-    pitch = ceil_div(problem.n, 4) * 4
-    dense = Layout.dense(problem.accumulator, (*problem.batch, spans), problem.m, pitch)
-    return dense._replace(columns=problem.n, zero_padded=True)
+    """16 always divides a span's stride, or Triton would compile again as M changes."""
+    rows, pitch = (ceil_div(size, 4) * 4 for size in (problem.m, problem.n))
+    dense = Layout.dense(problem.accumulator, (*problem.batch, spans), rows, pitch)
+    return dense._replace(rows=problem.m, columns=problem.n, zero_padded=True)
 
 
 def workspace_bytes(problem: Problem, spans: int) -> int:

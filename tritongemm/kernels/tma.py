@@ -18,9 +18,10 @@ from tritongemm.device.loaders import load_tiled
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
 from tritongemm.device.scheduler import Schedule, Tile, count_steps, count_work, locate
 from tritongemm.device.views import Tiled, coordinates
+from tritongemm.hardware import MMA_SYNC
 from tritongemm.kernels import dot, loop
 from tritongemm.kernels.binding import TensorMap, bind_view, tma_can_store
-from tritongemm.problem import Problem, Runner
+from tritongemm.problem import Problem, Runner, floor_power_of_2
 from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig
 
@@ -107,13 +108,23 @@ def _serves(problem: Problem) -> bool:
 
 def _demands(problem: Problem, tile: TileConfig) -> Demands:
     demands = dot.demands(problem, tile, widest=256, least_warps=4)
-    strip = tile.block_m * _strip(problem, tile) * problem.out.dtype.itemsize
-    return demands._replace(shared_bytes=demands.shared_bytes + strip + 1024)
+    scratch = tile.block_m * _strip(problem, tile) * _bytes_in_flight(problem)
+    if tile.block_m < MMA_SYNC.m * tile.num_warps:  # warps lie side by side, and must swap strips
+        scratch += dot.whole_accumulator_bytes(problem, tile)
+    shared_bytes = demands.shared_bytes + scratch + dot.BARRIER_BYTES
+    return demands._replace(shared_bytes=shared_bytes, num_stages=(2, demands.num_stages[1]))
+
+
+def _bytes_in_flight(problem: Problem) -> int:
+    """Each element passes through shared memory to be stored, and so does c, to change layout."""
+    c = problem.terms.c
+    return problem.out.dtype.itemsize + (max(4, c.dtype.itemsize) if c else 0)
 
 
 def _strip(problem: Problem, tile: TileConfig) -> int:
-    """Columns per store. Narrow strips leave shared memory for one more stage."""
-    return min(tile.block_n, 2**15 // (tile.block_m * problem.out.dtype.itemsize))
+    """Columns per store. Narrow strips leave shared memory for one more stage, with c or not."""
+    row_bytes = min(tile.block_n * problem.out.dtype.itemsize, 2**15 // tile.block_m)
+    return floor_power_of_2(max(8, row_bytes // _bytes_in_flight(problem)))
 
 
 def _prepare(problem: Problem, tile: TileConfig) -> Runner:
@@ -142,8 +153,7 @@ LOOP = loop.Loop(
     serves=_serves,
     needs="float16, bfloat16, TF32 or TF32x3 on sm_90 or later, and sizes from 1 to 2^30",
     takes=loop.tma_takes,
-    # TF32x3 splits its operands in registers, which the largest tiles cannot spare.
-    tiles=lambda problem: _TILES[2:] if problem.precision == "tf32x3" else _TILES,
+    tiles=lambda _: _TILES,
     demands=_demands,
     prepare=_prepare,
 )

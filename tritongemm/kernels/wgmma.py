@@ -161,7 +161,7 @@ def _demands(problem: Problem, tile: TileConfig) -> Demands:
         num_warps=(WGMMA.warps, 2 * WGMMA.warps),
         num_stages=(2, MAX_STAGES),
         shared_bytes=_shared_bytes(problem, tile, buffers=1),
-        accumulator=problem.accumulator,
+        accumulator_bytes=problem.accumulator.itemsize,
         extra_m=(WGMMA.m,) if third_warpgroup else (),
         extra_n=[width for width in (16, 32, 64, 128) if width < tile.block_n],
         stored_by_tma=problem.out if tile.extra_m else None,
@@ -178,28 +178,32 @@ def _bind(tensor_map: TensorMap, dtype: torch.dtype) -> Binder:
     return tensor_map.bind(TensorDescriptor, _shared_layout(dtype, tensor_map.block[-1]))
 
 
-def _held_strips(problem: Problem, tile: TileConfig, unbuffered: int, registers: int) -> int:
+def _crew(problem: Problem, tile: TileConfig) -> _Crew:
+    return _CREWS[tile.height // _warpgroup_rows(tile), _tma_stores(problem)]
+
+
+def _count_buffers(problem: Problem, tile: TileConfig) -> int:
+    """As many as fit. A divisor of the strips, so that each strip always has the same buffer."""
+    strips = tile.width // _strip(problem, tile)
+    divisors = (count for count in range(strips, 0, -1) if strips % count == 0)
+    return next(n for n in divisors if _shared_bytes(problem, tile, n) <= problem.gpu.shared_bytes)
+
+
+def _held_strips(problem: Problem, tile: TileConfig) -> int:
     """All SMs finish their tiles together, so a strip with no free buffer would wait on L2."""
     if problem.count_tiles(tile.height, tile.width) <= problem.gpu.sm_count or problem.terms.c:
         return 0
-    rows = _warpgroup_rows(tile)
+    rows, strip = _warpgroup_rows(tile), _strip(problem, tile)
     reserved = 24 + 16 * sum(map(bool, problem.terms))  # each term's loads need some
-    spare = max(0, registers - reserved - rows * tile.width // 128)
-    held = min(unbuffered, spare // (rows * _strip(problem, tile) // 128))
+    spare = max(0, _crew(problem, tile).registers - reserved - rows * tile.width // 128)
+    held = min(tile.width // strip - _count_buffers(problem, tile), spare // (rows * strip // 128))
     return held if problem.count_steps(tile.block_k) > held else 0
-
-
-def _count_buffers(problem: Problem, tile: TileConfig, strips: int) -> int:
-    """As many as fit. A divisor of the strips, so that each strip always has the same buffer."""
-    divisors = (count for count in range(strips, 0, -1) if strips % count == 0)
-    return next(n for n in divisors if _shared_bytes(problem, tile, n) <= problem.gpu.shared_bytes)
 
 
 def _prepare(problem: Problem, tile: TileConfig) -> Runner:
     rows = _warpgroup_rows(tile)
     warpgroups = tile.height // rows
-    crew = _CREWS[warpgroups, _tma_stores(problem)]
-    widest = _widest(problem, tile)
+    crew, widest = _crew(problem, tile), _widest(problem, tile)
     # Warpgroups with long steps cover each other's waits, and free each stage a step sooner.
     lag = 0 if warpgroups > 1 and tile.height * tile.width >= 128 * 128 else 1
 
@@ -212,8 +216,7 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
     )
 
     strip, out_dtype = _strip(problem, tile), problem.out.dtype
-    buffers = _count_buffers(problem, tile, tile.width // strip)
-    held = _held_strips(problem, tile, tile.width // strip - buffers, crew.registers)
+    buffers, held = _count_buffers(problem, tile), _held_strips(problem, tile)
     if _tma_stores(problem):
         out = TensorMap.of(problem.out, problem.batch, rows, strip)
         bind_out, out_matrices = _bind(out, out_dtype), out.matrix_strides
@@ -247,4 +250,5 @@ LOOP = loop.Loop(
     tiles=lambda _: _TILES,
     demands=_demands,
     prepare=_prepare,
+    variant=_held_strips,
 )

@@ -146,8 +146,11 @@ class Call:
         runner = product.prepare(self.problem, choice.tile)
         try:
             runner(arguments)
-        except triton.OutOfResources as error:
-            raise ValueError(f"config {choice.tile} cannot run: {error}") from None
+        except triton.OutOfResources as error:  # the rules can only estimate what Triton allocates
+            raise ValueError(
+                f"config {choice.tile} cannot run: compiled, it needs {error.required:,} of "
+                f"{error.name} and the GPU has {error.limit:,}. tile_configs lists tiles that fit"
+            ) from None
         if not choice.to_time:
             self._settled, self.run = choice, runner
 

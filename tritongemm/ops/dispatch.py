@@ -16,7 +16,7 @@ from tritongemm.tuning.tile import TileConfig, tile_of
 from tritongemm.tuning.tuner import Tuner
 
 _FAST_LOOPS = ("wgmma", "mma_sync", "tma")
-_FEW_ROWS = sorted({keys.side_bucket(m) for m in range(1, 513)})
+_FEW_ROWS = sorted({1, *map(keys.side_bucket, range(1, 513))})
 
 
 def choose_loops(problem: Problem) -> list[str]:
@@ -72,7 +72,8 @@ def _other_batch_sizes(problem: Problem) -> list[Problem]:
     """A served model multiplies one weight by any few rows."""
 
     def with_rows(layout: Layout, rows: int) -> Layout:
-        return layout._replace(rows=rows, row_stride=layout.row_stride or layout.columns)
+        pitch = layout.row_stride or layout.columns
+        return layout._replace(rows=rows, row_stride=pitch if rows > 1 else 0)
 
     if problem.m > _FEW_ROWS[-1]:
         return []
@@ -122,5 +123,6 @@ DENSE = Space(
     prepare=product.prepare,
     updated=_updated,
     siblings=_other_batch_sizes,
+    binary=product.binary,
 )
 tuner = Tuner(DENSE)

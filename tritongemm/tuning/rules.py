@@ -32,7 +32,7 @@ class Demands(NamedTuple):
     num_warps: Bounds
     num_stages: Bounds
     shared_bytes: int
-    accumulator: torch.dtype
+    accumulator_bytes: int  # for each element of the tile
     extra_m: Sequence[int] = ()  # the values besides 0
     extra_n: Sequence[int] = ()
     stored_by_tma: Layout | None = None  # the result, if this tile has no other way to write it
@@ -68,7 +68,7 @@ def _shared_memory(gpu: Gpu, tile: TileConfig, demands: Demands) -> Iterator[str
 
 def _registers(gpu: Gpu, tile: TileConfig, demands: Demands) -> Iterator[str]:
     threads = WARP_THREADS * tile.num_warps
-    needed = tile.block_m * tile.width * demands.accumulator.itemsize // 4 // threads
+    needed = tile.block_m * tile.width * demands.accumulator_bytes // 4 // threads
     if needed > (allowed := min(THREAD_REGISTERS, gpu.registers // threads) // 2):
         yield (
             f"with {tile.num_warps} warps the accumulator needs {needed} registers a thread, "

@@ -1,9 +1,8 @@
 """What a kernel declares to be tuned, and which of its tiles a first call tries."""
 
-import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from tritongemm.tuning import model
 from tritongemm.tuning.tile import TileConfig
 
 MAX_CANDIDATES = 4
-_SHARED_KERNELS = 10
+_SHARED_BINARIES = 11
 _WORTH_TIMING = 1.25  # times the best estimate
 
 
@@ -28,11 +27,8 @@ class Space(NamedTuple):
     updated: Callable[[Any], torch.Tensor | None] = lambda _: None
     # Problems that one program tends to meet together, and that should share compiled kernels.
     siblings: Callable[[Any], Sequence[Any]] = lambda _: ()
-
-
-def kernel_of(tile: TileConfig) -> TileConfig:
-    """Equal for tiles that share a binary: Triton sees only whether 16 divides a split."""
-    return dataclasses.replace(tile, split_k=min(tile.split_k, 2) if tile.split_k % 16 else 16)
+    # Equal wherever a problem and a tile need the same compiled kernel.
+    binary: Callable[[Any, TileConfig], Hashable] = lambda _, tile: tile
 
 
 def ranked(estimates: Mapping[TileConfig, float]) -> list[TileConfig]:
@@ -40,18 +36,21 @@ def ranked(estimates: Mapping[TileConfig, float]) -> list[TileConfig]:
 
 
 @functools.lru_cache(maxsize=256)
-def _shared_kernels(space: Space, siblings: tuple[Any, ...]) -> set[TileConfig]:
+def _shared_binaries(space: Space, siblings: tuple[Any, ...]) -> set[Hashable]:
     """Every sibling's first choice, then their second choices, and so on while there is room."""
-    rankings = [ranked(space.estimates(sibling)) for sibling in siblings]
+    rankings = [
+        [space.binary(sibling, tile) for tile in ranked(space.estimates(sibling))[:MAX_CANDIDATES]]
+        for sibling in siblings
+    ]
     in_turn = itertools.chain.from_iterable(zip(*rankings, strict=False))
-    return set(itertools.islice(dict.fromkeys(map(kernel_of, in_turn)), _SHARED_KERNELS))
+    return set(itertools.islice(dict.fromkeys(in_turn), _SHARED_BINARIES))
 
 
 def shortlist(space: Space, problem: Any) -> list[TileConfig]:
     """The few tiles that are worth timing, likeliest first."""
     estimates = space.estimates(problem)
-    tiles, shared = ranked(estimates), _shared_kernels(space, tuple(space.siblings(problem)))
-    tiles = [tile for tile in tiles if kernel_of(tile) in shared] or tiles
+    tiles, shared = ranked(estimates), _shared_binaries(space, tuple(space.siblings(problem)))
+    tiles = [tile for tile in tiles if space.binary(problem, tile) in shared] or tiles
     best = estimates[tiles[0]]
     if best < 1.5 * model.LAUNCH:  # no tile can win back much of a launch
         return tiles[:1]

@@ -37,6 +37,10 @@ def tune_mode() -> str:
     return mode
 
 
+def _capturing() -> bool:
+    return not INTERPRETED and torch.cuda.is_current_stream_capturing()
+
+
 @contextlib.contextmanager
 def _restoring(tensor: torch.Tensor | None) -> Iterator[None]:
     if tensor is None:
@@ -92,7 +96,7 @@ class Tuner:
     def tune(self, problem: Any, arguments: Any, deterministic: bool = False) -> Choice:
         """`choose`, after any timing that is due and possible. It may write the result."""
         choice = self.choose(problem, deterministic)
-        if not choice.to_time or (not INTERPRETED and torch.cuda.is_current_stream_capturing()):
+        if not choice.to_time or _capturing():
             return choice
         with _one_race_at_a_time:
             choice = self.choose(problem)  # the race that this thread waited for may have told
