@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, ContextVar
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
 from tritongemm.hardware import INTERPRETED, WARP_THREADS, Gpu
+from tritongemm.relaunch import Binder, Relaunch
 
 _compiled: ContextVar[list[tuple[Any, Any]] | None] = ContextVar("compiled", default=None)
 _interpreter_lock = threading.Lock()  # the interpreter keeps its program id in a global
@@ -90,33 +91,43 @@ def _current_stream(device: int) -> int:
 class Launch:
     """A kernel bound to a grid and to its last arguments, which hold all that never changes.
 
-    Every call must specialise alike: the same device, types, alignments and strides. The kernel's
-    final parameter is `OVERLAP`: whether it may start before the previous kernel has ended.
+    Its first parameters are what `binders` make of a call's tensors. Its final one is `OVERLAP`:
+    whether it may start before the previous kernel has ended. Every call must specialise alike:
+    the same device, types, alignments and strides.
     """
 
-    def __init__(self, kernel: Any, gpu: Gpu, programs: int, *fixed: Any, **options: Any) -> None:
-        self._kernel = kernel
-        self._grid = (programs, 1, 1)
+    def __init__(
+        self,
+        kernel: Any,
+        gpu: Gpu,
+        programs: int,
+        binders: Sequence[Binder],
+        *fixed: Any,
+        **options: Any,
+    ) -> None:
+        self._kernel, self._programs, self._binders = kernel, programs, binders
         self._fixed = (*fixed, gpu.dependent_launch)
         self._options = {**options, "enable_fp_fusion": True, "launch_pdl": gpu.dependent_launch}
-        self._binary: Any = None
+        self._relaunch: Relaunch | None = None
 
-    def __call__(self, *data: Any) -> None:
-        binary = self._binary
-        if binary is None or knobs.runtime.launch_enter_hook.calls:  # a profiler is listening
-            self._through_triton(*data, *self._fixed)
-            return
-        setup = (_current_stream(self._device), binary.function, binary.packed_metadata)
-        binary.run(*self._grid, *setup, None, None, None, *data, *self._fixed)
+    def __call__(self, tensors: Sequence[torch.Tensor], *rest: Any) -> None:
+        if self._relaunch is None or knobs.runtime.launch_enter_hook.calls:  # a profiler listens
+            self._through_triton(tensors, rest)
+        else:
+            self._relaunch(_current_stream(self._device), tensors, rest)
 
-    def _through_triton(self, *arguments: Any) -> None:
+    def _through_triton(self, tensors: Sequence[torch.Tensor], rest: Sequence[Any]) -> None:
+        operands = [bind(tensor) for bind, tensor in zip(self._binders, tensors, strict=True)]
+        arguments, grid = (*operands, *rest, *self._fixed), (self._programs,)
         if INTERPRETED:
             with _interpreter_lock, np.errstate(all="ignore"):  # a GPU overflows silently too
-                self._kernel[self._grid](*arguments)
+                self._kernel[grid](*arguments)
         elif (compiled := _compiled.get()) is not None:
-            binary = self._kernel.warmup(*arguments, grid=self._grid, **self._options)
+            binary = self._kernel.warmup(*arguments, grid=grid, **self._options)
             compiled.append((self._kernel, binary))
         else:
             self._device = torch.cuda.current_device()
             _current_stream(self._device)
-            self._binary = self._kernel[self._grid](*arguments, **self._options)
+            binary = self._kernel[grid](*arguments, **self._options)
+            if self._relaunch is None and Relaunch.takes(binary):
+                self._relaunch = Relaunch(binary, *grid, self._binders, operands, self._fixed)

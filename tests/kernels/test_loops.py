@@ -1,12 +1,14 @@
 """Each loop and tile, forced in turn, so that no good tile hides a bad one."""
 
 import dataclasses
+import weakref
 
 import pytest
 import torch
 
 import tritongemm as tg
 from tests.support import DEVICE, GPU, check_gemm, ones, poisoned, random, relaid, result_dtype
+from tritongemm import relaunch
 from tritongemm.cli.cases import LAYOUTS, TYPES, Case
 from tritongemm.kernels.product import LOOPS
 from tritongemm.ops import explain
@@ -114,6 +116,20 @@ def test_split_k_runs_the_epilogue_once_and_leaves_nothing_behind(kind, loop):
     out = check_gemm(a, b, config=config, out_dtype=torch.float64, **options)
     first = out.clone()
     assert torch.equal(tg.gemm(a, b, out=out, config=config, **options), first)
+
+
+@pytest.mark.parametrize("loop", [name for kind, name in SERVED if kind == "fp16"])
+@pytest.mark.parametrize("split_k", [1, 2])
+def test_a_repeated_call_follows_its_tensors(loop, split_k, monkeypatch):
+    """Operands come at new addresses and at known ones, and none is kept alive."""
+    monkeypatch.setattr(relaunch, "_MAX_ADDRESSES", 3)
+    tile = Tile(64, 64, 32, loop=loop, split_k=split_k)
+    sets = [(*Case("fp16", 64, 64, 64).operands(DEVICE), random(64)) for _ in range(4)]
+    for turn, (a, b, bias) in enumerate(sets[:2] * 2 + sets):
+        check_gemm(a.normal_(), b, bias=bias, alpha=2.0 + turn, config=tile)
+    last = weakref.ref(a)
+    del a, sets
+    assert last() is None
 
 
 @pytest.mark.parametrize("loop", [name for kind, name in SERVED if kind == "fp16"])

@@ -11,8 +11,7 @@ from tritongemm.device.epilogue import Epilogue
 from tritongemm.device.views import View
 from tritongemm.hardware import INTERPRETED
 from tritongemm.problem import Layout, Problem
-
-Binder = Callable[[torch.Tensor], Any]
+from tritongemm.relaunch import Binder
 
 
 def triton_dtype(dtype: torch.dtype) -> tl.dtype:
@@ -28,7 +27,7 @@ def bind_view(layout: Layout, *, broadcast: bool = False) -> Binder:
         tl.constexpr(layout.vector if layout.transposed.rows_vectorized else 1),
         tl.constexpr(layout.vector if layout.rows_vectorized else 1),
     )
-    return lambda tensor: tuple.__new__(View, (tensor,) + fields)  # the fastest way to make one
+    return lambda tensor: View(tensor, *fields)
 
 
 def bind_epilogue(problem: Problem) -> Callable[[tuple[torch.Tensor | None, ...]], Epilogue]:

@@ -45,16 +45,14 @@ def bind_loop(
     **options: Any,
 ) -> Runner:
     """Every loop takes a, b's panels, out, the epilogue and the schedule, then its `constants`."""
-    bind_a, *bind_b, bind_out = binders
-    bind_terms = bind_epilogue(problem)
+    bind_terms, panels = bind_epilogue(problem), len(binders) - 2
     span = problem.count_steps(tile.block_k) if problem.splits > 1 else 0
     sizes = (problem.batch, span, problem.m, problem.n, problem.k)
     blocks = (tile.height, tile.width, tile.block_k)
-    launch = Launch(kernel, problem.gpu, programs, *sizes, *blocks, *constants, **options)
+    launch = Launch(kernel, problem.gpu, programs, binders, *sizes, *blocks, *constants, **options)
 
     def run(arguments: Arguments) -> None:
         a, b, out, terms, alpha, beta = arguments
-        panels = [bind(b) for bind in bind_b]
-        launch(bind_a(a), *panels, bind_out(out), bind_terms(terms), alpha, beta)
+        launch((a, b, out) if panels == 1 else (a, b, b, out), bind_terms(terms), alpha, beta)
 
     return run

@@ -73,6 +73,9 @@ def prepare(problem: Problem, tile: TileConfig) -> Runner:
     if taken == problem:
         return multiply
 
+    if not demands(problem, tile).persistent:
+        # Programs that started during a copy would crowd onto the first SMs that it frees.
+        problem = problem._replace(gpu=problem.gpu._replace(dependent_launch=False))
     copy_a, copy_b = (
         (lambda operand: operand) if source == target else repack.prepare(problem, source, target)
         for source, target in ((problem.a, taken.a), (problem.b, taken.b))

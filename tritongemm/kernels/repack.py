@@ -63,13 +63,13 @@ def prepare(
         block_m = 2048 // block_n
     tiles = ceil_div(source.rows, block_m) * ceil_div(source.columns, block_n)
     sizes = (batch, source.rows, source.columns, block_m, block_n)
-    launch = Launch(repack, problem.gpu, math.prod(batch) * tiles, *sizes, num_warps=4)
-    bind_source, bind_target = bind_view(source), bind_view(target)
+    binders = bind_view(source), bind_view(target)
+    launch = Launch(repack, problem.gpu, math.prod(batch) * tiles, binders, *sizes, num_warps=4)
     length = math.prod(batch) * target.rows * target.row_stride
 
     def run(operand: torch.Tensor) -> torch.Tensor:
         copy = operand.new_empty(length)
-        launch(bind_source(operand), bind_target(copy))
+        launch((operand, copy))
         return copy
 
     return run

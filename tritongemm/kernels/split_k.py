@@ -67,7 +67,7 @@ def prepare(problem: Problem, spans: int, prepare_loop: Callable[[Problem], Runn
     multiply = prepare_loop(inner)
     *batch_strides, span_stride = inner.out.batch_strides
     bind_partials = bind_view(inner.out._replace(batch_strides=tuple(batch_strides)))
-    bind_out, bind_terms = bind_view(problem.out), bind_epilogue(problem)
+    binders, bind_terms = (bind_partials, bind_view(problem.out)), bind_epilogue(problem)
 
     block_spans = triton.next_power_of_2(spans)
     elements = max(16, 2048 // block_spans)
@@ -76,7 +76,7 @@ def prepare(problem: Problem, spans: int, prepare_loop: Callable[[Problem], Runn
     tiles = problem.count_tiles(block_m, block_n)
     sizes = (span_stride, spans, problem.batch, problem.m, problem.n)
     launch = Launch(
-        sum_spans, problem.gpu, tiles, *sizes, block_spans, block_m, block_n, num_warps=4
+        sum_spans, problem.gpu, tiles, binders, *sizes, block_spans, block_m, block_n, num_warps=4
     )
     length = workspace_bytes(problem, spans) // inner.out.dtype.itemsize
 
@@ -84,6 +84,6 @@ def prepare(problem: Problem, spans: int, prepare_loop: Callable[[Problem], Runn
         a, b, out, terms, alpha, beta = arguments
         partials = torch.empty(length, dtype=inner.out.dtype, device=out.device)
         multiply(Arguments(a, b, partials))
-        launch(bind_partials(partials), bind_out(out), bind_terms(terms), alpha, beta)
+        launch((partials, out), bind_terms(terms), alpha, beta)
 
     return run

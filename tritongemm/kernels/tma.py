@@ -112,7 +112,8 @@ def _demands(problem: Problem, tile: TileConfig) -> Demands:
     if tile.block_m < MMA_SYNC.m * tile.num_warps:  # warps lie side by side, and must swap strips
         scratch += dot.whole_accumulator_bytes(problem, tile)
     shared_bytes = demands.shared_bytes + scratch + dot.BARRIER_BYTES
-    return demands._replace(shared_bytes=shared_bytes, num_stages=(2, demands.num_stages[1]))
+    stages = (2, demands.num_stages[1])
+    return demands._replace(shared_bytes=shared_bytes, num_stages=stages, persistent=True)
 
 
 def _bytes_in_flight(problem: Problem) -> int:

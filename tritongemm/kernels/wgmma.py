@@ -165,6 +165,7 @@ def _demands(problem: Problem, tile: TileConfig) -> Demands:
         extra_m=(WGMMA.m,) if third_warpgroup else (),
         extra_n=[width for width in (16, 32, 64, 128) if width < tile.block_n],
         stored_by_tma=problem.out if tile.extra_m else None,
+        persistent=True,
     )
 
 

@@ -64,7 +64,7 @@ def estimates(problem: Problem) -> dict[TileConfig, float]:
         taken = product.repacked(problem, product.LOOPS[name])
         for tile in loop_tiles(problem, name):
             if tile.height < max(128, 2 * problem.m) and tile.width < max(128, 2 * problem.n):
-                clocks[tile] = model.clocks(problem, taken, tile)
+                clocks[tile] = model.clocks(problem, taken, tile, product.demands(problem, tile))
     return clocks
 
 

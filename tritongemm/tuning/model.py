@@ -1,25 +1,35 @@
 """A rough cost model. It has only to put the best tile among the few that get timed."""
 
+import math
+
 import torch
 
+from tritongemm.hardware import WARP_THREADS, Gpu
 from tritongemm.problem import Layout, Problem, ceil_div
+from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig
 
-# In clocks, or bytes a clock. Fitted to timings of some 70 products on an H100.
+# In clocks, or bytes a clock. Fitted to timings of some 550 products on an H100, from `tune --json`.
 LAUNCH = 2500
-_SUM_LAUNCH = 750  # split-K's second kernel, which starts early
-_TILE = 110
-_STEP = 50
-_POINTER_STEP = 200
-_POINTER_SLOWDOWN = 1.1
-_LOAD_LATENCY = 1150
+_SUM_LAUNCH = 2000  # split-K's second kernel, which starts early
+_TILE = 21
+_FILL = 920  # of an empty pipeline
+_DESCRIPTORS = 1000  # a TMA loop's start
+_STEP = 18
+_POINTER_STEP = 140
+_LOAD_LATENCY = 270
 _SM_BYTES = 180
-_L2_BYTES_PER_SM = 80
-_REQUEST_BYTES = 35
-_STORE_BYTES = 90
-_PARTIAL_TRIPS = 2.3
-_PANEL_COLUMNS = 10  # a second panel reads A again, and costs as much as these
-_IDLE_GAIN = 0.35  # of a last wave's idle time: the busy SMs get its power and bandwidth
+_L2_BYTES_PER_SM = 70
+_REQUEST_BYTES = 33
+_STORE_BYTES = 49
+_EXPOSED_STORE_BYTES = 32
+_ZERO_FILL_BYTES = 48  # TMA is slower past a matrix's edge than within it
+_FRAGMENT_BYTES = 74  # from shared memory to registers
+_HIDING_WARPS = 2.0
+_OTHER_REGISTERS = 80  # of a thread, beside its accumulator
+_PARTIAL_TRIPS = 1.4
+_PANEL_COLUMNS = 14  # a second panel reads A again, and costs as much as these
+_IDLE_GAIN = 0.37  # of a last wave's idle time: the busy SMs get its power and bandwidth
 
 
 def _rate(problem: Problem) -> float:
@@ -49,27 +59,52 @@ def _soft_max(*limits: float) -> float:
     return sum(limit**2.5 for limit in limits) ** 0.4
 
 
-def clocks(problem: Problem, taken: Problem, tile: TileConfig) -> float:
+def _residents(gpu: Gpu, tile: TileConfig, demands: Demands) -> int:
+    """Programs that fit one SM together, and so hide each other's waits."""
+    accumulator = tile.height * tile.width * demands.accumulator_bytes // 4
+    registers = accumulator + _OTHER_REGISTERS * WARP_THREADS * tile.num_warps
+    return max(1, min(gpu.shared_bytes // demands.shared_bytes, gpu.registers // registers))
+
+
+def _multiply_clocks(problem: Problem, tile: TileConfig, demands: Demands, residents: int) -> float:
+    """One step's arithmetic."""
+    columns = tile.width + _PANEL_COLUMNS * bool(tile.extra_n)
+    peak = tile.height * columns * tile.block_k / _rate(problem)
+    if tile.loop == "wgmma":
+        return peak + _STEP
+    if demands.instruction.startswith(("fma", "mma.sync")) or problem.precision == "tf32x3":
+        # Operands pass through registers, and it takes several warps to hide their loads.
+        fragments = math.sqrt(tile.height * tile.width * tile.num_warps) * tile.block_k
+        peak = _soft_max(peak, fragments * problem.a.dtype.itemsize / _FRAGMENT_BYTES)
+        peak *= 1 + (_HIDING_WARPS / (tile.num_warps * residents)) ** 2
+    return peak + (_POINTER_STEP if tile.loop == "pointer" else _STEP) / residents
+
+
+def clocks(problem: Problem, taken: Problem, tile: TileConfig, demands: Demands) -> float:
     """The time of a product whose loop reads the operands of `taken`."""
-    gpu, portable = problem.gpu, tile.loop == "pointer"
+    gpu, persistent = problem.gpu, demands.persistent
     tiles = problem.count_tiles(tile.height, tile.width) * tile.split_k
     idle = -tiles % gpu.sm_count / gpu.sm_count
     waves = ceil_div(tiles, gpu.sm_count) - _IDLE_GAIN * idle * (tiles > gpu.sm_count)
+    residents = 1 if persistent else min(math.ceil(waves), _residents(gpu, tile, demands))
 
-    columns = tile.width + _PANEL_COLUMNS * bool(tile.extra_n)
-    multiply = tile.height * columns * tile.block_k / _rate(problem)
     loaded = _block_bytes(taken.a, tile.height, tile.block_k)
     loaded += _block_bytes(taken.b, tile.width, tile.block_k)
+    missing_rows = max(0, tile.height - problem.m) + max(0, tile.width - problem.n)
+    zero_fill = missing_rows * tile.block_k * problem.a.dtype.itemsize / _ZERO_FILL_BYTES
     sm_bytes = min(_SM_BYTES, _L2_BYTES_PER_SM * gpu.sm_count / min(tiles, gpu.sm_count))
     step = _soft_max(
-        multiply * _POINTER_SLOWDOWN + _POINTER_STEP if portable else multiply + _STEP,
-        loaded / sm_bytes,
-        _LOAD_LATENCY / (tile.num_stages - 1),
+        _multiply_clocks(problem, tile, demands, residents),
+        loaded / sm_bytes + zero_fill * persistent,
+        _LOAD_LATENCY / (tile.num_stages - 1) / residents,
     )
     out_size = (problem.accumulator if tile.split_k > 1 else problem.out.dtype).itemsize
     stored = min(tile.height, problem.m) * min(tile.width, problem.n) * out_size
+    between_tiles = _TILE + stored / _STORE_BYTES
+    if not persistent:  # the pipeline starts empty, and nothing overlaps the stores
+        between_tiles += (_FILL + stored / _EXPOSED_STORE_BYTES) / residents
     steps = ceil_div(problem.k, tile.block_k * tile.split_k)
-    on_chip = waves * (steps * step + stored / _STORE_BYTES + _TILE)
+    on_chip = waves * (steps * step + between_tiles) + _DESCRIPTORS * persistent
 
     moved = sum(_distinct_bytes(problem, x) for x in (problem.a, problem.b, problem.out))
     total = LAUNCH + _soft_max(on_chip, moved / gpu.memory_bytes_per_clock)

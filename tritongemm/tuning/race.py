@@ -37,7 +37,7 @@ def time_on_gpu(call: Callable[[], None], hopeless_ms: float) -> float:
 
     def sample(count: int, calls: int) -> float:
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
-        torch.cuda._sleep(count * calls * _CLOCKS_TO_QUEUE_A_CALL)  # keeps Python's time out
+        torch.cuda._sleep((count * calls + 1) * _CLOCKS_TO_QUEUE_A_CALL)  # keeps Python's time out
         for start, end in events:
             filler.max()  # reading evicts without leaving writes for the timed kernel to flush
             start.record()
@@ -48,6 +48,8 @@ def time_on_gpu(call: Callable[[], None], hopeless_ms: float) -> float:
         return statistics.median(start.elapsed_time(end) for start, end in events) / calls
 
     milliseconds = sample(1, 1)
+    if hopeless_ms < milliseconds < _ENOUGH_MS:  # or the host stalled
+        milliseconds = min(milliseconds, sample(1, 1))
     calls = min(CALLS_IN_A_SAMPLE, int(_LONGEST_SAMPLE_MS / milliseconds))
     if not calls or milliseconds > hopeless_ms:
         return milliseconds
@@ -109,13 +111,14 @@ def race(
     trials = _Trials(runners, itertools.cycle(argument_sets))
     time_each = functools.partial(_time_each, key, trials, timer)
 
-    finalists, heat = list(runners), {}
+    finalists, heat, rounds = list(runners), {}, ROUNDS
     if len(finalists) > _FINALISTS:
         heat = _fastest_first(time_each(finalists))
         limit = _CLOSE * min(heat.values())
         close = [tile for i, tile in enumerate(heat) if i < 2 or heat[tile] <= limit]
         finalists = list(dict.fromkeys([finalists[0], *close[:_FINALISTS]]))
-    final = _fastest_first(take_turns(finalists, time_each, ROUNDS))
+        rounds *= 2  # a long search takes the card to its power limit, where its clock swings
+    final = _fastest_first(take_turns(finalists, time_each, rounds))
     return final | {tile: ms for tile, ms in heat.items() if tile not in final}
 
 

@@ -37,6 +37,7 @@ class Demands(NamedTuple):
     extra_n: Sequence[int] = ()
     stored_by_tma: Layout | None = None  # the result, if this tile has no other way to write it
     workspace_bytes: int = 0
+    persistent: bool = False  # one program has an SM to itself, for tile after tile
 
 
 def _within(name: str, value: int, low: int, high: int) -> Iterator[str]:

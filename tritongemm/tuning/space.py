@@ -52,6 +52,6 @@ def shortlist(space: Space, problem: Any) -> list[TileConfig]:
     tiles, shared = ranked(estimates), _shared_binaries(space, tuple(space.siblings(problem)))
     tiles = [tile for tile in tiles if space.binary(problem, tile) in shared] or tiles
     best = estimates[tiles[0]]
-    if best < 1.5 * model.LAUNCH:  # no tile can win back much of a launch
+    if best < 2 * model.LAUNCH:  # no tile can win back much of a launch
         return tiles[:1]
     return [tile for tile in tiles[:MAX_CANDIDATES] if estimates[tile] <= _WORTH_TIMING * best]
