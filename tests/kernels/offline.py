@@ -72,7 +72,8 @@ def kernels_for_few_rows(capability, case):
     with pytest.MonkeyPatch.context() as patch, compile_only():
         patch.setattr(triton.JITFunction, "_do_compile", note)
         for m in range(1, 513):
-            problem = problem_of(*case._replace(m=m).operands("meta"), arch=f"sm_{capability}")
+            operands = case._replace(m=m).operands("meta")
+            problem = problem_of(*operands, arch=f"sm_{capability}", **case.options)
             if tuner.key(problem) not in timed:
                 timed.add(tuner.key(problem))
                 tiles = shortlist(tuner.space, problem)

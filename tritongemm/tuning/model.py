@@ -9,7 +9,7 @@ from tritongemm.problem import Layout, Problem, ceil_div
 from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig
 
-# In clocks, or bytes a clock. Fitted to timings of some 550 products on an H100, from `tune --json`.
+# In clocks, or bytes a clock. Fitted to `tune --json` of some 550 products on an H100.
 LAUNCH = 2500
 _SUM_LAUNCH = 2000  # split-K's second kernel, which starts early
 _TILE = 21
