@@ -23,6 +23,7 @@ def read(tmp_path):
         *(CLEAN.replace(",", separator) for separator in (";", "\t", "|", " , ")),
         *(CLEAN.replace("\n", end) for end in ("\r\n", "\r", ",,\n,,,\n\n")),
         CLEAN.upper(),
+        "name,m,n,k,dtype\na,16,4096,1024,bf16\nb,1,2,3,\nTotal,17,4098,1027,",
         "\ufeff" + CLEAN,
         'Our "shapes"; by layer,,,\n\n' + CLEAN,
         "sep=;\n" + CLEAN.replace(",", ";"),
@@ -54,6 +55,7 @@ def test_unknown_columns_are_reported(read):
         ("m,n,k\n0,2,3", "line 2: column m: '0' is not"),
         ("m,n,k\n1.5,2,3", "line 2: column m: '1.5' is not"),
         ("m;n;k\n4.000;2;3", "line 2: column m: '4.000' could be 4 or 4000"),
+        ("m,n,k\n4.10E+03,2,3", "line 2: column m: '4.10E.03' is not"),  # 4096, rounded
         ("m,n,k\n1,2", "line 2: column k is empty"),
         ("m,n,k\n1,2,4,096", "line 2: it has 4 cells, and the header has 3"),
         ("m,n,k,note\n1,4,096,3", "line 2: column k: '096'"),

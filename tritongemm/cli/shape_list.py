@@ -94,7 +94,8 @@ def read_shape_list(path: Path) -> ShapeList:
     rows = []
     for line, cells in body:
         try:
-            if _names(cells) != names:  # lists that were joined repeat their header
+            # Lists that were joined repeat their header, and a spreadsheet may sum its columns.
+            if (words := _names(cells)) != names and words[0].rstrip(":") not in ("total", "sum"):
                 rows.append(_shape(names, cells))
         except ValueError as error:
             raise ValueError(f"line {line}: {error}") from None
