@@ -50,12 +50,13 @@ def whole_accumulator_bytes(problem: Problem, tile: TileConfig) -> int:
     return tile.block_m * tile.block_n * problem.accumulator.itemsize
 
 
-def demands(problem: Problem, tile: TileConfig, widest: int, least_warps: int) -> Demands:
+def demands(
+    problem: Problem, tile: TileConfig, widest: int, deepest: int, least_warps: int
+) -> Demands:
     dtype, instruction = problem.a.dtype, _instruction(problem, tile)
-    deepest = widest
     if instruction is FMA:
         each_thread = ceil_div(tile.block_m * tile.block_n, WARP_THREADS * tile.num_warps)
-        deepest = min(widest, max(_LEAST, _MOST_FMAS // each_thread))
+        deepest = min(deepest, max(_LEAST, _MOST_FMAS // each_thread))
     in_parts = problem.precision == "tf32x3"  # stages its operands' parts, and sums them apart
     stages = max(2, tile.num_stages) + 2 * in_parts  # with one, a change of layout takes the other
     shared_bytes = stages * stage_bytes(problem, tile)

@@ -123,6 +123,6 @@ LOOP = loop.Loop(
     needs="nothing: any type, GPU and size",
     takes=_takes,
     tiles=_tiles,
-    demands=lambda problem, tile: dot.demands(problem, tile, widest=512, least_warps=1),
+    demands=lambda *given: dot.demands(*given, widest=512, deepest=1024, least_warps=1),
     prepare=_prepare,
 )

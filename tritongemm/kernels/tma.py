@@ -107,7 +107,7 @@ def _serves(problem: Problem) -> bool:
 
 
 def _demands(problem: Problem, tile: TileConfig) -> Demands:
-    demands = dot.demands(problem, tile, widest=256, least_warps=4)
+    demands = dot.demands(problem, tile, widest=256, deepest=256, least_warps=4)
     scratch = tile.block_m * _strip(problem, tile) * _bytes_in_flight(problem)
     if tile.block_m < MMA_SYNC.m * tile.num_warps:  # warps lie side by side, and must swap strips
         scratch += dot.whole_accumulator_bytes(problem, tile)
