@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from tritongemm.hardware import WARP_THREADS, Gpu
+from tritongemm.hardware import INTERPRETER, WARP_THREADS, Gpu
 from tritongemm.problem import Layout, Problem, ceil_div
 from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig
@@ -30,6 +30,7 @@ _OTHER_REGISTERS = 80  # of a thread, beside its accumulator
 _PARTIAL_TRIPS = 1.4
 _PANEL_COLUMNS = 14  # a second panel reads A again, and costs as much as these
 _IDLE_GAIN = 0.37  # of a last wave's idle time: the busy SMs get its power and bandwidth
+_INTERPRETED_STEP = 2000  # its time goes into steps, whatever their size
 
 
 def _rate(problem: Problem) -> float:
@@ -98,6 +99,7 @@ def clocks(problem: Problem, taken: Problem, tile: TileConfig, demands: Demands)
         loaded / sm_bytes + zero_fill * persistent,
         _LOAD_LATENCY / (tile.num_stages - 1) / residents,
     )
+    step += _INTERPRETED_STEP * (gpu == INTERPRETER)
     out_size = (problem.accumulator if tile.split_k > 1 else problem.out.dtype).itemsize
     stored = min(tile.height, problem.m) * min(tile.width, problem.n) * out_size
     between_tiles = _TILE + stored / _STORE_BYTES
