@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+import triton
 
 from tests.support import GPU
 from tritongemm import TileConfig
@@ -74,6 +75,22 @@ def test_the_users_cache_goes_before_the_shipped_table(cache_folder):
     store(cache_folder, TILES[6], full=False)
     assert bench.tune() == (TILES[6], "user")
     assert not bench.ran
+
+
+def test_a_tile_that_does_not_fit_once_compiled_drops_out():
+    def too_large(_):
+        raise triton.OutOfResources(2, 1, "shared memory")
+
+    bench = Bench()
+    space = bench.tuner.space
+    bench.tuner.space = space._replace(
+        prepare=lambda problem, tile: (
+            too_large if tile == TILES[0] else space.prepare(problem, tile)
+        )
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tuner, "compile_in_parallel", list)  # the toy has nothing to compile
+        assert bench.tune() == (BEST_OF_FOUR, "timed")
 
 
 def test_each_gpu_has_its_own_entries():

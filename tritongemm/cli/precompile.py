@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
 
 import torch
 import triton
@@ -42,5 +42,7 @@ def precompile(jobs: Iterable[Job]) -> Iterator[int]:
     try:
         for done in as_completed([pool.submit(_compile, group) for group in alike.values()]):
             yield done.result()
+    except BrokenExecutor:
+        pass  # a worker was killed; what is left compiles when it is first run
     finally:
         pool.shutdown(cancel_futures=True)

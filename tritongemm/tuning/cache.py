@@ -131,7 +131,7 @@ class TileFile:
     def merge_or_warn(self, new: Mapping[str, Entry]) -> None:
         try:
             self.merge(new)
-        except OSError as error:
+        except (OSError, NotImplementedError) as error:  # some file systems have no locks
             self._warn_once(
                 f"not written, so tuning lasts for this process only: {error}. "
                 "TRITONGEMM_CACHE_DIR chooses another folder"

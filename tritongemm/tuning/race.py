@@ -99,15 +99,22 @@ def _time_each(
     return {config.kwargs["tile"]: ms for config, (ms, *_) in autotuner.configs_timings.items()}
 
 
+def _loads(run: Callable[[Any], None], arguments: Any) -> bool:
+    try:
+        run(arguments)
+    except triton.OutOfResources:  # the rules can only estimate what Triton allocates
+        return False
+    return True
+
+
 def race(
     key: str, runners: Runners, argument_sets: Sequence[Any], timer: Timer
 ) -> dict[TileConfig, float]:
-    """Milliseconds for each tile, the winner first.
+    """Milliseconds for each tile that fits, the winner first.
 
     In a large field a heat picks the finalists. The first tile is always one of them.
     """
-    for run in runners.values():
-        run(argument_sets[0])  # loads its kernels
+    runners = {tile: run for tile, run in runners.items() if _loads(run, argument_sets[0])}
     trials = _Trials(runners, itertools.cycle(argument_sets))
     time_each = functools.partial(_time_each, key, trials, timer)
 

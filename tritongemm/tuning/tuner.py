@@ -106,6 +106,8 @@ class Tuner:
             with _restoring(self.space.updated(arguments)):
                 compile_in_parallel(functools.partial(run, arguments) for run in runners.values())
                 times = self.race(problem, runners, [arguments])
+            if not times:
+                return choice
             key, tile = self.key(problem), next(iter(times))
             entry = cache.Entry(tile, tune_mode() == "full", 1000 * times[tile])
             self._timed[problem.gpu, key] = entry
