@@ -100,6 +100,10 @@ def _tiles(problem: Problem) -> Iterable[loop.TileRow]:
     return _NARROW_TILES if narrow else _FMA_TILES if dot.uses_fma(problem) else _WIDE_TILES
 
 
+def _demands(problem: Problem, tile: TileConfig) -> dot.Demands:
+    return dot.demands(problem, tile, widest=512, deepest=1024, least_warps=1)
+
+
 def _prepare(problem: Problem, tile: TileConfig) -> Runner:
     return loop.bind_loop(
         pointer_gemm,
@@ -123,6 +127,6 @@ LOOP = loop.Loop(
     needs="nothing: any type, GPU and size",
     takes=_takes,
     tiles=_tiles,
-    demands=lambda *given: dot.demands(*given, widest=512, deepest=1024, least_warps=1),
+    demands=_demands,
     prepare=_prepare,
 )
