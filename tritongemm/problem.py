@@ -144,8 +144,16 @@ def accumulator_of(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int32)
 
 
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def ceil_div(count: int, step: int) -> int:
     return -(-count // step)
+
+
+def round_up(size: int, step: int) -> int:
+    return ceil_div(size, step) * step
 
 
 def floor_power_of_2(size: int) -> int:

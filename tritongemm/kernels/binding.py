@@ -10,12 +10,12 @@ import triton.language as tl
 from tritongemm.device.epilogue import Epilogue
 from tritongemm.device.views import View
 from tritongemm.hardware import INTERPRETED
-from tritongemm.problem import Layout, Problem
+from tritongemm.problem import Layout, Problem, type_name
 from tritongemm.relaunch import Binder
 
 
 def triton_dtype(dtype: torch.dtype) -> tl.dtype:
-    return getattr(tl, str(dtype).removeprefix("torch."))
+    return getattr(tl, type_name(dtype))
 
 
 def bind_view(layout: Layout, *, broadcast: bool = False) -> Binder:

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from tritongemm.kernels.binding import Binder, bind_epilogue
+from tritongemm.kernels.binding import bind_epilogue
 from tritongemm.launch import Launch
 from tritongemm.problem import Arguments, Layout, Problem, Runner
+from tritongemm.relaunch import Binder
 from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig
 

@@ -15,6 +15,7 @@ from tritongemm.kernels import dot, loop
 from tritongemm.kernels.binding import bind_view, triton_dtype
 from tritongemm.kernels.repack import repays_copy
 from tritongemm.problem import Layout, Problem, Runner
+from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig
 
 # block_m, block_n, bytes of K, warps, stages
@@ -100,7 +101,7 @@ def _tiles(problem: Problem) -> Iterable[loop.TileRow]:
     return _NARROW_TILES if narrow else _FMA_TILES if dot.uses_fma(problem) else _WIDE_TILES
 
 
-def _demands(problem: Problem, tile: TileConfig) -> dot.Demands:
+def _demands(problem: Problem, tile: TileConfig) -> Demands:
     return dot.demands(problem, tile, widest=512, deepest=1024, least_warps=1)
 
 

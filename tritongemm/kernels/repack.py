@@ -13,7 +13,7 @@ from tritongemm.device.scheduler import Schedule, locate
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.binding import bind_view
 from tritongemm.launch import Launch
-from tritongemm.problem import CACHE_LINE_BYTES, Layout, Problem, ceil_div
+from tritongemm.problem import CACHE_LINE_BYTES, Layout, Problem, ceil_div, round_up
 from tritongemm.tuning.keys import side_bucket
 
 
@@ -45,7 +45,7 @@ def packed_layout(operand: Layout, batch: tuple[int, ...]) -> Layout:
     """The same matrices with contiguous, aligned and zero-padded rows."""
     line = CACHE_LINE_BYTES // operand.dtype.itemsize
     unit = line if operand.columns >= 8 * line else operand.vector
-    pitch = ceil_div(operand.columns, unit) * unit
+    pitch = round_up(operand.columns, unit)
     dense = Layout.dense(operand.dtype, operand.own_batch(batch), operand.rows, pitch)
     return dense._replace(columns=operand.columns, zero_padded=True)
 

@@ -16,7 +16,7 @@ from tritongemm.device.scheduler import Schedule, locate
 from tritongemm.device.views import View, addresses, round_down
 from tritongemm.kernels.binding import bind_epilogue, bind_view
 from tritongemm.launch import Launch
-from tritongemm.problem import Arguments, Layout, Problem, Runner, ceil_div
+from tritongemm.problem import Arguments, Layout, Problem, Runner, round_up
 
 
 @triton.jit(do_not_specialize=("spans", "m", "n"))
@@ -42,7 +42,7 @@ def sum_spans(
 
 def _partials(problem: Problem, spans: int) -> Layout:
     """16 always divides a span's stride, or Triton would compile again as M changes."""
-    rows, pitch = (ceil_div(size, 4) * 4 for size in (problem.m, problem.n))
+    rows, pitch = round_up(problem.m, 4), round_up(problem.n, 4)
     dense = Layout.dense(problem.accumulator, (*problem.batch, spans), rows, pitch)
     return dense._replace(rows=problem.m, columns=problem.n, zero_padded=True)
 

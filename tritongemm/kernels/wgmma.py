@@ -17,8 +17,9 @@ from tritongemm.device.views import Tiled
 from tritongemm.device.warpgroups import Ring, run_warps
 from tritongemm.hardware import WGMMA
 from tritongemm.kernels import loop
-from tritongemm.kernels.binding import Binder, TensorMap, bind_view, tma_can_store, triton_dtype
+from tritongemm.kernels.binding import TensorMap, bind_view, tma_can_store, triton_dtype
 from tritongemm.problem import Problem, Runner, ceil_div
+from tritongemm.relaunch import Binder
 from tritongemm.tuning.rules import MAX_STAGES, Demands
 from tritongemm.tuning.tile import TileConfig
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tritongemm.hardware import INTERPRETED
-from tritongemm.problem import VECTOR_BYTES, accumulator_of
+from tritongemm.problem import VECTOR_BYTES, accumulator_of, type_name
 from tritongemm.tuning.tile import TileConfig
 
 ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
@@ -88,7 +88,7 @@ def common_device(tensors: Mapping[str, TensorInfo]) -> torch.device:
 
 
 def _names(dtypes: Iterable[torch.dtype]) -> str:
-    return ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+    return ", ".join(map(type_name, dtypes))
 
 
 def check_dtypes(tensors: Mapping[str, TensorInfo]) -> None:

@@ -9,9 +9,9 @@ from tritongemm.hardware import gpu_named
 from tritongemm.kernels import product
 from tritongemm.ops import dispatch
 from tritongemm.ops.call import Call, Options, Tensors, call_for
-from tritongemm.problem import Problem
+from tritongemm.problem import Problem, type_name
 from tritongemm.tuning import cache
-from tritongemm.tuning.keys import layout_word, type_name
+from tritongemm.tuning.keys import layout_word
 from tritongemm.tuning.tile import TileConfig
 from tritongemm.tuning.tuner import Choice, Source
 

@@ -2,28 +2,16 @@
 
 import math
 
-import torch
+from triton import next_power_of_2
 
-from tritongemm.problem import CACHE_LINE_BYTES, VECTOR_BYTES, Layout, Problem, ceil_div
-
-
-def _round_up(size: int, step: int) -> int:
-    return ceil_div(size, step) * step
-
-
-def _ceil_power_of_2(size: int) -> int:
-    return size and 1 << (size - 1).bit_length()
+from tritongemm.problem import CACHE_LINE_BYTES, VECTOR_BYTES, Layout, Problem, round_up, type_name
 
 
 def side_bucket(size: int) -> int:
     """M or N, rounded up so little that the count of tiles hardly changes."""
     if size <= 64:
-        return max(16, _ceil_power_of_2(size))
-    return _round_up(size, max(64, _ceil_power_of_2(size) // 16))
-
-
-def type_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+        return max(16, next_power_of_2(size))
+    return round_up(size, max(64, next_power_of_2(size) // 16))
 
 
 def layout_word(layout: Layout) -> str:
@@ -47,6 +35,6 @@ def product_key(problem: Problem) -> str:
     if problem.precision != "ieee":
         words.append(problem.precision)
     if (matrices := math.prod(problem.batch)) > 1:
-        words.append(f"batch={_round_up(matrices, max(1, _ceil_power_of_2(matrices) // 8))}")
-    sizes = side_bucket(problem.m), side_bucket(problem.n), _ceil_power_of_2(problem.k)
+        words.append(f"batch={round_up(matrices, max(1, next_power_of_2(matrices) // 8))}")
+    sizes = side_bucket(problem.m), side_bucket(problem.n), next_power_of_2(problem.k)
     return " ".join([*words, "x".join(map(str, sizes))])
