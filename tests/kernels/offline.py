@@ -11,6 +11,7 @@ import torch
 import triton
 
 import tritongemm as tg
+from tests.kernel_cache import forget_kernels
 from tritongemm.hardware import GPUS
 from tritongemm.launch import OfflineDriver, compile_in_parallel, compile_only
 from tritongemm.ops import call, checks
@@ -70,6 +71,7 @@ def kernels_for_few_rows(capability, case):
             keys.add((kernel.__name__, key))
 
     with pytest.MonkeyPatch.context() as patch, compile_only():
+        forget_kernels(patch)
         patch.setattr(triton.JITFunction, "_do_compile", note)
         for m in range(1, 513):
             operands = case._replace(m=m).operands("meta")
@@ -89,7 +91,9 @@ def binaries_after_a_failure(*arguments, **options):
         raise OSError("disk full")
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(triton.knobs.compilation, "listener", fail)
-        with pytest.raises(OSError, match="disk full"):
-            compile_in_parallel([_product(*arguments, **options)])
-    return binaries(*arguments, **options)
+        forget_kernels(patch)
+        with patch.context() as failing:
+            failing.setattr(triton.knobs.compilation, "listener", fail)
+            with pytest.raises(OSError, match="disk full"):
+                compile_in_parallel([_product(*arguments, **options)])
+        return binaries(*arguments, **options)

@@ -23,10 +23,13 @@ ALL_TERMS = ("a_scale", "b_scale", "bias", "c")
 
 
 @pytest.fixture(scope="module")
-def compiler():
+def compiler(tmp_path_factory):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         with pytest.MonkeyPatch.context() as patch:
             patch.delenv("TRITON_INTERPRET", raising=False)
+            # The worker outlives each test's own tune cache, and must not read the user's.
+            patch.setenv("TRITONGEMM_CACHE_DIR", str(tmp_path_factory.mktemp("tiles")))
+            patch.delenv("TRITONGEMM_TUNE", raising=False)
             pool.submit(int).result()  # starts the worker
         yield pool
 
@@ -188,6 +191,13 @@ def test_tiles_whose_stages_fit_and_whose_scratch_does_not(build, capability, ca
 )
 def test_m_from_1_to_512_compiles_at_most_12_kernels(compiler, capability, case):
     assert 1 < compiler.submit(offline.kernels_for_few_rows, capability, case).result() <= 12
+
+
+def test_the_count_includes_kernels_that_were_compiled_before(compiler, build):
+    case = Case("fp64", 1, 256, 256)
+    before = compiler.submit(offline.kernels_for_few_rows, 80, case).result()
+    build(80, case)
+    assert compiler.submit(offline.kernels_for_few_rows, 80, case).result() == before > 0
 
 
 @pytest.mark.parametrize("layout", ["nn", "tt"])

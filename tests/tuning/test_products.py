@@ -9,6 +9,7 @@ import torch
 import triton
 
 import tritongemm as tg
+from tests.kernel_cache import forget_kernels
 from tests.support import (
     DEVICE,
     GPU,
@@ -87,13 +88,14 @@ def test_a_smaller_gpu_beside_an_h100s_cache(cache_folder, renamed, recwarn):
 
 @pytest.mark.gpu
 def test_sizes_from_1_to_512_compile_a_handful_of_kernels(timings, monkeypatch):
+    forget_kernels(monkeypatch)
     compiled = []
     monkeypatch.setattr(triton.knobs.compilation, "listener", lambda **kw: compiled.append(kw))
     a, b = ones(512, 1024, dtype=HALF), ones(1024, 1024, dtype=HALF)
     for m in range(1, 513):
         assert (tg.matmul(a[:m], b) == 1024).all()
     assert 0 < len(timings) <= 10 * MAX_CANDIDATES * race.ROUNDS
-    assert sum(each["src"].name.endswith("_gemm") for each in compiled) <= 12
+    assert 1 < sum(each["src"].name.endswith("_gemm") for each in compiled) <= 12
 
 
 @pytest.mark.gpu
@@ -101,6 +103,7 @@ def test_a_failed_compile_does_not_break_the_next_call(cold_cache, monkeypatch):
     def fail(**_):
         raise OSError("disk full")
 
+    forget_kernels(monkeypatch)
     a = ones(1024, 1024, dtype=torch.bfloat16)
     with monkeypatch.context() as patch:
         patch.setattr(triton.knobs.compilation, "listener", fail)
