@@ -40,6 +40,8 @@ class Relaunch:
         fixed: Sequence[Any],
     ) -> None:
         """`operands` are what the binders gave for that run."""
+        # Threads that compile at once replace each other's binary, and from 3.8 on that unloads it.
+        self._binary = binary
         maps = iter(binary.metadata.tensordesc_meta or ())
         self._operands: list[tuple[dict[int, Sequence[Any]], Binder, dict[str, Any] | None]] = [
             ({}, bind, next(maps) if hasattr(operand, "block_shape") else None)
