@@ -40,7 +40,7 @@ def rule_table() -> str:
 def gpu_table() -> str:
     rows = []
     for gpu in GPUS.values():
-        half, double = (large(kind).a.dtype for kind in ("fp16", "fp64"))
+        half, double = (large(kind).a.bits for kind in ("fp16", "fp64"))
         fp64 = gpu.fp64_mma.spell(double) if gpu.fp64_mma else "none"
         sizes = (f"{count:,}" for count in (gpu.shared_bytes, gpu.registers))
         rows.append((gpu.name, *sizes, (gpu.group_mma or MMA_SYNC).spell(half), fp64))
@@ -77,7 +77,7 @@ def verdict_table() -> str:
 
 def refusal() -> str:
     try:
-        dispatch.with_loop(large("fp64"), TileConfig(128, 128, 8))
+        dispatch.with_route(large("fp64"), TileConfig(128, 128, 8))
     except ValueError as error:
         return f"```text\nValueError: {error}\n```"
     raise AssertionError("the page's example of an illegal tile is legal")

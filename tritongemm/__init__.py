@@ -1,7 +1,17 @@
 """Matrix products for PyTorch, as Triton kernels."""
 
+from tritongemm.formats.tensor import PackedTensor, pack
 from tritongemm.ops.dense import gemm, matmul
 from tritongemm.ops.explain import Plan, explain, tile_configs
+from tritongemm.packing import PACKED_DTYPES as _PACKED_DTYPES
 from tritongemm.tuning.tile import TileConfig
 
-__all__ = ["Plan", "TileConfig", "explain", "gemm", "matmul", "tile_configs"]
+uint1, uint2, uint3, uint4, uint5, uint6, uint7 = (_PACKED_DTYPES[f"uint{n}"] for n in range(1, 8))
+int1, int2, int3, int4, int5, int6, int7 = (_PACKED_DTYPES[f"int{n}"] for n in range(1, 8))
+
+__all__ = [
+    "PackedTensor", "Plan", "TileConfig", "explain", "gemm",
+    "int1", "int2", "int3", "int4", "int5", "int6", "int7",
+    "matmul", "pack", "tile_configs",
+    "uint1", "uint2", "uint3", "uint4", "uint5", "uint6", "uint7",
+]  # fmt: skip

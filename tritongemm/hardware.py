@@ -23,6 +23,8 @@ class Rates(NamedTuple):
     tf32: int
     float32: int
     float64: int
+    int4: int = 0  # 0 where ptxas emulates the instruction
+    bit: int = 0
 
 
 class Instruction(NamedTuple):
@@ -34,11 +36,11 @@ class Instruction(NamedTuple):
     k_bytes: int
     warps: int = 1  # that issue it together
 
-    def depth(self, dtype: torch.dtype) -> int:
-        return self.k_bytes // dtype.itemsize
+    def depth(self, bits: int) -> int:
+        return 8 * self.k_bytes // bits
 
-    def spell(self, dtype: torch.dtype) -> str:
-        return self.name.format(k=self.depth(dtype))
+    def spell(self, bits: int) -> str:
+        return self.name.format(k=self.depth(bits))
 
 
 FMA = Instruction("fma", 1, 1, 0)
@@ -78,19 +80,21 @@ class Gpu(NamedTuple):
 
 _MIB, _GIB = 2**20, 2**30
 _CONSUMER = Rates(half=512, int8=2048, tf32=256, float32=128, float64=2)
+_NARROW_CONSUMER = _CONSUMER._replace(int4=4096, bit=16384)
 
 # A typical card of each architecture; `gpu_of` fills in the real one's sizes.
 GPUS = {
     gpu.capability: gpu
     for gpu in (
         Gpu(
-            80, 108, 166_912, 40 * _MIB, 80 * _GIB, 1300, Rates(1024, 2048, 512, 64, 64),
-            fp64_mma=NARROW_FP64,
+            80, 108, 166_912, 40 * _MIB, 80 * _GIB, 1300,
+            Rates(1024, 2048, 512, 64, 64, int4=4096, bit=16384), fp64_mma=NARROW_FP64,
         ),
-        Gpu(86, 82, 101_376, 6 * _MIB, 24 * _GIB, 500, _CONSUMER),
-        Gpu(89, 128, 101_376, 72 * _MIB, 24 * _GIB, 400, _CONSUMER),
+        Gpu(86, 82, 101_376, 6 * _MIB, 24 * _GIB, 500, _NARROW_CONSUMER),
+        Gpu(89, 128, 101_376, 72 * _MIB, 24 * _GIB, 400, _NARROW_CONSUMER),
         Gpu(
-            90, 132, 232_448, 50 * _MIB, 80 * _GIB, 1700, Rates(2048, 4096, 1024, 128, 128),
+            90, 132, 232_448, 50 * _MIB, 80 * _GIB, 1700,
+            Rates(2048, 4096, 1024, 128, 128, bit=32768),
             WGMMA, WIDE_FP64, tma=True, dependent_launch=True,
         ),
         Gpu(

@@ -108,6 +108,7 @@ class Launch:
         self._kernel, self._programs, self._binders = kernel, programs, binders
         self._fixed = (*fixed, gpu.dependent_launch)
         self._options = {**options, "enable_fp_fusion": True, "launch_pdl": gpu.dependent_launch}
+        self._options["sanitize_overflow"] = False  # packed arithmetic wraps on purpose
         self._relaunch: Relaunch | None = None
 
     def __call__(self, tensors: Sequence[torch.Tensor], *rest: Any) -> None:

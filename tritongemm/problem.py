@@ -7,13 +7,17 @@ from typing import NamedTuple
 import torch
 
 from tritongemm.hardware import Gpu
+from tritongemm.packing import PackedDtype, Packing
 
 VECTOR_BYTES = 16  # the widest load, and TMA's unit of alignment
 CACHE_LINE_BYTES = 128
 
 
 class Layout(NamedTuple):
-    """Where a batch of matrices lies in memory. Strides count elements; 0 broadcasts."""
+    """Where a batch of matrices lies in memory. Strides count elements; 0 broadcasts.
+
+    With a `packing`, `columns` still counts values. The dtype and strides are those of its words.
+    """
 
     dtype: torch.dtype
     rows: int
@@ -23,11 +27,41 @@ class Layout(NamedTuple):
     column_stride: int
     base_aligned: bool = True
     zero_padded: bool = False  # zeros fill each line up to a whole vector
+    packing: Packing | None = None
 
     @classmethod
     def dense(cls, dtype: torch.dtype, batch: tuple[int, ...], rows: int, pitch: int) -> "Layout":
         strides = [rows * pitch * math.prod(batch[i + 1 :]) * (n > 1) for i, n in enumerate(batch)]
         return cls(dtype, rows, pitch, tuple(strides), pitch, 1)
+
+    @classmethod
+    def packed(cls, packing: Packing, batch: tuple[int, ...], rows: int, columns: int) -> "Layout":
+        dense = cls.dense(torch.int32, batch, rows, packing.row_size(columns))
+        return dense._replace(columns=columns, zero_padded=True, packing=packing)
+
+    @property
+    def stored(self) -> "Layout":
+        """The words or bytes of packed rows. Planes become a last batch axis."""
+        if not self.packing:
+            return self
+        size = self.packing.plane_size(self.columns)
+        strides = self.batch_strides + (size,) * (self.packing.order == "planes")
+        return self._replace(columns=size, batch_strides=strides, packing=None)
+
+    def sums(self, batch: tuple[int, ...]) -> "Layout":
+        """Where the sums of these rows lie, as a column."""
+        return Layout.dense(torch.int32, self.own_batch(batch), self.rows, 1)._replace(
+            column_stride=0
+        )
+
+    @property
+    def integer_type(self) -> PackedDtype:
+        """The range of an integer operand's values."""
+        return self.packing.dtype if self.packing else PackedDtype(8, self.dtype.is_signed)
+
+    @property
+    def bits(self) -> int:
+        return self.packing.dtype.bits if self.packing else 8 * self.dtype.itemsize
 
     def own_batch(self, batch: tuple[int, ...]) -> tuple[int, ...]:
         """The batch with 1 for each axis that is broadcast."""
@@ -35,6 +69,9 @@ class Layout(NamedTuple):
 
     def count_elements(self, batch: tuple[int, ...]) -> int:
         return math.prod(self.own_batch(batch)) * self.rows * self.columns
+
+    def count_bytes(self, batch: tuple[int, ...]) -> int:
+        return ceil_div(self.count_elements(batch) * self.bits, 8)
 
     @property
     def transposed(self) -> "Layout":
@@ -96,6 +133,7 @@ class Problem(NamedTuple):
     scaled: bool = False  # alpha is not 1
     activation: str | None = None
     splits: int = 1  # above 1, the last batch axis cuts K into this many spans
+    path: str | None = None  # a tile's, once the operands are in the form that it needs
 
     @property
     def m(self) -> int:
@@ -112,6 +150,30 @@ class Problem(NamedTuple):
     @property
     def accumulator(self) -> torch.dtype:
         return accumulator_of(self.a.dtype)
+
+    @property
+    def has_packed_operand(self) -> bool:
+        return bool(self.a.packing or self.b.packing)
+
+    @property
+    def planes(self) -> tuple[int, int]:
+        """Of a and of b. The loop makes a pass over K for each pair."""
+        return (self.a.bits, self.b.bits) if self.path == "planes" else (1, 1)
+
+    @property
+    def bits_in_a_pass(self) -> tuple[int, int]:
+        """What a pass over K loads of each value of a, and of b."""
+        return (1, 1) if self.path == "planes" else (self.a.bits, self.b.bits)
+
+    @property
+    def sums(self) -> tuple[Layout | None, Layout | None]:
+        """The row sums that the epilogue needs, each laid over the result."""
+        if self.path != "planes" or self.splits > 1:
+            return None, None
+        return (
+            self.a.sums(self.batch) if self.b.integer_type.signed else None,
+            self.b.sums(self.batch).transposed if self.a.integer_type.signed else None,
+        )
 
     def count_tiles(self, block_m: int, block_n: int) -> int:
         return math.prod(self.batch) * ceil_div(self.m, block_m) * ceil_div(self.n, block_n)
@@ -135,6 +197,7 @@ class Arguments(NamedTuple):
     terms: tuple[torch.Tensor | None, ...] = Terms()  # type: ignore[assignment]
     alpha: float = 1.0
     beta: float = 1.0
+    sums: tuple[torch.Tensor | None, torch.Tensor | None] = (None, None)  # of packed operands
 
 
 Runner = Callable[[Arguments], None]
@@ -144,8 +207,8 @@ def accumulator_of(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int32)
 
 
-def type_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def type_name(dtype: torch.dtype | PackedDtype) -> str:
+    return str(dtype).rpartition(".")[2]
 
 
 def ceil_div(count: int, step: int) -> int:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from tritongemm.packing import PackedDtype
+
 # Rounding errors allowed per element, in units of eps * (|A| @ |B|); reference BLAS's threshold.
 TOLERANCE = 16
 _TF32_ERROR = 2 * 2**-10  # both factors lose all but ten bits
@@ -67,7 +69,7 @@ def _is_float(term: Any) -> bool:
 
 
 def judge(
-    dtype: torch.dtype,
+    dtype: torch.dtype | PackedDtype,
     a: torch.Tensor,
     b: torch.Tensor,
     c: torch.Tensor | None = None,
@@ -76,7 +78,10 @@ def judge(
     precision: str | None = None,
     **terms: Any,
 ) -> Callable[[torch.Tensor], float]:
-    """`error_ratio` for any number of results of this type, from one reference product."""
+    """`error_ratio` for any number of results of this type, from one reference product.
+
+    Operands and results are plain tensors, so unpack any that are packed.
+    """
     exact = gemm(a, b, c, activation=activation, **terms)
     floats = activation not in (None, "relu") or any(map(_is_float, (a, c, *terms.values())))
     eps = torch.finfo(torch.float64 if a.dtype == torch.float64 else torch.float32).eps
@@ -86,13 +91,17 @@ def judge(
     if activation not in (None, "relu"):
         allowed *= 1.13  # GELU's and SiLU's steepest slope
 
-    if dtype.is_floating_point:
+    if isinstance(dtype, torch.dtype) and dtype.is_floating_point:
         limits = torch.finfo(dtype)
         rounding = limits.eps / 2 * (exact.abs() + allowed).clamp(min=limits.smallest_normal)
         allowed += rounding + eps * exact.abs() * (not floats)  # integers round through float32
         also_right = torch.where(exact.abs() + allowed > limits.max, exact * torch.inf, exact)
+    elif dtype == PackedDtype(1, signed=True):
+        exact, also_right = (torch.where(exact + e >= 0, 1.0, -1.0) for e in (-allowed, allowed))
+        allowed = torch.zeros_like(allowed)
     else:
-        also_right = exact = exact.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        bounds = torch.iinfo(dtype) if isinstance(dtype, torch.dtype) else dtype
+        also_right = exact = exact.clamp(bounds.min, bounds.max)
         allowed += 0.5 * floats
 
     def worst_ratio(got: torch.Tensor) -> float:

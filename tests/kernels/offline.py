@@ -12,11 +12,14 @@ import triton
 
 import tritongemm as tg
 from tests.kernel_cache import forget_kernels
+from tritongemm.formats import on_device
+from tritongemm.formats.tensor import Content
 from tritongemm.hardware import GPUS
 from tritongemm.launch import OfflineDriver, compile_in_parallel, compile_only
 from tritongemm.ops import call, checks
 from tritongemm.ops.dispatch import tuner
 from tritongemm.ops.explain import problem_of
+from tritongemm.packing import Packing
 from tritongemm.tuning.space import shortlist
 
 
@@ -38,20 +41,29 @@ def _inspect(kernel):
     return Binary(kernel.name, kernel.metadata.shared, kernel.metadata.tmem_size or 0, stack, dump)
 
 
+def _empty(dtype, rows, columns, letter):
+    if letter == "t":
+        return _empty(dtype, columns, rows, "n").T
+    if isinstance(dtype, torch.dtype):
+        return torch.empty(rows, columns, dtype=dtype)
+    words = torch.empty(rows, Packing.of(dtype).row_size(columns), dtype=torch.int32)
+    return tg.PackedTensor._of(Content(words, words.new_empty(rows)), dtype, columns)
+
+
 def _product(capability, case, config=None, terms=(), **options):
     triton.runtime.driver.set_active(OfflineDriver(capability))
     checks.INTERPRETED = True  # admits CPU tensors, whose memory is never touched
-    call.gpu_of = lambda device: GPUS[capability]
+    call.gpu_of = on_device.gpu_of = lambda device: GPUS[capability]
     call.known_calls.clear()
+    on_device._prepared.cache_clear()
     tuner.timer = None
 
-    def empty(rows, columns, letter):
-        strides = (1, rows) if letter == "t" else (columns, 1)
-        return torch.empty_strided((rows, columns), strides, dtype=case.dtype)
-
-    a, b = empty(case.m, case.k, case.layout[0]), empty(case.k, case.n, case.layout[1])
+    a_type, b_type = case.dtypes
+    a = _empty(a_type, case.m, case.k, case.layout[0])
+    b = _empty(b_type, case.k, case.n, case.layout[1])
     shapes = {"a_scale": [case.m], "b_scale": [case.n], "bias": [case.n], "c": [case.m, case.n]}
     options.update({name: torch.empty(shapes[name]) for name in terms})
+    options = {"out_dtype": case.out_type and case.out_dtype, **options}
     return functools.partial(tg.gemm, a, b, config=config, precision=case.precision, **options)
 
 

@@ -67,7 +67,7 @@ def test_any_tile_has_a_legal_neighbour_and_a_legal_one_is_its_own(seed):
         extra_n=rng.choice([0, 0, 32, 7]),
     )
     nearest = dispatch.nearest_legal(problem, tile)
-    assert dispatch.with_loop(problem, nearest) == nearest
+    assert dispatch.with_route(problem, nearest) == nearest
     assert dispatch.nearest_legal(problem, nearest) == nearest
 
 

@@ -25,7 +25,7 @@ Results = dict[str, list[Measurement]]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all")
-    options.add_shapes(parser)
+    options.add_shapes(parser, out_dtype=True)
     add(
         "--rounds",
         type=options.size,
@@ -39,8 +39,9 @@ def select(arguments: argparse.Namespace) -> dict[str, list[Case]]:
     fail = arguments.parser.error
     if unknown := [name for name in arguments.suites if name not in SUITES]:
         fail(f"unknown suite {unknown[0]!r}; choose from {', '.join(SUITES)}")
-    if not arguments.shape and (arguments.dtype or arguments.layout or arguments.batch):
-        fail("--dtype, --layout and --batch describe a --shape; give one")
+    described = arguments.dtype or arguments.layout or arguments.batch or arguments.out_dtype
+    if described and not arguments.shape:
+        fail("--dtype, --out-dtype, --layout and --batch describe a --shape; give one")
     names = arguments.suites or ([] if arguments.shape else SUITES)
     groups = {group: cases for name in names for group, cases in SUITES[name].items()}
     if arguments.shape:

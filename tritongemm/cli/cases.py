@@ -4,6 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tritongemm.formats.tensor import PackedTensor, pack
+from tritongemm.ops.checks import Dtype, Operand
+from tritongemm.packing import PACKED_DTYPES, PackedDtype
+from tritongemm.problem import ceil_div
+
 TYPES = {
     "fp16": (torch.float16, None),
     "bf16": (torch.bfloat16, None),
@@ -13,11 +18,42 @@ TYPES = {
     "fp64": (torch.float64, None),
     "int8": (torch.int8, None),
 }
-OUT_TYPES = {
+_INTEGERS: dict[str, Dtype] = {**PACKED_DTYPES, "int8": torch.int8, "uint8": torch.uint8}
+# The types of a and b. In wXaY the weights, b, are signed, and the activations are not unless int8.
+INTEGER_PAIRS = {
+    **{name: (dtype, dtype) for name, dtype in _INTEGERS.items() if name not in TYPES},
+    **{
+        f"w{w}a{a}": (_INTEGERS["int8" if a == 8 else f"uint{a}"], _INTEGERS[f"int{w}"])
+        for w in range(1, 8)
+        for a in range(1, 9)
+    },
+}
+KINDS = (*TYPES, *INTEGER_PAIRS)
+OUT_TYPES: dict[str, Dtype] = {
     **{name: TYPES[name][0] for name in ("fp16", "bf16", "fp32", "fp64", "int8")},
     **{name: getattr(torch, name) for name in ("uint8", "int16", "int32")},
+    **PACKED_DTYPES,
 }
 LAYOUTS = ("nn", "nt", "tn", "tt")  # a letter each for A and B: n is row-major, t transposed
+
+
+def _bits(dtype: Dtype) -> int:
+    return dtype.bits if isinstance(dtype, PackedDtype) else 8 * dtype.itemsize
+
+
+def random(dtype: Dtype, *shape: int, device: str) -> Operand:
+    """Normal floats, or integers from the whole range."""
+    if isinstance(dtype, PackedDtype):
+        codes = torch.randint(2**dtype.bits, shape, dtype=torch.int8, device=device)
+        return pack(codes.mul_(dtype.step).add_(dtype.min), dtype, check_range=False)
+    if dtype.is_floating_point:
+        return torch.randn(shape, dtype=dtype, device=device)
+    low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    return torch.randint(low, high + 1, shape, dtype=dtype, device=device)
+
+
+def plain(operand: Operand) -> torch.Tensor:
+    return operand.unpack() if isinstance(operand, PackedTensor) else operand
 
 
 class Case(NamedTuple):
@@ -32,15 +68,23 @@ class Case(NamedTuple):
     out_type: str | None = None
 
     @property
-    def dtype(self) -> torch.dtype:
-        return TYPES[self.type][0]
+    def dtypes(self) -> tuple[Dtype, Dtype]:
+        return INTEGER_PAIRS.get(self.type) or (TYPES[self.type][0], TYPES[self.type][0])
+
+    @property
+    def dtype(self) -> Dtype:
+        return self.dtypes[0]
+
+    @property
+    def is_packed(self) -> bool:
+        return any(isinstance(dtype, PackedDtype) for dtype in self.dtypes)
 
     @property
     def precision(self) -> str | None:
-        return TYPES[self.type][1]
+        return TYPES[self.type][1] if self.type in TYPES else None
 
     @property
-    def out_dtype(self) -> torch.dtype:
+    def out_dtype(self) -> Dtype:
         default = self.dtype if self.dtype.is_floating_point else torch.int32
         return OUT_TYPES[self.out_type] if self.out_type else default
 
@@ -50,11 +94,12 @@ class Case(NamedTuple):
 
     @property
     def input_bytes(self) -> int:
-        return self.batch * (self.m + self.n) * self.k * self.dtype.itemsize
+        a_bits, b_bits = map(_bits, self.dtypes)
+        return ceil_div(self.batch * (self.m * a_bits + self.n * b_bits) * self.k, 8)
 
     @property
     def total_bytes(self) -> int:
-        return self.input_bytes + self.batch * self.m * self.n * self.out_dtype.itemsize
+        return self.input_bytes + self.batch * self.m * self.n * _bits(self.out_dtype) // 8
 
     def __str__(self) -> str:
         out = f" to {self.out_type}" if self.out_type else ""
@@ -62,20 +107,17 @@ class Case(NamedTuple):
         fused = ", bias, GELU" if self.bias_gelu else ""
         return f"{self.type}{out} {batch}{self.m}x{self.n}x{self.k} {self.layout}{fused}"
 
-    def random(self, *shape: int, device: str) -> torch.Tensor:
-        if self.dtype == torch.int8:
-            return torch.randint(-128, 128, shape, dtype=self.dtype, device=device)
-        return torch.randn(shape, dtype=self.dtype, device=device)
-
-    def operands(self, device: str) -> tuple[torch.Tensor, torch.Tensor]:
+    def operands(self, device: str) -> tuple[Any, Any]:
         batch = (self.batch,) if self.batch > 1 else ()
 
-        def matrix(rows: int, columns: int, letter: str) -> torch.Tensor:
-            if letter == "t":
-                return self.random(*batch, columns, rows, device=device).mT
-            return self.random(*batch, rows, columns, device=device)
+        def matrix(dtype: Dtype, rows: int, columns: int, letter: str) -> Operand:
+            if letter == "n":
+                return random(dtype, *batch, rows, columns, device=device)
+            made = random(dtype, *batch, columns, rows, device=device)
+            return made.T if isinstance(made, PackedTensor) else made.mT
 
-        return matrix(self.m, self.k, self.layout[0]), matrix(self.k, self.n, self.layout[1])
+        a, b = self.dtypes
+        return matrix(a, self.m, self.k, self.layout[0]), matrix(b, self.k, self.n, self.layout[1])
 
 
 def _large(kind: str) -> list[Case]:
@@ -102,6 +144,7 @@ _SKINNY = (
 )
 _ODD = ((4095, 4097, 4099), (4096, 50257, 768), (1001, 1001, 1001))
 _INT8 = ((4096, 4096, 4096), (8192, 8192, 8192), (4096, 14336, 4096), (32, 8192, 8192))
+_CUBE = (8192, 8192, 8192)
 
 # Each suite has groups of cases, and each group is summed up by itself.
 SUITES: dict[str, dict[str, list[Case]]] = {
@@ -111,6 +154,17 @@ SUITES: dict[str, dict[str, list[Case]]] = {
     "int8": {
         "int8, B as [N, K]": [Case("int8", *shape, "nt") for shape in _INT8],
         "int8, B row-major": [Case("int8", *shape) for shape in _INT8],
+    },
+    "packed": {
+        "1-bit": [
+            *(Case("uint1", *_CUBE, "nt", out_type=out) for out in (None, "int16", "uint1")),
+            *(Case(kind, 8192, 8192, 65536, "nt") for kind in ("uint1", "int1")),
+        ],
+        "several planes": [
+            Case(kind, 8192, 8192, 32768, "nt") for kind in ("w1a2", "w2a2", "w1a4")
+        ],
+        "int4": [Case("int4", *shape, "nt") for shape in (_CUBE, (16, 28672, 8192))],
+        "w1a2, small": [Case("w1a2", 64, side, side, "nt") for side in range(128, 1025, 128)],
     },
     "fp64": {"fp64": [Case("fp64", side, side, side) for side in (2048, 4096, 8192)]},
     "fp32": {

@@ -10,19 +10,21 @@ from rich.console import Console
 from rich.table import Table
 
 from tritongemm import reference
-from tritongemm.cli.cases import TYPES, Case
+from tritongemm.cli.cases import TYPES, Case, plain
 from tritongemm.cli.measure import measure
 from tritongemm.hardware import INTERPRETED, gpu_of
 from tritongemm.ops.dense import matmul
 from tritongemm.ops.explain import explain
 
+DEMO_KINDS = (*TYPES, "uint8", "int4", "w2a2", "w1a2", "int1", "uint1")
+
 
 def _row(case: Case, device: str) -> tuple[list[str], bool]:
     a, b = case.operands(device)
     got = matmul(a, b, precision=case.precision)
-    exact = reference.gemm(a, b)
+    exact = reference.gemm(plain(a), plain(b))
     error = (got - exact).abs().max() / exact.abs().max()
-    right = reference.error_ratio(got, a, b, precision=case.precision) <= 1
+    right = reference.error_ratio(got, plain(a), plain(b), precision=case.precision) <= 1
     tile = explain(a, b, precision=case.precision).config
     cells = [case.type, str(tile), f"{error:.1e}", "ok" if right else "[red]WRONG"]
     if not INTERPRETED:
@@ -48,11 +50,14 @@ def run(arguments: argparse.Namespace) -> int:
     speeds = () if INTERPRETED else ("TOP/s", "cuBLAS")
     table = Table("type", "kernel", "error", "check", *speeds, box=box.SIMPLE_HEAD)
     table.title = "x @ w.T, {}x{}x{}, on {}".format(*shape, where)
-    table.caption = "error: against torch.matmul in float64, over the largest element"
+    table.caption = (
+        "error: against torch.matmul in float64, over the largest element\n"
+        "wXaY: X-bit weights and Y-bit activations"
+    )
 
     torch.manual_seed(0)
     all_right = True
-    for kind in TYPES:
+    for kind in DEMO_KINDS:
         with console.status(f"{kind}: compiling and multiplying"):
             cells, right = _row(Case(kind, *shape, layout="nt"), device)
         table.add_row(*cells)

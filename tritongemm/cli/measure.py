@@ -11,8 +11,9 @@ import torch.nn.functional as F
 
 from tritongemm import reference
 from tritongemm.cli import cublas, timing
-from tritongemm.cli.cases import Case
+from tritongemm.cli.cases import TYPES, Case, plain, random
 from tritongemm.hardware import gpu_of
+from tritongemm.ops.checks import Dtype, Operand
 from tritongemm.ops.dense import gemm
 from tritongemm.ops.explain import explain
 
@@ -41,9 +42,15 @@ class Measurement(NamedTuple):
 
 def _peers(case: Case, bias: torch.Tensor | None) -> dict[str, Product]:
     aligned = case.n % 8 == case.k % 8 == 0 and (case.layout[0] == "n" or case.m % 8 == 0)
-    if case.dtype == torch.int8:
+    if not case.dtype.is_floating_point:
         peers: dict[str, Product] = {}
-        if case.batch == 1 and case.m > 16 and case.layout[0] == "n" and aligned:
+        if (
+            not case.is_packed
+            and case.batch == 1
+            and case.m > 16
+            and case.layout[0] == "n"
+            and aligned
+        ):
             peers["torch._int_mm"] = torch._int_mm
         if case.batch == 1 and case.layout == "nt" and case.n % 4 == case.k % 4 == 0:
             peers["cublasGemmEx"] = cublas.int8_matmul
@@ -71,35 +78,40 @@ def _torch_precision(precision: str | None) -> Iterator[None]:
 
 def input_sets(
     case: Case, device: str = "cuda", most: int = _MAX_INPUT_SETS
-) -> list[tuple[torch.Tensor, torch.Tensor]]:
+) -> list[tuple[Any, Any]]:
     """Enough operands that, taken in turns, none is still in L2."""
     sets = math.ceil(3 * gpu_of(torch.device(device)).l2_bytes / case.input_bytes)
     return [case.operands(device) for _ in range(min(sets, most))]
 
 
-def judge_rows(
-    dtype: torch.dtype, a: torch.Tensor, b: torch.Tensor, **options: Any
-) -> Callable[[torch.Tensor], float]:
+def judge_rows(dtype: Dtype, a: Operand, b: Operand, **options: Any) -> Callable[[Operand], float]:
     """`reference.judge` on rows from all over the result, which spares time and memory."""
     rows = torch.linspace(0, a.shape[-2] - 1, _CHECKED_ROWS, dtype=torch.float64)
     rows = rows.long().unique().to(a.device)
-    judge = reference.judge(dtype, a[..., rows, :], b, **options)
-    return lambda got: judge(got[..., rows, :])
+    judge = reference.judge(dtype, plain(a)[..., rows, :], plain(b), **options)
+    return lambda got: judge(plain(got)[..., rows, :])
+
+
+def _as_int8(operand: Operand) -> torch.Tensor:
+    """The peers have no other integer type. For uint8 they get the same bits."""
+    return plain(operand).view(torch.int8)
 
 
 def measure(case: Case, rounds: int = timing.ROUNDS) -> Measurement:
     inputs = input_sets(case)
     options: dict[str, Any] = {"precision": case.precision}
     if case.bias_gelu:
-        options.update(bias=case.random(case.n, device="cuda"), activation="gelu")
-    ours: Product = functools.partial(gemm, **options)
+        options.update(bias=random(case.dtype, case.n, device="cuda"), activation="gelu")
+    ours: Callable[..., Operand] = functools.partial(gemm, out_dtype=case.out_dtype, **options)
 
-    contenders = {"ours": ours, **_peers(case, options.get("bias"))}
-    calls = {name: [functools.partial(f, *x) for x in inputs] for name, f in contenders.items()}
+    theirs = inputs if case.type in TYPES else [(_as_int8(a), _as_int8(b)) for a, b in inputs]
+    calls = {"ours": [functools.partial(ours, *x) for x in inputs]}
+    for name, peer in _peers(case, options.get("bias")).items():
+        calls[name] = [functools.partial(peer, *x) for x in theirs]
     with _torch_precision(case.precision):
         times = (timing.race if case.graphed else timing.race_plain_calls)(calls, rounds)
 
     got = ours(*inputs[-1])
     error = judge_rows(got.dtype, *inputs[-1], **options)(got)
-    tile = str(explain(*inputs[-1], **options).config)
+    tile = str(explain(*inputs[-1], out_dtype=case.out_dtype, **options).config)
     return Measurement(case, tile, error, times.pop("ours"), times)

@@ -2,13 +2,14 @@
 
 import argparse
 import itertools
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
-from tritongemm.cli.cases import LAYOUTS, OUT_TYPES, TYPES, Case
+from tritongemm.cli.cases import KINDS, LAYOUTS, OUT_TYPES, Case
 
 _OTHER_NAMES = {
     **dict.fromkeys(("float16", "half", "f16"), "fp16"),
@@ -24,6 +25,12 @@ def size(text: str) -> int:
     return int(text)
 
 
+def _listed(names: Collection[str]) -> str:
+    """Names that differ only in their digits are given as a range."""
+    runs = [list(run) for _, run in itertools.groupby(names, lambda name: re.sub(r"\d", "", name))]
+    return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 4 else ", ".join(run) for run in runs)
+
+
 def one_of(names: Collection[str]) -> Callable[[str], str]:
     """Takes any letter case, and torch's names for types."""
 
@@ -31,7 +38,7 @@ def one_of(names: Collection[str]) -> Callable[[str], str]:
         name = text.lower().removeprefix("torch.")
         if (name := _OTHER_NAMES.get(name, name)) not in names:
             raise argparse.ArgumentTypeError(
-                f"invalid choice: {text!r} (choose from {', '.join(names)})"
+                f"invalid choice: {text!r} (choose from {_listed(names)})"
             )
         return name
 
@@ -47,17 +54,22 @@ def new_file(text: str) -> Path:
 def add_kinds(parser: argparse.ArgumentParser, *, out_dtype: bool = False) -> None:
     """All that describes a product besides M, N and K."""
     add = parser.add_argument
-    add("--dtype", nargs="+", type=one_of(TYPES), help=f"{', '.join(TYPES)}; by default fp16")
+    add("--dtype", nargs="+", type=one_of(KINDS), help=f"{_listed(KINDS)}; by default fp16")
     add(
         "--layout",
         nargs="+",
         type=one_of(LAYOUTS),
-        help="A then B, n row-major or t transposed: nt is x @ w.T; by default nn",
+        help="A then B, n row-major or t transposed: nt is x @ w.T; by default nn, and always nt "
+        "for packed types",
     )
     add("--batch", type=size, help="how many products")
     parser.set_defaults(out_dtype=None)
     if out_dtype:
-        add("--out-dtype", type=one_of(OUT_TYPES), help="by default the operands', int32 for int8")
+        add(
+            "--out-dtype",
+            type=one_of(OUT_TYPES),
+            help="by default the operands', int32 for integers",
+        )
 
 
 def add_shapes(parser: argparse.ArgumentParser, *, out_dtype: bool = False) -> None:
@@ -78,10 +90,11 @@ def cases(arguments: argparse.Namespace, m: int, n: int, k: int, **own: Any) -> 
     kinds = [own["dtype"]] if "dtype" in own else arguments.dtype or ["fp16"]
     layouts = [own["layout"]] if "layout" in own else arguments.layout or ["nn"]
     batch, out = own.get("batch", arguments.batch or 1), own.get("out_dtype", arguments.out_dtype)
-    return [
+    made = [
         Case(kind, m, n, k, layout, batch, out_type=out)
         for kind, layout in itertools.product(kinds, layouts)
     ]
+    return list(dict.fromkeys(c._replace(layout="nt") if c.is_packed else c for c in made))
 
 
 def console() -> Console:

@@ -24,9 +24,10 @@ def _compile(jobs: list[Job]) -> int:
     for problem, tile in jobs:
         layouts = (problem.a, problem.b, problem.out)
         a, b, out = (torch.empty(0, dtype=layout.dtype, device="meta") for layout in layouts)
+        sums = torch.empty(0, dtype=torch.int32, device="meta")
         # A failure comes again when the tile is run, and is reported there.
         with compile_only(), contextlib.suppress(Exception):
-            product.prepare(problem, tile)(Arguments(a, b, out))
+            product.prepare(problem, tile)(Arguments(a, b, out, sums=(sums, sums)))
     return len(jobs)
 
 

@@ -7,7 +7,9 @@ import torch
 
 from tritongemm.cli.cases import Case
 from tritongemm.cli.measure import input_sets, judge_rows
+from tritongemm.formats.tensor import data_and_sums, from_words
 from tritongemm.hardware import INTERPRETED
+from tritongemm.ops.checks import Operand
 from tritongemm.ops.dispatch import tuner
 from tritongemm.problem import Arguments, Problem
 from tritongemm.tuning.race import CALLS_IN_A_SAMPLE
@@ -19,29 +21,38 @@ class Search(NamedTuple):
     rejected: dict[TileConfig, str]  # with the reason
 
 
+def _arguments(a: Operand, b: Operand, out: torch.Tensor) -> Arguments:
+    (a_data, a_sums), (b_data, b_sums) = data_and_sums(a), data_and_sums(b)
+    return Arguments(a_data, b_data, out, sums=(a_sums, b_sums))
+
+
 def search(case: Case, problem: Problem, tiles: list[TileConfig]) -> Search:
     """The first tile is timed as closely as the winner, so that the two can be compared."""
     inputs = input_sets(case, "cpu" if INTERPRETED else "cuda", CALLS_IN_A_SAMPLE)
-    if problem.a.dtype != case.dtype:  # the interpreter widens bfloat16
+    if case.dtype == torch.bfloat16:  # the interpreter widens it
         inputs = [(a.to(problem.a.dtype), b.to(problem.b.dtype)) for a, b in inputs]
     a, b = inputs[0]
-    out = a.new_empty((*a.shape[:-1], case.n), dtype=problem.out.dtype)
-    error_of = judge_rows(out.dtype, a, b, precision=case.precision)
+    packing = problem.out.packing
+    shape = (*a.shape[:-1], packing.row_size(case.n) if packing else case.n)
+    out = torch.empty(shape, dtype=problem.out.dtype, device=a.device)
+    error_of = judge_rows(packing.dtype if packing else out.dtype, a, b, precision=case.precision)
+    sets = [_arguments(*operands, out) for operands in inputs]
 
     runners, rejected = {}, {}
     for tile in tiles:
         out.fill_(torch.nan if out.is_floating_point() else 77)  # or the last tile's result passes
         try:
             run = tuner.space.prepare(problem, tile)
-            run(Arguments(a, b, out))
+            run(sets[0])
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # compilers raise all kinds
             rejected[tile] = f"it failed with {textwrap.shorten(repr(error), 200)}"
             continue
-        if (error_ratio := error_of(out)) <= 1:
+        got = from_words(out, packing.dtype, case.n) if packing else out
+        if (error_ratio := error_of(got)) <= 1:
             runners[tile] = run
         else:
             rejected[tile] = f"its result is wrong, by {error_ratio:.3g} times the allowed error"
-    times = tuner.race(problem, runners, [Arguments(a, b, out) for a, b in inputs])
+    times = tuner.race(problem, runners, sets)
     return Search({tile: 1000 * milliseconds for tile, milliseconds in times.items()}, rejected)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tritongemm.cli import options
-from tritongemm.cli.cases import LAYOUTS, OUT_TYPES, TYPES
+from tritongemm.cli.cases import KINDS, LAYOUTS, OUT_TYPES
 
 _SEPARATORS = ",;\t|"
 _SIZES = ("m", "n", "k")
@@ -33,7 +33,7 @@ def _size(text: str) -> int:
 
 _READERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys((*_SIZES, "batch"), _size),
-    "dtype": options.one_of(TYPES),
+    "dtype": options.one_of(KINDS),
     "out_dtype": options.one_of(OUT_TYPES),
     "layout": options.one_of(LAYOUTS),
 }

@@ -65,7 +65,7 @@ def _select(arguments: argparse.Namespace) -> list[Case]:
     cases = [case for shape in shapes for case in options.cases(arguments, **shape)]
     for case in cases:
         if case.dtype.is_floating_point and not case.out_dtype.is_floating_point:
-            arguments.parser.exit(2, f"{case}: only int8 operands can give an integer result\n")
+            arguments.parser.exit(2, f"{case}: only integer operands can give an integer result\n")
     return list(dict.fromkeys(cases))
 
 

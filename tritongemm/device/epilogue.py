@@ -9,8 +9,12 @@ import triton
 import triton.language as tl
 
 from tritongemm.device.activations import activate
+from tritongemm.device.casts import cast, cast_to_packed
+from tritongemm.device.planes import Encoding
 from tritongemm.device.scheduler import Schedule
-from tritongemm.device.views import View, addresses
+from tritongemm.device.views import View, addresses, with_plane
+
+PACKED_STRIP = tl.constexpr(32)  # columns that fill whole words of any packed result
 
 
 class Epilogue(NamedTuple):
@@ -18,10 +22,14 @@ class Epilogue(NamedTuple):
     b_scale: View | None
     bias: View | None
     c: View | None
+    a_sums: View | None
+    b_sums: View | None
+    encoding: Encoding | None
     scaled: tl.constexpr
     activation: tl.constexpr
     dtype: tl.constexpr
     out_dtype: tl.constexpr
+    packing: tl.constexpr  # the result's
 
 
 class Scalars(NamedTuple):
@@ -74,26 +82,25 @@ def _load(
 
 
 @triton.jit
-def _round_half_even(values: tl.tensor) -> tl.tensor:
-    # From 2^23 on every float32 is whole, so adding 2^23 rounds.
-    magnitude = tl.abs(values)
-    whole = tl.where(magnitude < 8388608.0, magnitude + 8388608.0 - 8388608.0, magnitude)
-    return tl.where(values < 0, -whole, whole)
-
-
-@triton.jit
-def _cast(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """To an integer type: round half to even, saturate, and turn NaN into 0."""
-    if DTYPE.is_floating() or values.dtype == DTYPE:
-        return values.to(DTYPE)
-    else:
-        LOW: tl.constexpr = DTYPE.get_int_min_value()
-        HIGH: tl.constexpr = DTYPE.get_int_max_value()
-        if values.dtype.is_floating():
-            values = _round_half_even(tl.where(values == values, values, 0.0))
-        # Selecting after the conversion keeps 2^31 - 1, which float32 lacks.
-        narrow = tl.where(values >= HIGH, HIGH, tl.maximum(values, LOW).to(tl.int32))
-        return narrow.to(DTYPE)
+def _decode(
+    values: tl.tensor,
+    encoding: Encoding,
+    epilogue: Epilogue,
+    schedule: Schedule,
+    batch: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+) -> tl.tensor:
+    """From a product of codes to one of values."""
+    shift = encoding.constant
+    if epilogue.a_sums is not None:
+        sums = _load(epilogue.a_sums, schedule, batch, rows, columns, tl.int32)
+        shift += encoding.b_min * sums
+    values = values * encoding.steps + shift
+    if epilogue.b_sums is not None:
+        sums = _load(epilogue.b_sums, schedule, batch, rows, columns, tl.int32)
+        values += encoding.a_min * sums
+    return values
 
 
 @triton.jit
@@ -108,6 +115,8 @@ def finish(
 ) -> tl.tensor:
     """cast(activation(alpha * a_scale * values * b_scale + bias + beta * c))"""
     DTYPE: tl.constexpr = epilogue.dtype
+    if epilogue.encoding is not None:
+        values = _decode(values, epilogue.encoding, epilogue, schedule, batch, rows, columns)
     values = values.to(DTYPE)
     if epilogue.scaled:
         values *= scalars.alpha.to(DTYPE)
@@ -119,7 +128,43 @@ def finish(
         values += _load(epilogue.bias, schedule, batch, rows, columns, DTYPE)
     if epilogue.c is not None:
         values += scalars.beta.to(DTYPE) * _load(epilogue.c, schedule, batch, rows, columns, DTYPE)
-    return _cast(activate(values, epilogue.activation), epilogue.out_dtype)
+    values = activate(values, epilogue.activation)
+    if epilogue.packing is None:
+        return cast(values, epilogue.out_dtype)
+    else:
+        return cast_to_packed(values, epilogue.packing)
+
+
+@triton.jit
+def _store_packed(
+    values: tl.tensor,
+    out: View,
+    schedule: Schedule,
+    batch: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+) -> None:
+    """A strip's row becomes one word for each bit of the type. Bits past N are left to clear."""
+    DTYPE: tl.constexpr = out.packing.dtype
+    tl.static_assert(values.shape[1] == PACKED_STRIP)
+    place = (columns % PACKED_STRIP).to(tl.int32)
+    first = tl.min(columns, 1, keep_dims=True) // out.packing.per_word
+    count = tl.cdiv(schedule.n, out.packing.per_word)
+    WORDS: tl.constexpr = DTYPE.bits
+    for i in tl.static_range(WORDS):
+        if out.packing.order == "planes":
+            fields = ((values - DTYPE.min) >> (i + DTYPE.step // 2) & 1) << place
+            pointers, mask = addresses(out, with_plane(batch, i), rows, first, schedule.m, count)
+        else:
+            fields = (values & 0xF) << (place % 4 * 8 + place // 16 * 4)
+            fields = tl.where(place % 16 // 4 == i, fields, 0)
+            pointers, mask = addresses(out, batch, rows, first + i, schedule.m, count)
+        tl.store(pointers, tl.sum(fields, 1, keep_dims=True), mask)
+
+
+@triton.constexpr_function
+def _is_packed(packing: object) -> bool:
+    return bool(packing)
 
 
 @triton.jit
@@ -131,8 +176,11 @@ def store(
     rows: tl.tensor,
     columns: tl.tensor,
 ) -> None:
-    pointers, mask = addresses(out, batch, rows, columns, schedule.m, schedule.n)
-    tl.store(pointers, values, mask)
+    if not _is_packed(out.packing):
+        pointers, mask = addresses(out, batch, rows, columns, schedule.m, schedule.n)
+        tl.store(pointers, values, mask)
+    else:
+        _store_packed(values, out, schedule, batch, rows, columns)
 
 
 @triton.jit

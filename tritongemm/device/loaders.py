@@ -9,6 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tritongemm.device.compat import async_load, tma_load
+from tritongemm.device.quads import from_quads, read_nibbles, read_plane, read_planes
 from tritongemm.device.views import Tiled, View, addresses, coordinates, round_down
 
 
@@ -40,6 +41,52 @@ def load_strided(
     """The elements at (`outer`, `k + depth`), zero where there are none."""
     pointers, mask = _strided(view, batch, outer, depth, k, outer_size, k_size)
     return tl.load(pointers, mask, other=0)
+
+
+@triton.jit
+def _load_packed(
+    view: View,
+    batch: tl.tuple,
+    outer: tl.tensor,
+    depth: tl.tensor,
+    k: tl.tensor,
+    outer_size: tl.tensor,
+    k_size: tl.tensor,
+    READ: tl.constexpr,
+) -> tl.tensor:
+    if depth.shape[0] == 1:
+        return from_quads(READ(view, batch, outer, k, outer_size, k_size, depth.shape[1]))
+    else:
+        return from_quads(READ(view, batch, outer.T, k, outer_size, k_size, depth.shape[0])).T
+
+
+@triton.jit
+def load_widened(
+    view: View,
+    batch: tl.tuple,
+    outer: tl.tensor,
+    depth: tl.tensor,
+    k: tl.tensor,
+    outer_size: tl.tensor,
+    k_size: tl.tensor,
+) -> tl.tensor:
+    """`load_strided` for a packed operand, as int8. `batch` ends with a plane, which it ignores."""
+    READ: tl.constexpr = read_planes if view.packing.order == "planes" else read_nibbles
+    return _load_packed(view, batch[: len(batch) - 1], outer, depth, k, outer_size, k_size, READ)
+
+
+@triton.jit
+def load_plane(
+    view: View,
+    batch: tl.tuple,
+    outer: tl.tensor,
+    depth: tl.tensor,
+    k: tl.tensor,
+    outer_size: tl.tensor,
+    k_size: tl.tensor,
+) -> tl.tensor:
+    """The bits of the plane that `batch` ends with, as int8."""
+    return _load_packed(view, batch, outer, depth, k, outer_size, k_size, read_plane)
 
 
 @gluon.jit
@@ -79,3 +126,16 @@ def fetch_tiled(
 ) -> None:
     """Start copying the same block into shared memory."""
     tma_load(tiled.descriptor, coordinates(tiled, batch, outer, k), arrival, buffer)
+
+
+@gluon.jit
+def fetch_tiled_bits(
+    tiled: Tiled,
+    batch: tl.tuple,
+    outer: tl.tensor,
+    k: tl.tensor,
+    arrival: gl.shared_memory_descriptor,
+    buffer: gl.shared_memory_descriptor,
+) -> None:
+    """`fetch_tiled` for the words of the plane that `batch` ends with."""
+    fetch_tiled(tiled, batch, outer, k // 32, arrival, buffer)

@@ -1,7 +1,8 @@
 """How the Hopper loop's results leave: strip by strip, through buffers in shared memory.
 
 TMA empties the buffers where it can. For any other result, such as one with odd rows, spare warps
-drain them. Either way the warpgroups go on multiplying.
+drain them. Either way the warpgroups go on multiplying. A packed result is so small that the
+warpgroups store it themselves.
 """
 
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from tritongemm.device.compat import tma_store
-from tritongemm.device.epilogue import Output, finish, split_columns
+from tritongemm.device.epilogue import Output, finish, split_columns, store
 from tritongemm.device.ptx import await_previous_kernel, here
 from tritongemm.device.scheduler import Schedule, Tile, count_work, locate
 from tritongemm.device.views import Tiled, View, addresses, as_matrix, coordinates, indices
@@ -51,10 +52,28 @@ def write_strip(
     row, column = tile.row + GROUP * strip.shape[0], tile.column + INDEX * out.strip
     rows, columns = indices(row, column, strip)
     values = finish(strip, out.epilogue, out.scalars, schedule, tile.batch, rows, columns)
+    if out.epilogue.packing is None:
+        _send(values, out, outbox, schedule, tile, turn, row, column, INDEX)
+    else:
+        store(values, out.target, schedule, tile.batch, rows, columns)
+
+
+@gluon.jit
+def _send(
+    values: gl.tensor,
+    out: Output,
+    outbox: Outbox,
+    schedule: Schedule,
+    tile: Tile,
+    turn: gl.tensor,
+    row: gl.tensor,
+    column: gl.tensor,
+    INDEX: gl.constexpr,
+) -> None:
     SLOT: gl.constexpr = INDEX % outbox.buffers.shape[0]
     buffer = outbox.buffers.index(SLOT)
     if out.matrices is None:
-        stacks = values.reshape(strip.shape[0] // STACK, STACK, out.strip).permute(0, 2, 1)
+        stacks = values.reshape(values.shape[0] // STACK, STACK, out.strip).permute(0, 2, 1)
         mbarrier.wait(
             outbox.barriers.empty.index(SLOT), _phase(out, outbox, schedule, turn, INDEX) ^ 1
         )

@@ -14,6 +14,7 @@ class Schedule(NamedTuple):
     m: tl.tensor
     n: tl.tensor
     k: tl.tensor
+    planes: tl.tuple | None  # how many a and b have, if either has several
     block_m: tl.constexpr
     block_n: tl.constexpr
     block_k: tl.constexpr

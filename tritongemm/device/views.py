@@ -21,6 +21,7 @@ class View(NamedTuple):
     column_stride: tl.tensor
     row_run: tl.constexpr
     column_run: tl.constexpr
+    packing: tl.constexpr  # unless 0, columns are words, and planes a last batch axis
 
 
 class Tiled(NamedTuple):
@@ -39,6 +40,12 @@ def _advances(stride: tl.tensor | int) -> bool:
 @triton.jit
 def round_down(value: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
     return value // RUN * RUN
+
+
+@triton.jit
+def with_plane(batch: tl.tuple, plane: tl.tensor) -> tl.tuple:
+    """Operands that have no planes ignore the extra coordinate."""
+    return batch + (tl.cast(plane, tl.int32),)
 
 
 @triton.jit

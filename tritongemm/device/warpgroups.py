@@ -1,54 +1,21 @@
-"""The warps of the Hopper loop, and the ring of shared-memory stages between them.
+"""The warps of the Hopper loop.
 
 One warp keeps the ring filled by TMA. Up to three warpgroups multiply, each its own rows of the
 tile. They meet only at the ring's barriers, so while one is in its epilogue the others have the
 tensor cores to themselves.
-
-Triton's shapes are powers of two. A tile of another width is two panels side by side, each with
-its own blocks of B and its own accumulator.
 """
-
-from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from tritongemm.device.barriers import Barriers
 from tritongemm.device.epilogue import Output, split_columns
 from tritongemm.device.outbox import Outbox, drain, write_strip
+from tritongemm.device.planes import count_passes, doublings, first_pair, next_pair
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
+from tritongemm.device.ring import Ring, advance, begin, complete, fill_stage, multiply_stage, zeros
 from tritongemm.device.scheduler import Schedule, count_steps, count_work, locate
-from tritongemm.device.views import Tiled, as_matrix
-from tritongemm.problem import floor_power_of_2
-
-
-class Ring(NamedTuple):
-    a: gl.shared_memory_descriptor  # a block for each warpgroup and stage
-    b: gl.tuple  # for each panel, a block for each stage
-    barriers: Barriers
-    stages: gl.constexpr
-    warpgroups: gl.constexpr
-    lag: gl.constexpr  # steps that a warpgroup leaves in flight
-    accumulator: gl.constexpr
-    widest: gl.constexpr  # columns of one instruction
-
-
-@gluon.constexpr_function
-def _accumulator_layout(block_n: int, operand_bits: int, widest: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout(
-        [3, 0], [4, 1], [16, min(block_n, widest), 256 // operand_bits]
-    )
-
-
-_first_panel = gluon.constexpr_function(floor_power_of_2)
-
-
-@gluon.jit
-def _advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
-    wraps = stage == STAGES - 1
-    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+from tritongemm.device.views import Tiled
 
 
 @gluon.jit
@@ -61,35 +28,21 @@ def _fill_ring(
     FETCH_B: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
-    ELEMENTS: gl.constexpr = (schedule.block_m + schedule.block_n) * schedule.block_k
     stage = 0
     phase = 1
     steps = count_steps(schedule)
     for work in range(gl.program_id(0), count_work(schedule), gl.num_programs(0)):
         tile = locate(schedule, work)
         await_previous_kernel(OVERLAP)
-        for step in range(steps):
-            k = tile.k + step * schedule.block_k
-            full = ring.barriers.full.index(stage)
-            mbarrier.wait(ring.barriers.empty.index(stage), phase)
-            mbarrier.expect(full, ELEMENTS * ring.a.dtype.primitive_bitwidth // 8)
-            for i in gl.static_range(len(b)):
-                column = tile.column + i * _first_panel(schedule.block_n)
-                FETCH_B(b[i], tile.batch, column, k, full, ring.b[i].index(stage))
-            for group in gl.static_range(ring.warpgroups):
-                row = tile.row + group * (schedule.block_m // ring.warpgroups)
-                FETCH_A(a, tile.batch, row, k, full, ring.a.index(stage * ring.warpgroups + group))
-            stage, phase = _advance(stage, phase, ring.stages)
+        pair = first_pair(schedule)
+        for _ in range(count_passes(schedule)):
+            for step in range(steps):
+                k = tile.k + step * schedule.block_k
+                mbarrier.wait(ring.barriers.empty.index(stage), phase)
+                fill_stage(ring, stage, a, b, schedule, tile, pair, k, FETCH_A, FETCH_B)
+                stage, phase = advance(stage, phase, ring.stages)
+            pair = next_pair(schedule, pair)
     admit_next_kernel(OVERLAP)
-
-
-@gluon.jit
-def _zeros(ring: Ring, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tuple:
-    """An accumulator for each panel."""
-    WIDTH: gl.constexpr = _first_panel(COLUMNS)
-    LAYOUT: gl.constexpr = _accumulator_layout(WIDTH, ring.a.dtype.primitive_bitwidth, ring.widest)
-    acc = (gl.zeros([ROWS, WIDTH], ring.accumulator, LAYOUT),)
-    return acc if WIDTH == COLUMNS else acc + _zeros(ring, ROWS, COLUMNS - WIDTH)
 
 
 @gluon.jit
@@ -101,39 +54,29 @@ def _strips(acc: gl.tuple, WIDTH: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _await(pending: gl.tuple, LAG: gl.constexpr) -> gl.tuple:
-    acc = hopper.warpgroup_mma_wait(LAG * len(pending), deps=pending)
-    return (acc,) if len(pending) == 1 else acc
-
-
-@gluon.jit
 def _accumulate(
     acc: gl.tuple,
     ring: Ring,
     a: Tiled,
     b: gl.tuple,
+    schedule: Schedule,
     stage: gl.tensor,
     phase: gl.tensor,
     steps: gl.tensor,
     GROUP: gl.constexpr,
 ) -> gl.tuple:
     """Multiply the ring's next `steps` stages, and hand each back once it has been read."""
-    pending = [hopper.warpgroup_mma_init(panel) for panel in acc]
+    pending = begin(acc, ring)
     previous = 0  # not `stage`: Triton would miss that the loop changes it, and the ring would hang
     for step in range(steps):
         mbarrier.wait(ring.barriers.full.index(stage), phase)
-        a_block = as_matrix(ring.a.index(stage * ring.warpgroups + GROUP), a.transposed)
-        issued: gl.tuple = ()
-        for i in gl.static_range(len(b)):
-            b_block = as_matrix(ring.b[i].index(stage), not b[i].transposed)
-            issued += (hopper.warpgroup_mma(a_block, b_block, pending[i], is_async=True),)
-        pending = [hopper.warpgroup_mma_init(panel) for panel in _await(issued, ring.lag)]
+        pending = multiply_stage(pending, ring, stage, a, b, schedule, GROUP)
         mbarrier.arrive(
             ring.barriers.empty.index(previous if ring.lag else stage), pred=step >= ring.lag
         )
         previous = stage
-        stage, phase = _advance(stage, phase, ring.stages)
-    acc = _await(pending, 0)
+        stage, phase = advance(stage, phase, ring.stages)
+    acc = complete(pending, ring)
     if ring.lag:
         mbarrier.arrive(ring.barriers.empty.index(previous), pred=steps > 0)
     return acc, stage, phase
@@ -154,8 +97,8 @@ def _multiply(
     """A tile's last HELD strips wait in registers, and go out one by one during the next tile."""
     ROWS: gl.constexpr = schedule.block_m // ring.warpgroups
     PROMPT: gl.constexpr = schedule.block_n // out.strip - HELD
-    zeros = _zeros(ring, ROWS, schedule.block_n)
-    held = _strips(zeros, out.strip)[PROMPT:]
+    empty = zeros(ring, ROWS, schedule.block_n)
+    held = _strips(empty, out.strip)[PROMPT:]
     tile = locate(schedule, gl.program_id(0))
     steps = count_steps(schedule)
     interval = steps // (HELD + 1)
@@ -165,15 +108,26 @@ def _multiply(
 
     await_previous_kernel(OVERLAP)
     for work in range(gl.program_id(0), count_work(schedule), gl.num_programs(0)):
-        acc = zeros
+        acc = empty
         for i in gl.static_range(HELD):
-            acc, stage, phase = _accumulate(acc, ring, a, b, stage, phase, interval, GROUP)
+            acc, stage, phase = _accumulate(
+                acc, ring, a, b, schedule, stage, phase, interval, GROUP
+            )
             if turn >= 0:
                 write_strip(held[i], out, outbox, schedule, tile, turn, GROUP, PROMPT + i)
         tile = locate(schedule, work)
         turn += 1
         rest = steps - HELD * interval
-        acc, stage, phase = _accumulate(acc, ring, a, b, stage, phase, rest, GROUP)
+        acc, stage, phase = _accumulate(acc, ring, a, b, schedule, stage, phase, rest, GROUP)
+        if schedule.planes is not None:
+            pair = first_pair(schedule)
+            for _ in range(1, count_passes(schedule)):
+                following = next_pair(schedule, pair)
+                acc = [panel << doublings(pair, following) for panel in acc]
+                acc, stage, phase = _accumulate(
+                    acc, ring, a, b, schedule, stage, phase, steps, GROUP
+                )
+                pair = following
         strips = _strips(acc, out.strip)
         for i in gl.static_range(PROMPT):
             write_strip(strips[i], out, outbox, schedule, tile, turn, GROUP, i)

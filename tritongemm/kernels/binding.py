@@ -1,16 +1,19 @@
 """Turns layouts into kernel arguments. All work is done once; a call adds only the tensor."""
 
+import ctypes
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 
 from tritongemm.device.epilogue import Epilogue
+from tritongemm.device.planes import Encoding
 from tritongemm.device.views import View
 from tritongemm.hardware import INTERPRETED
-from tritongemm.problem import Layout, Problem, type_name
+from tritongemm.problem import Arguments, Layout, Problem, ceil_div, type_name
 from tritongemm.relaunch import Binder
 
 
@@ -18,31 +21,63 @@ def triton_dtype(dtype: torch.dtype) -> tl.dtype:
     return getattr(tl, type_name(dtype))
 
 
+def constant(value: Any) -> Any:
+    """An object inside a tuple of arguments. The interpreter would not unwrap a constexpr."""
+    return value if INTERPRETED else tl.constexpr(value)
+
+
 def bind_view(layout: Layout, *, broadcast: bool = False) -> Binder:
     """With `broadcast`, an axis of stride 0 is left out of the addresses altogether."""
+    packing, layout = layout.packing, layout.stored
     strides = [layout.row_stride, layout.column_stride]
     fields = (
         layout.batch_strides,
         *(tl.constexpr(0) if broadcast and not stride else stride for stride in strides),
         tl.constexpr(layout.vector if layout.transposed.rows_vectorized else 1),
         tl.constexpr(layout.vector if layout.rows_vectorized else 1),
+        constant(packing) if packing else tl.constexpr(0),  # with None, 3.6 cannot test the tuple
     )
     return lambda tensor: View(tensor, *fields)
 
 
-def bind_epilogue(problem: Problem) -> Callable[[tuple[torch.Tensor | None, ...]], Epilogue]:
-    binders = [term and bind_view(term, broadcast=True) for term in problem.terms]
-    dtypes = [triton_dtype(dtype) for dtype in (problem.epilogue_dtype, problem.out.dtype)]
-    constants = [tl.constexpr(problem.scaled), tl.constexpr(problem.activation)]
-    constants += dtypes if INTERPRETED else map(tl.constexpr, dtypes)  # it would not unwrap them
+def bind_as_words(layout: Layout) -> tuple[Layout, Binder]:
+    """Bytes whose rows are whole vectors, four to an int32."""
+    strides = tuple(stride // 4 for stride in layout.batch_strides)
+    words = Layout(
+        torch.int32,
+        layout.rows,
+        ceil_div(layout.columns, 4),
+        strides,
+        layout.row_stride // 4,
+        1,
+        zero_padded=True,
+    )
+    bind = bind_view(words)
+    return words, lambda tensor: bind(triton.reinterpret(tensor, tl.int32))
 
-    def bind(terms: tuple[Any, ...]) -> Epilogue:
+
+def _encoding(problem: Problem) -> Encoding | None:
+    if not any(problem.sums):
+        return None
+    a, b = problem.a.integer_type, problem.b.integer_type
+    return Encoding(a.step * b.step, a.min, b.min, ctypes.c_int32(-problem.k * a.min * b.min).value)
+
+
+def bind_epilogue(problem: Problem) -> Callable[[Arguments], Epilogue]:
+    layouts = (*problem.terms, *problem.sums)
+    binders = [layout and bind_view(layout, broadcast=True) for layout in layouts]
+    dtypes = [triton_dtype(dtype) for dtype in (problem.epilogue_dtype, problem.out.dtype)]
+    fixed = [_encoding(problem), tl.constexpr(problem.scaled), tl.constexpr(problem.activation)]
+    fixed += map(constant, (*dtypes, problem.out.packing))
+
+    def bind(arguments: Arguments) -> Epilogue:
+        terms: tuple[Any, ...] = arguments.terms + arguments.sums
         views = [binder and binder(term) for binder, term in zip(binders, terms, strict=True)]
-        return Epilogue._make(views + constants)
+        return Epilogue._make(views + fixed)
 
     if any(binders):
         return bind
-    without_terms = bind(problem.terms)
+    without_terms = Epilogue._make(binders + fixed)
     return lambda _: without_terms
 
 
@@ -66,6 +101,9 @@ class TensorMap(NamedTuple):
 
     @classmethod
     def of(cls, layout: Layout, batch: tuple[int, ...], rows: int, columns: int) -> "TensorMap":
+        if packing := layout.packing:
+            batch += (packing.planes,) * (packing.order == "planes")
+            layout, columns = layout.stored, columns // packing.per_word
         transposed = not layout.rows_aligned
         if transposed:
             layout, rows, columns = layout.transposed, columns, rows

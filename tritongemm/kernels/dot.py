@@ -11,7 +11,8 @@ from tritongemm.hardware import (
     WARP_THREADS,
     Instruction,
 )
-from tritongemm.kernels.loop import stage_bytes
+from tritongemm.kernels.instructions import is_beyond_triton
+from tritongemm.kernels.loop import least_width, stage_bytes
 from tritongemm.problem import Problem, ceil_div
 from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig
@@ -23,6 +24,11 @@ _MOST_FMAS = 2**13  # for a thread in one step. They are unrolled, and more take
 
 def uses_fma(problem: Problem) -> bool:
     return problem.a.dtype == torch.float32 and problem.precision == "ieee"
+
+
+def operand_bits(problem: Problem) -> int:
+    """Every integer reaches `tl.dot` as int8."""
+    return max(8, problem.a.bits)
 
 
 def _fp64_instruction(problem: Problem) -> Instruction:
@@ -42,7 +48,7 @@ def _instruction(problem: Problem, tile: TileConfig) -> Instruction:
         return FMA
     if group is None or tile.block_m < group.m or tile.num_warps < group.warps:
         return MMA_SYNC
-    lacks_type = dtype == torch.int8 and TRITON_RELEASE < (3, 8)
+    lacks_type = not dtype.is_floating_point and TRITON_RELEASE < (3, 8)
     return MMA_SYNC if group is TCGEN05 and (tile.num_warps > 8 or lacks_type) else group
 
 
@@ -53,20 +59,22 @@ def whole_accumulator_bytes(problem: Problem, tile: TileConfig) -> int:
 def demands(
     problem: Problem, tile: TileConfig, widest: int, deepest: int, least_warps: int
 ) -> Demands:
-    dtype, instruction = problem.a.dtype, _instruction(problem, tile)
+    bits, instruction = operand_bits(problem), _instruction(problem, tile)
     if instruction is FMA:
         each_thread = ceil_div(tile.block_m * tile.block_n, WARP_THREADS * tile.num_warps)
         deepest = min(deepest, max(_LEAST, _MOST_FMAS // each_thread))
     in_parts = problem.precision == "tf32x3"  # stages its operands' parts, and sums them apart
     stages = max(2, tile.num_stages) + 2 * in_parts  # with one, a change of layout takes the other
     shared_bytes = stages * stage_bytes(problem, tile)
+    if is_beyond_triton(problem):  # the int8 that loaders make passes through too
+        shared_bytes += 2 * (tile.height + tile.width) * tile.block_k
     if tile.num_warps > 8:  # the whole accumulator may change layout at once, in the stages' place
         shared_bytes = max(shared_bytes, whole_accumulator_bytes(problem, tile))
     return Demands(
-        instruction=instruction.spell(dtype),
+        instruction=instruction.spell(bits),
         block_m=(_LEAST, widest),
-        block_n=(_LEAST, widest),
-        block_k=(max(_LEAST, MMA_SYNC.depth(dtype)), deepest),
+        block_n=(least_width(problem, _LEAST), widest),
+        block_k=(max(_LEAST, MMA_SYNC.depth(bits)), deepest),
         num_warps=(least_warps, 16),
         num_stages=(1, 16),
         shared_bytes=shared_bytes + BARRIER_BYTES * (instruction is TCGEN05),

@@ -1,33 +1,51 @@
-"""The warp-level loop, in Gluon, with `mma.sync` as inline asm: float64 on sm_90.
+"""The warp-level loop, in Gluon, with `mma.sync` as inline asm: integers, and float64 on sm_90.
 
-`tl.dot` picks a narrower instruction or schedules this one worse, depending on the release.
+Counted in words, every such instruction takes the same fragments, so one loop serves them all.
+For float64, `tl.dot` picks a narrower instruction or schedules this one worse.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
+from tritongemm.device import ptx
 from tritongemm.device.compat import barrier
-from tritongemm.device.epilogue import Epilogue, Scalars, finish_and_store, split_columns
-from tritongemm.device.fragments import WORDS, accumulator_layout, load_fragments
+from tritongemm.device.epilogue import (
+    PACKED_STRIP,
+    Epilogue,
+    Scalars,
+    finish_and_store,
+    split_columns,
+)
+from tritongemm.device.fragments import accumulator_layout, load_fragments
 from tritongemm.device.loaders import fetch_strided
-from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel, mma_m16n8k8_f64
+from tritongemm.device.planes import count_passes, doublings, first_pair, next_step
+from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
 from tritongemm.device.scheduler import Schedule, Tile, count_steps, locate
-from tritongemm.device.views import View, indices
-from tritongemm.hardware import WIDE_FP64
-from tritongemm.kernels import loop
-from tritongemm.kernels.binding import bind_view
+from tritongemm.device.views import View, indices, with_plane
+from tritongemm.hardware import MMA_SYNC, WIDE_FP64, Instruction
+from tritongemm.kernels import instructions, loop
+from tritongemm.kernels.binding import bind_as_words, bind_view
 from tritongemm.problem import Layout, Problem, Runner
+from tritongemm.relaunch import Binder
 from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig
 
-STRIP = gl.constexpr(32)
+STRIP = PACKED_STRIP
+
+# By the bits of an operand.
+_MMAS = {
+    1: ptx.mma_m16n8k256_b1,
+    4: ptx.mma_m16n8k64_int4,
+    8: ptx.mma_m16n8k32_int8,
+    64: ptx.mma_m16n8k8_f64,
+}
 
 # block_m, block_n, bytes of K, warps, stages
-_TILES = (
+_FP64_TILES = (
     (64, 128, 128, 4, 4),
     (128, 128, 128, 8, 4),
     (64, 64, 128, 4, 4),
@@ -37,28 +55,58 @@ _TILES = (
     (16, 64, 256, 4, 4),
     (16, 32, 256, 2, 4),
 )
+_INTEGER_TILES = (
+    (128, 256, 128, 8, 3),
+    (128, 128, 128, 4, 3),
+    (128, 128, 64, 4, 3),
+    (64, 128, 128, 4, 4),
+    (64, 64, 128, 4, 4),
+    (64, 64, 64, 4, 3),
+    (32, 128, 128, 4, 4),
+    (32, 64, 128, 4, 4),
+    (32, 32, 128, 4, 4),
+    (32, 32, 64, 4, 3),
+    (16, 128, 128, 4, 4),
+    (16, 64, 256, 4, 4),
+    (16, 64, 128, 4, 4),
+    (16, 32, 256, 2, 4),
+    (16, 32, 128, 2, 3),
+    (16, 32, 64, 2, 3),
+)
 
 
 class Operand(NamedTuple):
     outer: gl.tensor
-    depth: gl.tensor
+    words: gl.tensor
     outer_size: gl.tensor
     stages: gl.tuple
 
 
+@gluon.constexpr_function
+def _swizzle(word_bits: int, words: int, order: list[int]) -> gl.SwizzledSharedLayout:
+    """Lanes read four words from each of several lines at once. This gives each its own banks."""
+    if word_bits == 64:
+        return gl.SwizzledSharedLayout(4, 1, 4, order)
+    return gl.SwizzledSharedLayout(4, max(1, 32 // words), min(8, words // 4), order)
+
+
 @gluon.jit
 def _operand(
-    first: gl.tensor, size: gl.tensor, SHAPE: gl.constexpr, COPY: gl.constexpr, STAGES: gl.constexpr
+    first: gl.tensor,
+    size: gl.tensor,
+    WORD: gl.constexpr,
+    SHAPE: gl.constexpr,
+    COPY: gl.constexpr,
+    STAGES: gl.constexpr,
 ) -> Operand:
-    # A half-warp reads four words from each of four lines; this swizzle gives each its own banks.
-    SHARED: gl.constexpr = gl.SwizzledSharedLayout(4, 1, 4, COPY.order)
+    SHARED: gl.constexpr = _swizzle(WORD.primitive_bitwidth, SHAPE[1], COPY.order)
     # Within one allocation the compiler cannot tell stages apart, and adds barriers between them.
     stages: gl.tuple = ()
     for _ in gl.static_range(STAGES):
-        stages += (gl.allocate_shared_memory(gl.float64, SHAPE, SHARED),)
+        stages += (gl.allocate_shared_memory(WORD, SHAPE, SHARED),)
     return Operand(
         outer=(first + gl.arange(0, SHAPE[0], gl.SliceLayout(1, COPY)))[:, None],
-        depth=gl.arange(0, SHAPE[1], gl.SliceLayout(0, COPY))[None, :],
+        words=gl.arange(0, SHAPE[1], gl.SliceLayout(0, COPY))[None, :],
         outer_size=size,
         stages=stages,
     )
@@ -66,22 +114,19 @@ def _operand(
 
 @gluon.jit
 def _fetch(
-    view: View,
-    operand: Operand,
-    tile: Tile,
-    k: gl.tensor,
-    end: gl.tensor,
-    STAGE: gl.constexpr,
-    FETCH: gl.constexpr,
-) -> None:
+    view: View, operand: Operand, tile: Tile, plane: gl.tensor, k: gl.tensor, end: gl.tensor,
+    STAGE: gl.constexpr, BLOCK_K: gl.constexpr, FETCH: gl.constexpr,
+) -> None:  # fmt: skip
+    WORDS: gl.constexpr = operand.words.shape[1]
+    first = (tile.k + k) // BLOCK_K * WORDS if WORDS < BLOCK_K else tile.k + k
     FETCH(
         view,
-        tile.batch,
+        with_plane(tile.batch, plane),
         operand.outer,
-        operand.depth,
-        tile.k + k,
+        operand.words,
+        first,
         operand.outer_size,
-        end,
+        gl.cdiv(end, BLOCK_K // WORDS),
         operand.stages[STAGE],
     )
 
@@ -90,48 +135,80 @@ def _fetch(
 def mma_sync_gemm(
     a_view: View, b_view: View, out: View, epilogue: Epilogue, alpha: gl.float64, beta: gl.float64,
     batch: gl.tuple, span: gl.tensor, m: gl.tensor, n: gl.tensor, k: gl.tensor,
-    BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, BLOCK_K: gl.constexpr,
-    FETCH_A: gl.constexpr, FETCH_B: gl.constexpr, A_COPY: gl.constexpr, B_COPY: gl.constexpr,
-    MMA: gl.constexpr, STAGES: gl.constexpr, WARPS_M: gl.constexpr, WARPS_N: gl.constexpr,
-    OVERLAP: gl.constexpr,
+    BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, BLOCK_K: gl.constexpr, planes: gl.tuple,
+    FETCH_A: gl.constexpr, A_WORDS: gl.constexpr, A_COPY: gl.constexpr, WIDEN_A: gl.constexpr,
+    FETCH_B: gl.constexpr, B_WORDS: gl.constexpr, B_COPY: gl.constexpr, WIDEN_B: gl.constexpr,
+    MMA: gl.constexpr, TYPES: gl.constexpr, MMAS: gl.constexpr, STAGES: gl.constexpr,
+    WARPS_M: gl.constexpr, WARPS_N: gl.constexpr, OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
     LAYOUT: gl.constexpr = accumulator_layout(BLOCK_M, BLOCK_N, WARPS_M, WARPS_N)
-    schedule = Schedule(batch, span, m, n, k, BLOCK_M, BLOCK_N, BLOCK_K)
+    WORD: gl.constexpr = a_view.base.dtype.element_ty
+    schedule = Schedule(batch, span, m, n, k, planes, BLOCK_M, BLOCK_N, BLOCK_K)
     tile = locate(schedule, gl.program_id(0))
     depth = count_steps(schedule) * BLOCK_K
     end = gl.minimum(k, tile.k + depth)  # fetches run ahead, and past this they give zeros
-    a = _operand(tile.row, m, [BLOCK_M, BLOCK_K], A_COPY, STAGES)
-    b = _operand(tile.column, n, [BLOCK_N, BLOCK_K], B_COPY, STAGES)
+    a = _operand(tile.row, m, WORD, [BLOCK_M, A_WORDS], A_COPY, STAGES)
+    b = _operand(tile.column, n, WORD, [BLOCK_N, B_WORDS], B_COPY, STAGES)
 
     await_previous_kernel(OVERLAP)
+    ahead, pair_ahead = 0, first_pair(schedule)
     for stage in gl.static_range(STAGES - 1):
-        _fetch(a_view, a, tile, stage * BLOCK_K, end, stage, FETCH_A)
-        _fetch(b_view, b, tile, stage * BLOCK_K, end, stage, FETCH_B)
+        _fetch(a_view, a, tile, pair_ahead[0], ahead, end, stage, BLOCK_K, FETCH_A)
+        _fetch(b_view, b, tile, pair_ahead[1], ahead, end, stage, BLOCK_K, FETCH_B)
         async_copy.commit_group()
+        ahead, pair_ahead = next_step(schedule, ahead, pair_ahead, depth)
     async_copy.wait_group(STAGES - 2)
     barrier()
 
-    acc = gl.zeros([BLOCK_M // 8, 8, BLOCK_N // 8, 8], gl.float64, LAYOUT)
-    x, y = load_fragments(a.stages[0], b.stages[0], 0, LAYOUT)
-    for start in range(0, depth, STAGES * BLOCK_K):
+    acc = gl.zeros([BLOCK_M // 8, 8, BLOCK_N // 8, 8], WORD, LAYOUT)
+    x, y = load_fragments(a.stages[0], b.stages[0], 0, LAYOUT, WIDEN_A, WIDEN_B)
+    reached, pair = 0, first_pair(schedule)
+    for _ in range(0, count_passes(schedule) * count_steps(schedule), STAGES):
         for stage in gl.static_range(STAGES):
-            ahead = start + (stage + STAGES - 1) * BLOCK_K
-            _fetch(a_view, a, tile, ahead, end, (stage + STAGES - 1) % STAGES, FETCH_A)
-            _fetch(b_view, b, tile, ahead, end, (stage + STAGES - 1) % STAGES, FETCH_B)
+            _fetch(
+                a_view,
+                a,
+                tile,
+                pair_ahead[0],
+                ahead,
+                end,
+                (stage + STAGES - 1) % STAGES,
+                BLOCK_K,
+                FETCH_A,
+            )
+            _fetch(
+                b_view,
+                b,
+                tile,
+                pair_ahead[1],
+                ahead,
+                end,
+                (stage + STAGES - 1) % STAGES,
+                BLOCK_K,
+                FETCH_B,
+            )
             async_copy.commit_group()
+            ahead, pair_ahead = next_step(schedule, ahead, pair_ahead, depth)
             # Fragments load one MMA ahead, across a stage's end too, which hides the barrier.
-            for word in gl.static_range(WORDS, BLOCK_K + WORDS, WORDS):
-                if word == BLOCK_K:
+            for i in gl.static_range(1, MMAS + 1):
+                if i == MMAS:
                     async_copy.wait_group(STAGES - 2)
                     barrier()
                 following = load_fragments(
-                    a.stages[(stage + word // BLOCK_K) % STAGES],
-                    b.stages[(stage + word // BLOCK_K) % STAGES],
-                    word % BLOCK_K,
+                    a.stages[(stage + i // MMAS) % STAGES],
+                    b.stages[(stage + i // MMAS) % STAGES],
+                    i % MMAS,
                     LAYOUT,
+                    WIDEN_A,
+                    WIDEN_B,
                 )
-                acc = MMA(x, y, acc)
+                acc = MMA(x, y, acc, TYPES)
                 x, y = following
+            if planes is not None:
+                reached, next_planes = next_step(schedule, reached, pair, depth)
+                if doublings(pair, next_planes) > 0:
+                    acc += acc
+                pair = next_planes
     async_copy.wait_group(0)
     admit_next_kernel(OVERLAP)
 
@@ -143,21 +220,41 @@ def mma_sync_gemm(
         )
 
 
+def _is_integer(problem: Problem) -> bool:
+    return not problem.a.dtype.is_floating_point
+
+
 def _serves(problem: Problem) -> bool:
-    typed = problem.a.dtype == torch.float64
-    return problem.gpu.wide_fp64_mma and typed and not problem.needs_int64
+    fp64 = problem.gpu.wide_fp64_mma and problem.a.dtype == torch.float64
+    return (fp64 or _is_integer(problem)) and not problem.needs_int64
+
+
+def _takes(problem: Problem, operand: Layout) -> bool:
+    return operand.rows_vectorized or not _is_integer(problem)
+
+
+def _tiles(problem: Problem) -> list[loop.TileRow]:
+    if not _is_integer(problem):
+        return loop.in_elements(_FP64_TILES, 64)
+    return loop.in_elements(_INTEGER_TILES, min(problem.bits_in_a_pass))
+
+
+def _instruction(problem: Problem) -> Instruction:
+    return MMA_SYNC if _is_integer(problem) else WIDE_FP64
 
 
 def _demands(problem: Problem, tile: TileConfig) -> Demands:
-    mma, dtype = WIDE_FP64, problem.a.dtype
+    mma, bits = _instruction(problem), instructions.operand_bits(problem)
     # Each warp needs two accumulators. With one, ptxas omits the wait between a loop's last MMA
     # and its first, and a busy GPU loses terms of the sum.
     most_warps = min(8, tile.block_m // 4, tile.block_m * tile.block_n // (2 * mma.m * mma.n))
+    most_mmas = 16 if _is_integer(problem) else 8  # of a stage; all stages are unrolled
     return Demands(
-        instruction=mma.spell(dtype),
+        instruction=instructions.spell(mma, problem) if _is_integer(problem) else mma.spell(bits),
         block_m=(mma.m, 256),
         block_n=(STRIP.value, 256),
-        block_k=(2 * mma.depth(dtype), 64),  # fragments load one instruction ahead
+        # Fragments load one instruction ahead.
+        block_k=(2 * mma.depth(bits), most_mmas * mma.depth(bits)),
         num_warps=(1, max(1, most_warps)),
         num_stages=(2, 8),
         shared_bytes=tile.num_stages * loop.stage_bytes(problem, tile),
@@ -165,31 +262,42 @@ def _demands(problem: Problem, tile: TileConfig) -> Demands:
     )
 
 
-def _copy_layout(operand: Layout, outer: int, tile: TileConfig) -> gl.BlockedLayout:
+def _copy_layout(words: Layout, outer: int, width: int, warps: int) -> gl.BlockedLayout:
     """Lanes side by side along the operand's contiguous axis, a vector each where it has them."""
-    if along_outer := operand.row_stride == 1:
-        operand = operand.transposed
-    run = operand.vector if operand.rows_vectorized else 1
-    lanes = min(32, (outer if along_outer else tile.block_k) // run)
-    fields = ([1, run], [32 // lanes, lanes], [tile.num_warps, 1], [1, 0])
+    if along_outer := words.row_stride == 1:
+        words = words.transposed
+    run = words.vector if words.rows_vectorized else 1
+    lanes = min(32, (outer if along_outer else width) // run)
+    fields = ([1, run], [32 // lanes, lanes], [warps, 1], [1, 0])
     return gl.BlockedLayout(*(field[::-1] if along_outer else field for field in fields))
+
+
+def _operand_of(
+    problem: Problem, layout: Layout, outer: int, tile: TileConfig
+) -> tuple[Binder, tuple[Any, ...]]:
+    """Its binder, and the kernel's constants for it."""
+    per_word, bind = layout.packing.per_word if layout.packing else 1, bind_view(layout)
+    if layout.dtype.itemsize == 1:
+        per_word, (layout, bind) = 4, bind_as_words(layout)
+    width = tile.block_k // per_word
+    widen = layout.packing.dtype if layout.packing and problem.path == "widen" else None
+    return bind, (fetch_strided, width, _copy_layout(layout, outer, width, tile.num_warps), widen)
 
 
 def _prepare(problem: Problem, tile: TileConfig) -> Runner:
     warps_m = max(1, min(tile.block_m // 32, tile.num_warps // 2), tile.num_warps // 4)
+    bind_a, a = _operand_of(problem, problem.a, tile.block_m, tile)
+    bind_b, b = _operand_of(problem, problem.b, tile.block_n, tile)
+    bits = instructions.operand_bits(problem)
     return loop.bind_loop(
         mma_sync_gemm,
         problem,
         tile,
-        (bind_view(problem.a), bind_view(problem.b), bind_view(problem.out)),
-        fetch_strided,
-        fetch_strided,
-        _copy_layout(problem.a, tile.block_m, tile),
-        _copy_layout(problem.b, tile.block_n, tile),
-        mma_m16n8k8_f64,
-        tile.num_stages,
-        warps_m,
-        tile.num_warps // warps_m,
+        (bind_a, bind_b, bind_view(problem.out)),
+        *(*a, *b, _MMAS[bits]),
+        instructions.operand_types(problem) if _is_integer(problem) else "f64.f64",
+        tile.block_k // _instruction(problem).depth(bits),
+        *(tile.num_stages, warps_m, tile.num_warps // warps_m),
         programs=problem.count_tiles(tile.block_m, tile.block_n),
         num_warps=tile.num_warps,
     )
@@ -197,9 +305,10 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
 
 LOOP = loop.Loop(
     serves=_serves,
-    needs="float64 on sm_90, and sizes below 2^30",
-    takes=lambda problem, operand: True,
-    tiles=lambda _: _TILES,
+    needs="integers, or float64 on sm_90, and sizes below 2^30",
+    takes=_takes,
+    tiles=_tiles,
     demands=_demands,
     prepare=_prepare,
+    widens=("nibbles",),
 )

@@ -1,16 +1,24 @@
 """The portable loop: one tile per program, any strides, every GPU and the interpreter."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from tritongemm.device.epilogue import Epilogue, finish_and_store, make_scalars, split_columns
-from tritongemm.device.loaders import load_strided
+from tritongemm.device.epilogue import (
+    PACKED_STRIP,
+    Epilogue,
+    finish_and_store,
+    make_scalars,
+    split_columns,
+)
+from tritongemm.device.loaders import load_plane, load_strided, load_widened
+from tritongemm.device.planes import count_passes, doublings, first_pair, next_pair
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
-from tritongemm.device.scheduler import Schedule, count_steps, locate
-from tritongemm.device.views import View
+from tritongemm.device.scheduler import Schedule, Tile, count_steps, locate
+from tritongemm.device.views import View, with_plane
 from tritongemm.kernels import dot, loop
 from tritongemm.kernels.binding import bind_view, triton_dtype
 from tritongemm.kernels.repack import repays_copy
@@ -55,28 +63,64 @@ _FMA_TILES = (
 )
 
 
+@triton.jit
+def _dot_bytes(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """`tl.dot` has no uint8, so this takes 128 from each and adds back what that comes to."""
+    lost = tl.zeros((a.shape[0], b.shape[1]), tl.int32)
+    if a.dtype == tl.uint8:
+        lost += 128 * tl.sum(b.to(tl.int32), 0, keep_dims=True)
+        a = (a ^ 0x80).to(tl.int8)
+    if b.dtype == tl.uint8:
+        lost += 128 * tl.sum(a.to(tl.int32), 1, keep_dims=True)
+        b = (b ^ 0x80).to(tl.int8)
+    return tl.dot(a, b, lost, out_dtype=tl.int32)
+
+
+@triton.jit
+def _one_pass(
+    a: View, b: View, schedule: Schedule, tile: Tile, pair: tl.tuple,
+    rows: tl.tensor, columns: tl.tensor, depth: tl.tensor,
+    LOAD_A: tl.constexpr, LOAD_B: tl.constexpr, ACCUMULATOR: tl.constexpr, PRECISION: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    acc = tl.zeros((rows.shape[0], columns.shape[1]), ACCUMULATOR)
+    a_batch, b_batch = with_plane(tile.batch, pair[0]), with_plane(tile.batch, pair[1])
+    for step in range(count_steps(schedule)):
+        start = tile.k + step * depth.shape[0]
+        a_block = LOAD_A(a, a_batch, rows, depth[None, :], start, schedule.m, schedule.k)
+        b_block = LOAD_B(b, b_batch, columns, depth[:, None], start, schedule.n, schedule.k)
+        if a_block.dtype == tl.uint8 or b_block.dtype == tl.uint8:
+            acc += _dot_bytes(a_block, b_block)
+        else:
+            acc = tl.dot(a_block, b_block, acc, input_precision=PRECISION, out_dtype=ACCUMULATOR)
+    return acc
+
+
 @triton.jit(do_not_specialize=loop.SIZES)
 def pointer_gemm(
     a: View, b: View, out: View, epilogue: Epilogue, alpha: tl.float64, beta: tl.float64,
     batch: tl.tuple, span: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, planes: tl.tuple,
     LOAD_A: tl.constexpr, LOAD_B: tl.constexpr, ACCUMULATOR: tl.constexpr, PRECISION: tl.constexpr,
     INDEX: tl.constexpr, STRIP: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     m, n, k = m.to(INDEX), n.to(INDEX), k.to(INDEX)
-    schedule = Schedule(batch, span, m, n, k, BLOCK_M, BLOCK_N, BLOCK_K)
+    schedule = Schedule(batch, span, m, n, k, planes, BLOCK_M, BLOCK_N, BLOCK_K)
     tile = locate(schedule, tl.program_id(0))
     rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
     columns = tile.column + tl.arange(0, BLOCK_N)[None, :]
     depth = tl.arange(0, BLOCK_K)
 
     await_previous_kernel(OVERLAP)
+    pair = first_pair(schedule)
     acc = tl.zeros((BLOCK_M, BLOCK_N), ACCUMULATOR)
-    for step in range(count_steps(schedule)):
-        start = tile.k + step * BLOCK_K
-        a_block = LOAD_A(a, tile.batch, rows, depth[None, :], start, m, k)
-        b_block = LOAD_B(b, tile.batch, columns, depth[:, None], start, n, k)
-        acc = tl.dot(a_block, b_block, acc, input_precision=PRECISION, out_dtype=ACCUMULATOR)
+    for _ in range(count_passes(schedule)):
+        part = _one_pass(
+            a, b, schedule, tile, pair, rows, columns, depth, LOAD_A, LOAD_B, ACCUMULATOR, PRECISION
+        )
+        following = next_pair(schedule, pair)
+        # Each pass sums by itself, because `tl.dot` saturates where Horner's rule must wrap.
+        acc = part if planes is None else (acc + part) << doublings(pair, following)
+        pair = following
     admit_next_kernel(OVERLAP)
 
     scalars = make_scalars(alpha, beta)
@@ -97,12 +141,19 @@ def _takes(problem: Problem, operand: Layout) -> bool:
 
 
 def _tiles(problem: Problem) -> Iterable[loop.TileRow]:
-    narrow = problem.a.dtype.itemsize <= 2
-    return _NARROW_TILES if narrow else _FMA_TILES if dot.uses_fma(problem) else _WIDE_TILES
+    bits = dot.operand_bits(problem)
+    rows = _NARROW_TILES if bits <= 16 else _FMA_TILES if dot.uses_fma(problem) else _WIDE_TILES
+    return loop.in_elements(rows, bits)
 
 
 def _demands(problem: Problem, tile: TileConfig) -> Demands:
     return dot.demands(problem, tile, widest=512, deepest=1024, least_warps=1)
+
+
+def _loader(problem: Problem, operand: Layout) -> Any:
+    if not operand.packing:
+        return load_strided
+    return load_plane if problem.path == "planes" else load_widened
 
 
 def _prepare(problem: Problem, tile: TileConfig) -> Runner:
@@ -111,12 +162,12 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
         problem,
         tile,
         (bind_view(problem.a), bind_view(problem.b), bind_view(problem.out)),
-        load_strided,
-        load_strided,
+        _loader(problem, problem.a),
+        _loader(problem, problem.b),
         triton_dtype(problem.accumulator),
         problem.precision,
         tl.int64 if problem.needs_int64 else tl.int32,
-        min(tile.block_n, 128),
+        PACKED_STRIP.value if problem.out.packing else min(tile.block_n, 128),
         programs=problem.count_tiles(tile.block_m, tile.block_n),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
@@ -124,10 +175,11 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
 
 
 LOOP = loop.Loop(
-    serves=lambda _: True,
-    needs="nothing: any type, GPU and size",
+    serves=lambda problem: problem.path != "int4",
+    needs="any path but int4, which it widens instead",
     takes=_takes,
     tiles=_tiles,
     demands=_demands,
     prepare=_prepare,
+    widens=("planes", "nibbles"),
 )

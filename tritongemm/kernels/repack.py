@@ -22,7 +22,7 @@ def repack(
     source: View, target: View, batch: tl.tuple, m: tl.tensor, n: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    schedule = Schedule(batch, 0, m, n, 0, BLOCK_M, BLOCK_N, 1)
+    schedule = Schedule(batch, 0, m, n, 0, None, BLOCK_M, BLOCK_N, 1)
     tile = locate(schedule, tl.program_id(0))
     rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
     columns = tile.column + tl.arange(0, BLOCK_N)[None, :]

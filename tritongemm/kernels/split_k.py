@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tritongemm.device.epilogue import Epilogue, finish_and_store, make_scalars
+from tritongemm.device.epilogue import PACKED_STRIP, Epilogue, finish_and_store, make_scalars
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
 from tritongemm.device.scheduler import Schedule, locate
 from tritongemm.device.views import View, addresses, round_down
@@ -25,7 +25,7 @@ def sum_spans(
     span_stride: tl.tensor, spans: tl.tensor, batch: tl.tuple, m: tl.tensor, n: tl.tensor,
     BLOCK_SPANS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    schedule = Schedule(batch, 0, m, n, 0, BLOCK_M, BLOCK_N, 1)
+    schedule = Schedule(batch, 0, m, n, 0, None, BLOCK_M, BLOCK_N, 1)
     tile = locate(schedule, tl.program_id(0))
     rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
     columns = tile.column + tl.arange(0, BLOCK_N)[None, :]
@@ -57,9 +57,8 @@ def spans_problem(problem: Problem, spans: int) -> Problem:
     a, b = (x._replace(batch_strides=(*x.batch_strides, 0)) for x in (problem.a, problem.b))
     partials = _partials(problem, spans)
     batch = (*problem.batch, spans)
-    return Problem(
-        problem.gpu, batch, a, b, partials, problem.precision, partials.dtype, splits=spans
-    )
+    bare = Problem(problem.gpu, batch, a, b, partials, problem.precision, partials.dtype)
+    return bare._replace(splits=spans, path=problem.path)
 
 
 def prepare(problem: Problem, spans: int, prepare_loop: Callable[[Problem], Runner]) -> Runner:
@@ -72,7 +71,9 @@ def prepare(problem: Problem, spans: int, prepare_loop: Callable[[Problem], Runn
     block_spans = triton.next_power_of_2(spans)
     elements = max(16, 2048 // block_spans)
     block_n = min(elements, max(16, triton.next_power_of_2(problem.n)))
-    block_m = elements // block_n
+    if problem.out.packing:
+        block_n = PACKED_STRIP.value
+    block_m = max(1, elements // block_n)
     tiles = problem.count_tiles(block_m, block_n)
     sizes = (span_stride, spans, problem.batch, problem.m, problem.n)
     launch = Launch(
@@ -81,9 +82,9 @@ def prepare(problem: Problem, spans: int, prepare_loop: Callable[[Problem], Runn
     length = workspace_bytes(problem, spans) // inner.out.dtype.itemsize
 
     def run(arguments: Arguments) -> None:
-        a, b, out, terms, alpha, beta = arguments
+        a, b, out, _, alpha, beta, _ = arguments
         partials = torch.empty(length, dtype=inner.out.dtype, device=out.device)
         multiply(Arguments(a, b, partials))
-        launch((partials, out), bind_terms(terms), alpha, beta)
+        launch((partials, out), bind_terms(arguments), alpha, beta)
 
     return run

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from tritongemm.formats.tensor import PackedTensor, content_of, data_and_sums, is_transposed
 from tritongemm.hardware import INTERPRETED, INTERPRETER, Gpu, gpu_of
 from tritongemm.kernels import product
 from tritongemm.ops import checks, overlap, shapes
-from tritongemm.ops.checks import TensorInfo
-from tritongemm.ops.dispatch import tuner, with_loop
+from tritongemm.ops.checks import Dtype, TensorInfo
+from tritongemm.ops.dispatch import tuner, with_route
+from tritongemm.packing import PackedDtype, Packing
 from tritongemm.problem import VECTOR_BYTES, Arguments, Problem, Runner, Terms
 from tritongemm.tuning.tile import TileConfig
 from tritongemm.tuning.tuner import Choice, tune_mode
@@ -17,16 +19,26 @@ from tritongemm.tuning.tuner import Choice, tune_mode
 INPUTS = ("a", "b", *Terms._fields)
 _MAX_CALLS = 4096
 
-Tensors = tuple[torch.Tensor | None, ...]  # the inputs, then out
+Tensors = tuple[Any, ...]  # the inputs, then out: tensors, None, and for a and b PackedTensors
 
 
 class Options(NamedTuple):
     alpha: float = 1
     beta: float = 1
     activation: str | None = None
-    out_dtype: torch.dtype | None = None
+    out_dtype: Dtype | None = None
     precision: str | None = None
     config: TileConfig | None = None
+
+
+def _stored(shape: shapes.Shape, dtype: Dtype) -> tuple[shapes.Shape, torch.dtype]:
+    if isinstance(dtype, torch.dtype):
+        return shape, dtype
+    if not shape:
+        raise ValueError(
+            f"out_dtype is {dtype}, but the product of two vectors has no axis to pack"
+        )
+    return (*shape[:-1], Packing.of(dtype).row_size(shape[-1])), torch.int32
 
 
 class Call:
@@ -44,7 +56,7 @@ class Call:
             if tensor is not None or name in ("a", "b")
         }
         inputs = {name: info for name, info in infos.items() if name != "out"}
-        out, operands = infos.get("out"), inputs["a"].dtype
+        out, operands = infos.get("out"), inputs["a"].value_type
         float_alpha = checks.is_float_scalar("alpha", options.alpha)
         float_beta = checks.is_float_scalar("beta", options.beta)
         checks.check_dtypes(infos)
@@ -60,12 +72,17 @@ class Call:
         self.dtype = checks.result_dtype(operands, has_floats, out, options.out_dtype)
         self.shape = shapes.result_shape(inputs["a"], inputs["b"])
         self.in_integers = not has_floats
-        self.requires_grad = any(tensor is not None and tensor.requires_grad for tensor in given)
+        self.has_packed_operand = bool(inputs["a"].packing or inputs["b"].packing)
+        self.packing = Packing.of(self.dtype) if isinstance(self.dtype, PackedDtype) else None
+        needs_grad = any(getattr(tensor, "requires_grad", False) for tensor in given)
+        self.requires_grad = needs_grad and not self.packing
         self._interpreted = gpu == INTERPRETER if gpu else INTERPRETED
 
-        self.strides = shapes.contiguous_strides(self.shape)
+        # What a new result allocates.
+        self.stored_shape, self.stored_dtype = _stored(self.shape, self.dtype)
+        self.strides = shapes.contiguous_strides(self.stored_shape)
         self._out = out or TensorInfo(
-            self.shape, self.strides, self.dtype, self.device, True, False
+            self.shape, self.strides, self.stored_dtype, self.device, True, False, self.packing
         )
         # The tensors that kernels cannot read or write as they are.
         self.staged = [
@@ -73,12 +90,18 @@ class Call:
             for name, info in {**inputs, "out": self._out}.items()
             if info.negated or info.dtype != self.kernel_dtype(info.dtype)
         ]
+        if self.packing and len(inputs["b"].shape) == 1:  # no loop packs along M
+            self.staged.append("out")
         batch, layouts = shapes.lay_out({**inputs, "out": self._out})
         if out:
             overlap.check_distinct_elements(out)
         self._out_span = overlap.span_bytes(self._out)
+        stored = {
+            name: checks.describe(name, data_and_sums(given[INPUTS.index(name)])[0])
+            for name in inputs
+        }
         self._inputs = [
-            (INPUTS.index(name), info, overlap.span_bytes(info)) for name, info in inputs.items()
+            (INPUTS.index(name), info, overlap.span_bytes(info)) for name, info in stored.items()
         ]
         self._c_is_laid_as_out = "c" in layouts and layouts["c"] == layouts["out"]
 
@@ -99,13 +122,15 @@ class Call:
             b=layouts["b"],
             out=layouts["out"],
             precision=precision,
-            epilogue_dtype=checks.epilogue_dtype(operands, has_floats, scaled or any(terms)),
+            epilogue_dtype=checks.epilogue_dtype(
+                inputs["a"].dtype, has_floats, scaled or any(terms)
+            ),
             terms=terms,
             scaled=scaled,
             activation=options.activation,
         )
         if options.config:
-            self._settled = Choice(with_loop(self.problem, options.config), "user")
+            self._settled = Choice(with_route(self.problem, options.config), "user")
 
     def kernel_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """Kernels see float8 as float32. So does the interpreter bfloat16, which it miscomputes."""
@@ -119,8 +144,10 @@ class Call:
             distinct = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
             return distinct.resolve_neg().to(self.kernel_dtype(tensor.dtype)).expand(tensor.shape)
 
-        inputs = [None if tensor is None else readable(tensor) for tensor in given[:-1]]
-        options = options._replace(out_dtype=self.kernel_dtype(self.dtype))
+        inputs = [readable(x) if isinstance(x, torch.Tensor) else x for x in given[:-1]]
+        uncast = torch.int32 if self.in_integers else torch.float32
+        out_dtype = uncast if self.packing else self.kernel_dtype(self.stored_dtype)
+        options = options._replace(out_dtype=out_dtype)
         if self._interpreted and self._inputs[0][1].dtype == torch.bfloat16:
             options = options._replace(precision="tf32")  # holds every bfloat16 exactly
         return (*inputs, None), options
@@ -128,8 +155,7 @@ class Call:
     def check_overlap(self, given: Tensors, out: torch.Tensor) -> None:
         start = out.data_ptr()
         for index, info, span in self._inputs:
-            tensor = given[index]
-            assert tensor is not None
+            tensor = data_and_sums(given[index])[0] if self.has_packed_operand else given[index]
             gap = tensor.data_ptr() - start
             in_place = gap == 0 and INPUTS[index] == "c" and self._c_is_laid_as_out
             if -span < gap < self._out_span and not in_place:
@@ -158,18 +184,23 @@ class Call:
 known_calls: dict[tuple[Any, ...], Call] = {}
 
 
+def _packed_key(packed: PackedTensor) -> tuple[Any, ...]:
+    words = content_of(packed).words
+    return packed.shape, words.stride(), packed.dtype, words.device, is_transposed(packed)
+
+
 def call_for(given: Tensors, options: tuple[Any, ...]) -> Call:
     """One lookup for a repeated call. `options` holds the fields of `Options`."""
     alpha, beta, activation, out_dtype, precision, config = options
     try:
         described = [
-            None if t is None else (
+            None if t is None else _packed_key(t) if type(t) is PackedTensor else (
                 t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % VECTOR_BYTES == 0,
                 t.is_neg(), t.requires_grad,
             )
             for t in given
         ]  # fmt: skip
-        if precision is None and given[0].dtype is torch.float32:  # type: ignore[union-attr]
+        if precision is None and given[0].dtype is torch.float32:
             precision = checks.torch_precision()
         key = (
             *described, type(alpha), alpha == 1, type(beta), beta == 0, activation, out_dtype,

@@ -6,21 +6,31 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tritongemm.formats.checks import dense_tensor
+from tritongemm.formats.tensor import PackedTensor, content_of, is_transposed
 from tritongemm.hardware import INTERPRETED
+from tritongemm.packing import PackedDtype, Packing
 from tritongemm.problem import VECTOR_BYTES, accumulator_of, type_name
 from tritongemm.tuning.tile import TileConfig
 
 ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
-OPERAND_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int8)
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+BYTE_DTYPES = (torch.int8, torch.uint8)
 INTEGER_RESULTS = (torch.int32, torch.int16, torch.int8, torch.uint8)
 FLOAT_RESULTS = (
-    *OPERAND_DTYPES[:4],
+    *FLOAT_DTYPES,
     torch.float8_e4m3fn,
     torch.float8_e5m2,
     torch.float8_e4m3fnuz,
     torch.float8_e5m2fnuz,
 )
-_PRECISIONS = {torch.float32: ("ieee", "tf32", "tf32x3"), torch.float64: ("ieee",)}
+_PRECISIONS: dict[object, tuple[str, ...]] = {
+    torch.float32: ("ieee", "tf32", "tf32x3"),
+    torch.float64: ("ieee",),
+}
+
+Dtype = torch.dtype | PackedDtype
+Operand = torch.Tensor | PackedTensor
 
 
 class TensorInfo(NamedTuple):
@@ -32,22 +42,37 @@ class TensorInfo(NamedTuple):
     device: torch.device
     aligned: bool
     negated: bool
+    packing: Packing | None = None  # with one, the dtype and strides are those of its words
+
+    @property
+    def value_type(self) -> Dtype:
+        return self.packing.dtype if self.packing else self.dtype
 
 
 def describe(name: str, tensor: Any) -> TensorInfo:
-    if not isinstance(tensor, torch.Tensor):
-        kind = type(tensor)
-        hint = "; convert it with torch.from_dlpack" if hasattr(tensor, "__dlpack__") else ""
-        raise TypeError(
-            f"{name} must be a torch.Tensor, got {kind.__module__}.{kind.__name__}{hint}"
-        )
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        kind_name = "nested" if tensor.is_nested else tensor.layout
-        raise TypeError(f"{name} must be a dense tensor, got a {kind_name} one")
+    if isinstance(tensor, PackedTensor) and name in ("a", "b"):
+        return _describe_packed(name, tensor)
+    dense_tensor(name, tensor)
     aligned = tensor.data_ptr() % VECTOR_BYTES == 0
     return TensorInfo(
         tensor.shape, tensor.stride(), tensor.dtype, tensor.device, aligned, tensor.is_neg()
     )
+
+
+def _describe_packed(name: str, packed: PackedTensor) -> TensorInfo:
+    shape, strides = packed.shape, content_of(packed).words.stride()
+    if is_transposed(packed):
+        strides = (*strides[:-2], strides[-1], strides[-2])
+    if len(shape) > 1 and is_transposed(packed) != (name == "b"):
+        axis, right = (
+            ("M", "pack(x, dtype) for x") if name == "a" else ("N", "pack(w, dtype).T for w")
+        )
+        raise ValueError(
+            f"{name} has shape {list(shape)} and is packed along {axis}; it must be packed along "
+            f"K, as {right} of shape [{axis}, K]"
+        )
+    packing = Packing.of(packed.dtype)
+    return TensorInfo(shape, strides, torch.int32, packed.device, True, False, packing)
 
 
 def is_float_scalar(name: str, value: Any) -> bool:
@@ -64,8 +89,8 @@ def is_float_scalar(name: str, value: Any) -> bool:
 def check_options(activation: Any, out_dtype: Any, precision: Any, config: Any) -> None:
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {ACTIVATIONS}, got {activation!r}")
-    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
-        raise TypeError(f"out_dtype must be a torch.dtype, got {out_dtype!r}")
+    if out_dtype is not None and not isinstance(out_dtype, Dtype):
+        raise TypeError(f"out_dtype must be a torch.dtype or a packed type, got {out_dtype!r}")
     if precision is not None and not isinstance(precision, str):
         raise TypeError(f"precision must be a string such as 'ieee', got {precision!r}")
     if config is not None and not isinstance(config, TileConfig):
@@ -92,10 +117,12 @@ def _names(dtypes: Iterable[torch.dtype]) -> str:
 
 
 def check_dtypes(tensors: Mapping[str, TensorInfo]) -> None:
-    a, b = tensors["a"].dtype, tensors["b"].dtype
-    if a != b or a not in OPERAND_DTYPES:
+    a, b = tensors["a"].value_type, tensors["b"].value_type
+    integers = all(x in BYTE_DTYPES or isinstance(x, PackedDtype) for x in (a, b))
+    if not integers and (a != b or a not in FLOAT_DTYPES):
         raise TypeError(
-            f"a is {a} and b is {b}; both must be the same one of {_names(OPERAND_DTYPES)}"
+            f"a is {a} and b is {b}; both must be the same one of {_names(FLOAT_DTYPES)}, or each "
+            "must be int8, uint8 or packed"
         )
     for name, tensor in tensors.items():
         if tensor.dtype.is_complex:
@@ -111,8 +138,8 @@ def epilogue_dtype(operands: torch.dtype, has_floats: bool, has_arithmetic: bool
 
 
 def result_dtype(
-    operands: torch.dtype, has_floats: bool, out: TensorInfo | None, out_dtype: torch.dtype | None
-) -> torch.dtype:
+    operands: Dtype, has_floats: bool, out: TensorInfo | None, out_dtype: Dtype | None
+) -> Dtype:
     if out and out_dtype not in (None, out.dtype):
         raise TypeError(f"out is {out.dtype} but out_dtype is {out_dtype}; leave out_dtype out")
     allowed: tuple[torch.dtype, ...] = FLOAT_RESULTS
@@ -120,13 +147,16 @@ def result_dtype(
     if not operands.is_floating_point:
         allowed, default = INTEGER_RESULTS + allowed, torch.float32 if has_floats else torch.int32
     chosen = out.dtype if out else out_dtype or default
-    if chosen not in allowed:
-        name = "out" if out else "out_dtype"
-        raise TypeError(f"{name} is {chosen}; {operands} operands can give {_names(allowed)}")
+    packable = not operands.is_floating_point
+    if chosen not in allowed and not (packable and isinstance(chosen, PackedDtype)):
+        name, others = "out" if out else "out_dtype", ", or a packed type" * packable
+        raise TypeError(
+            f"{name} is {chosen}; {operands} operands can give {_names(allowed)}{others}"
+        )
     return chosen
 
 
-def check_precision(operands: torch.dtype, precision: str | None) -> str:
+def check_precision(operands: Dtype, precision: str | None) -> str:
     known = _PRECISIONS.get(operands, ())
     if precision is not None and precision not in known:
         raise ValueError(f"precision is {precision!r}; for {operands} it can be {(None, *known)}")

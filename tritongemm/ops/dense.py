@@ -5,27 +5,31 @@ from typing import Any
 
 import torch
 
+from tritongemm.formats.tensor import cast_and_pack, data_and_sums, from_words
 from tritongemm.ops.call import Options, Tensors, call_for
+from tritongemm.ops.checks import Dtype, Operand
 from tritongemm.ops.gradients import DifferentiableGemm
 from tritongemm.problem import Arguments
 from tritongemm.tuning.tile import TileConfig
 
 
 def matmul(
-    a: torch.Tensor,
-    b: torch.Tensor,
+    a: Operand,
+    b: Operand,
     *,
     out: torch.Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: Dtype | None = None,
     precision: str | None = None,
     config: TileConfig | None = None,
-) -> torch.Tensor:
+) -> Any:
     """`a @ b`, with `torch.matmul`'s rules for vectors and batches.
 
     Args:
-        a, b: both float16, bfloat16, float32, float64 or int8, with any strides.
+        a, b: both float16, bfloat16, float32 or float64, with any strides; or each int8, uint8
+            or a `PackedTensor` that is packed along K.
         out: where to write; it must have the result's shape and overlap no input.
-        out_dtype: by default the operands' type, and int32 for int8.
+        out_dtype: by default the operands' type, and int32 for integers. A packed type gives a
+            `PackedTensor`, ready to be the next `a`.
         precision: for float32, `"ieee"`, `"tf32"` or `"tf32x3"`. None follows
             `torch.backends.cuda.matmul.fp32_precision`.
         config: a tile to use instead of the tuned one.
@@ -38,8 +42,8 @@ def matmul(
 
 
 def gemm(
-    a: torch.Tensor,
-    b: torch.Tensor,
+    a: Operand,
+    b: Operand,
     c: torch.Tensor | None = None,
     *,
     alpha: float = 1,
@@ -51,10 +55,10 @@ def gemm(
     bias: torch.Tensor | None = None,
     activation: str | None = None,
     out: torch.Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: Dtype | None = None,
     precision: str | None = None,
     config: TileConfig | None = None,
-) -> torch.Tensor:
+) -> Any:
     """`cast(activation(alpha * a_scale * (a @ b) * b_scale + bias + beta * c))`, fused.
 
     The epilogue runs in float32, in float64 for float64 operands, and in integers when every
@@ -65,7 +69,7 @@ def gemm(
         c: broadcasts to the result, and may be `out`. With `beta=0` it is never read.
         a_scale: broadcasts to `[..., M, 1]`; a 1-D one is per row.
         b_scale, bias: broadcast to `[..., 1, N]`.
-        b_zero, group_size: only for quantized weights; dense operands take neither.
+        b_zero, group_size: only for quantized weights times float activations.
         activation: None, `"relu"`, `"gelu"`, `"gelu_tanh"` or `"silu"`.
 
     Example:
@@ -73,12 +77,12 @@ def gemm(
     """
     if b_zero is not None or group_size is not None:
         name = "group_size" if b_zero is None else "b_zero"
-        raise ValueError(f"{name} is for weights-only products; with dense operands leave it out")
+        raise ValueError(f"{name} is for weights-only products; with these operands leave it out")
     options = (alpha, beta, activation, out_dtype, precision, config)
     return _multiply((a, b, a_scale, b_scale, bias, c, out), options)
 
 
-def _multiply(given: Any, options: tuple[Any, ...]) -> torch.Tensor:
+def _multiply(given: Any, options: tuple[Any, ...]) -> Any:
     """Every call takes this path, and small products are bound by it: keep it short."""
     if torch.compiler.is_compiling():  # planning cannot be traced, so run between two graphs
         return torch.compiler.disable(_multiply)(given, options)
@@ -96,20 +100,26 @@ def _multiply(given: Any, options: tuple[Any, ...]) -> torch.Tensor:
         return _recording_gradients(given[:-1], Options(*options))
 
     if out is None:
-        out = torch.empty_strided(call.shape, call.strides, dtype=call.dtype, device=call.device)
+        out = torch.empty_strided(
+            call.stored_shape, call.strides, dtype=call.stored_dtype, device=call.device
+        )
     else:
         call.check_overlap(given, out)
         torch.autograd.graph.increment_version(out)
     if call.staged:
-        return out.copy_(_multiply(*call.stage(given, Options(*options))))
+        result = _multiply(*call.stage(given, Options(*options)))
+        return cast_and_pack(result, call.packing.dtype) if call.packing else out.copy_(result)
 
-    arguments = tuple.__new__(Arguments, (a, b, out, given[2:6], float(alpha), float(beta)))
+    sums: tuple[torch.Tensor | None, ...] = (None, None)
+    if call.has_packed_operand:
+        (a, b), sums = zip(data_and_sums(a), data_and_sums(b), strict=True)
+    arguments = tuple.__new__(Arguments, (a, b, out, given[2:6], float(alpha), float(beta), sums))
     if call.device_index is None or call.device_index == torch.cuda.current_device():
         call.run(arguments)
     else:
         with torch.cuda.device(call.device):
             call.run(arguments)
-    return out
+    return from_words(out, call.packing.dtype, call.shape[-1]) if call.packing else out
 
 
 def _recording_gradients(inputs: Tensors, options: Options) -> torch.Tensor:

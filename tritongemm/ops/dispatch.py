@@ -1,18 +1,20 @@
-"""Which loops and tiles a dense product tries."""
+"""Which loops, paths and tiles a product tries."""
 
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Iterator
 
 import torch
 
 from tritongemm.hardware import INTERPRETER
-from tritongemm.kernels import product
+from tritongemm.kernels import copies, product
 from tritongemm.kernels.repack import repays_copy
 from tritongemm.problem import Arguments, Layout, Problem, Terms, ceil_div
 from tritongemm.tuning import keys, model, rules
 from tritongemm.tuning.space import Space
-from tritongemm.tuning.tile import TileConfig, tile_of
+from tritongemm.tuning.tile import PATH_NAMES, Route, TileConfig, tile_of
 from tritongemm.tuning.tuner import Tuner
 
 _FAST_LOOPS = ("wgmma", "mma_sync", "tma")
@@ -20,18 +22,36 @@ _FEW_ROWS = sorted({1, *map(keys.side_bucket, range(1, 513))})
 
 
 def choose_loops(problem: Problem) -> list[str]:
-    """The best loop that this GPU has for these types, and the portable one.
+    """For plain operands: the best loop that this GPU has for these types, and the portable one.
 
     A loop that cannot read an operand as it lies is left out unless a copy repays itself.
     """
     for name in () if problem.gpu == INTERPRETER else _FAST_LOOPS:
         loop = product.LOOPS[name]
         operands = (problem.a, problem.b)
+        if name == "mma_sync" and problem.a.dtype == problem.b.dtype == torch.int8:
+            continue  # `tl.dot` issues the same instruction
         if loop.serves(problem):
             if all(loop.takes(problem, x) or repays_copy(problem, x) for x in operands):
                 return [name, "pointer"]
             break
     return ["pointer"]
+
+
+def choose_routes(problem: Problem) -> list[Route]:
+    """The loops and paths in the running. The cost model, then timing, decides between them."""
+    if not problem.has_packed_operand:
+        return [Route(name) for name in choose_loops(problem)]
+    routes, rates = [], problem.gpu.rates
+    if problem.gpu == INTERPRETER:
+        routes += [Route("pointer", "planes")]
+    else:
+        routes += [Route("wgmma", "planes"), Route("mma_sync", "planes")] if rates.bit else []
+        routes += [Route("mma_sync", "int4")] if rates.int4 else []
+        routes += [Route("mma_sync", "widen")] if 4 in (problem.a.bits, problem.b.bits) else []
+    as_bytes = copies.on_path(problem, product.LOOPS["pointer"], "int8")
+    routes += [Route("pointer", "widen"), *(Route(name, "int8") for name in choose_loops(as_bytes))]
+    return [route for route in routes if not product.obstacle(problem, *route)]
 
 
 def is_legal(problem: Problem, tile: TileConfig) -> bool:
@@ -45,12 +65,16 @@ def _split_counts(problem: Problem, tile: TileConfig) -> list[int]:
     return [1, ceil_div(steps, ceil_div(steps, splits))] if splits > 1 else [1]
 
 
-def loop_tiles(problem: Problem, name: str) -> Iterator[TileConfig]:
+def loop_tiles(problem: Problem, name: str, path: str | None = None) -> Iterator[TileConfig]:
     """A loop's legal tiles, each with as many of its stages as fit and are of use."""
-    for height, width, k_bytes, warps, stages in product.LOOPS[name].tiles(problem):
-        block_k = k_bytes // problem.a.dtype.itemsize
-        stages = min(stages, 4) if problem.k <= 4 * block_k else stages
-        tile = tile_of(height, width, block_k, num_warps=warps, num_stages=stages, loop=name)
+    loop = product.LOOPS[name]
+    on_path = copies.on_path(problem, loop, path)
+    for height, width, block_k, warps, stages in loop.tiles(on_path):
+        steps = problem.count_steps(block_k) * math.prod(on_path.planes)
+        stages = min(stages, 4) if steps <= 4 else stages
+        tile = tile_of(
+            height, width, block_k, num_warps=warps, num_stages=stages, loop=name, path=path
+        )
         for splits in _split_counts(problem, tile):
             split = dataclasses.replace(tile, split_k=splits)
             if fitted := rules.deepest(split, functools.partial(is_legal, problem)):
@@ -60,9 +84,9 @@ def loop_tiles(problem: Problem, name: str) -> Iterator[TileConfig]:
 def estimates(problem: Problem) -> dict[TileConfig, float]:
     """The model's clocks for each tile in the running. No large one is half empty."""
     clocks = {}
-    for name in choose_loops(problem):
-        taken = product.repacked(problem, product.LOOPS[name])
-        for tile in loop_tiles(problem, name):
+    for name, path in choose_routes(problem):
+        taken = copies.as_taken(problem, product.LOOPS[name], path)
+        for tile in loop_tiles(problem, name, path):
             if tile.height < max(128, 2 * problem.m) and tile.width < max(128, 2 * problem.n):
                 clocks[tile] = model.clocks(problem, taken, tile, product.demands(problem, tile))
     return clocks
@@ -72,7 +96,9 @@ def _other_batch_sizes(problem: Problem) -> list[Problem]:
     """A served model multiplies one weight by any few rows."""
 
     def with_rows(layout: Layout, rows: int) -> Layout:
-        pitch = layout.row_stride or layout.columns
+        pitch = layout.row_stride or (
+            layout.packing.row_size(layout.columns) if layout.packing else layout.columns
+        )
         return layout._replace(rows=rows, row_stride=pitch if rows > 1 else 0)
 
     if problem.m > _FEW_ROWS[-1]:
@@ -88,26 +114,30 @@ def _updated(arguments: Arguments) -> torch.Tensor | None:
     return out if c is not None and c.data_ptr() == out.data_ptr() else None
 
 
-def _loops_for(problem: Problem, tile: TileConfig) -> list[str]:
-    """Every loop that could run the problem: the tile's own first, then those that suit."""
-    names = dict.fromkeys([tile.loop, *choose_loops(problem), *_FAST_LOOPS])
-    return [name for name in names if name and product.LOOPS[name].serves(problem)]
+def _routes_for(problem: Problem, tile: TileConfig) -> list[Route]:
+    """Every route that could run the problem: those that the tile names, then those that suit."""
+    others = itertools.product((*_FAST_LOOPS, "pointer"), (None, *PATH_NAMES))
+    routes = dict.fromkeys([*choose_routes(problem), *itertools.starmap(Route, others)])
+    possible = [route for route in routes if not product.obstacle(problem, *route)]
+    return sorted(possible, key=tile.departures)
 
 
 def nearest_legal(problem: Problem, tile: TileConfig) -> TileConfig:
     return rules.nearest_legal(
-        tile, _loops_for(problem, tile), functools.partial(is_legal, problem)
+        tile, _routes_for(problem, tile), functools.partial(is_legal, problem)
     )
 
 
-def with_loop(problem: Problem, tile: TileConfig) -> TileConfig:
-    """A user's tile on the loop that it names, or else on the first that can run it."""
-    loops = [tile.loop] if tile.loop else _loops_for(problem, tile)
-    placed = {name: dataclasses.replace(tile, loop=name) for name in loops}
-    if legal := [each for each in placed.values() if is_legal(problem, each)]:
-        return legal[0]
+def with_route(problem: Problem, tile: TileConfig) -> TileConfig:
+    """A user's tile on the first route that agrees with it and can run it."""
+    for route in _routes_for(problem, tile):
+        placed = dataclasses.replace(tile, loop=route.loop, path=route.path)
+        if not tile.departures(route) and is_legal(problem, placed):
+            return placed
     nearest = nearest_legal(problem, tile)
-    shown = placed[tile.loop or str(nearest.loop)]
+    shown = dataclasses.replace(
+        tile, loop=tile.loop or nearest.loop, path=tile.path or nearest.path
+    )
     faults = "".join(f"\n  {fault}" for fault in product.broken_rules(problem, shown))
     raise ValueError(
         f"config {shown} breaks the rules for tiles:{faults}\n"

@@ -9,7 +9,8 @@ from tritongemm.hardware import gpu_named
 from tritongemm.kernels import product
 from tritongemm.ops import dispatch
 from tritongemm.ops.call import Call, Options, Tensors, call_for
-from tritongemm.problem import Problem, type_name
+from tritongemm.ops.checks import Operand
+from tritongemm.problem import Layout, Problem, type_name
 from tritongemm.tuning import cache
 from tritongemm.tuning.keys import layout_word
 from tritongemm.tuning.tile import TileConfig
@@ -22,7 +23,7 @@ class Plan:
 
     Attributes:
         kernel: the main loop; `"none"` for an empty result, which has no `config`.
-        config: the tile, ready to pass as `config=`.
+        config: the tile, ready to pass as `config=`. For packed operands it has their `path`.
         instruction: the PTX instruction that multiplies.
         source: `"user"` (the user's cache, or `config=`), `"shipped"`, `"model"` or `"timed"`
             (by this process).
@@ -50,8 +51,8 @@ def _final_call(given: Tensors, options: Options, arch: str | None) -> tuple[Cal
 
 
 def _describe(
-    a: torch.Tensor,
-    b: torch.Tensor,
+    a: Operand,
+    b: Operand,
     c: torch.Tensor | None = None,
     *,
     arch: str | None = None,
@@ -66,20 +67,39 @@ def _describe(
     return _final_call((a, b, a_scale, b_scale, bias, c, out), Options(**options), arch)
 
 
-def problem_of(a: torch.Tensor, b: torch.Tensor, **arguments: Any) -> Problem | None:
+def problem_of(a: Operand, b: Operand, **arguments: Any) -> Problem | None:
     return _describe(a, b, **arguments)[0].problem
 
 
-def _repacks(problem: Problem, tile: TileConfig) -> list[str]:
-    taken = product.repacked(problem, product.LOOPS[tile.loop])
-    pairs = {"a": (problem.a, taken.a), "b": (problem.b.transposed, taken.b.transposed)}
+def _copy_form(target: Layout, along_k: str, across_k: str) -> str:
+    if target.packing:
+        return str(target.packing.order)
+    return f"aligned {along_k if target.column_stride == 1 else across_k}"
+
+
+def _copies(problem: Problem, tile: TileConfig) -> list[str]:
+    taken = product.as_taken(problem, tile)
+    operands = (
+        (f"a ({layout_word(problem.a)})", problem.a, taken.a, ("rows", "columns")),
+        (f"b ({layout_word(problem.b.transposed)})", problem.b, taken.b, ("columns", "rows")),
+    )
     return [
-        f"{name} ({layout_word(source)}), into aligned "
-        f"{'rows' if target.column_stride == 1 else 'columns'}: "
-        f"{source.count_elements(problem.batch) * source.dtype.itemsize:,} bytes"
-        for name, (source, target) in pairs.items()
+        f"{name}, into {_copy_form(target, *lines)}"
+        f"{' of int8' if source.packing and not target.packing else ''}: "
+        f"{target.count_bytes(problem.batch):,} bytes"
+        for name, source, target, lines in operands
         if source != target
     ]
+
+
+def _path(problem: Problem, tile: TileConfig) -> dict[str, str]:
+    meanings = {
+        "planes": f"{problem.a.bits} by {problem.b.bits} bits, as 1-bit products",
+        "int4": "4-bit products",
+        "widen": "int8 products, of values that are widened in registers",
+        "int8": "int8 products, of values that are copied first",
+    }
+    return {"path": f"{tile.path}: {meanings[tile.path]}"} if tile.path else {}
 
 
 def _origin(problem: Problem, choice: Choice, forced: bool) -> str:
@@ -96,8 +116,8 @@ def _origin(problem: Problem, choice: Choice, forced: bool) -> str:
 
 
 def explain(
-    a: torch.Tensor,
-    b: torch.Tensor,
+    a: Operand,
+    b: Operand,
     c: torch.Tensor | None = None,
     *,
     arch: str | None = None,
@@ -117,26 +137,28 @@ def explain(
         return Plan("none", None, "none", "model")
     tile, source, _ = choice = call.choice()
     gpu, demands = problem.gpu, product.demands(problem, tile)
-    copies += _repacks(problem, tile)
+    copies += _copies(problem, tile)
     tiles = problem.count_tiles(tile.height, tile.width) * tile.split_k
     split = f", then a sum of {tile.split_k} spans of K" if tile.split_k > 1 else ""
     lines = {
         "kernel": f"{tile.loop}{split}",
+        **_path(problem, tile),
         "tile": f"{tile}: {tiles:,} of them, {tiles / gpu.sm_count:.2f} for each SM",
         "instruction": demands.instruction,
         "copies": "; ".join(copies) or "none",
         "source": f"{source}: {_origin(problem, choice, arguments.get('config') is not None)}",
         "key": dispatch.tuner.key(problem),
     }
-    sizes = f"{type_name(a.dtype)} {problem.m}x{problem.n}x{problem.k}"
+    types = " by ".join(dict.fromkeys([type_name(a.dtype), type_name(b.dtype)]))
+    sizes = f"{types} {problem.m}x{problem.n}x{problem.k}"
     report = f"{sizes} on {gpu.name} with {gpu.sm_count} SMs"
     report += "".join(f"\n  {name:<12} {text}" for name, text in lines.items())
     return Plan(str(tile.loop), tile, demands.instruction, source, tuple(copies), report)
 
 
 def tile_configs(
-    a: torch.Tensor,
-    b: torch.Tensor,
+    a: Operand,
+    b: Operand,
     c: torch.Tensor | None = None,
     *,
     arch: str | None = None,

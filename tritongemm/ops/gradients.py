@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from tritongemm import reference
+from tritongemm.formats.tensor import PackedTensor
 from tritongemm.ops.call import INPUTS
 
 Operation = Callable[..., torch.Tensor]
@@ -18,15 +19,18 @@ class DifferentiableGemm(torch.autograd.Function):
         gemm: Operation,
         matmul: Operation,
         options: dict[str, Any],
-        *inputs: torch.Tensor | None,
+        *inputs: Any,
     ) -> torch.Tensor:
         ctx.matmul, ctx.options = matmul, options
-        ctx.save_for_backward(*inputs)
-        return gemm(**dict(zip(INPUTS, inputs, strict=True)))
+        given = dict(zip(INPUTS, inputs, strict=True))
+        ctx.packed = {name: x for name, x in given.items() if isinstance(x, PackedTensor)}
+        ctx.save_for_backward(*(None if name in ctx.packed else x for name, x in given.items()))
+        return gemm(**given)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs = dict(zip(INPUTS, ctx.saved_tensors, strict=True))
+        inputs |= {name: packed.unpack() for name, packed in ctx.packed.items()}
         wanted = [
             name for name, needed in zip(INPUTS, ctx.needs_input_grad[3:], strict=True) if needed
         ]

@@ -31,7 +31,8 @@ def _spread(tensor: TensorInfo, shape: Shape) -> Layout:
     own = [s if size > 1 else 0 for size, s in zip(tensor.shape, tensor.strides, strict=True)]
     *batch_strides, row_stride, column_stride = [0] * (len(shape) - len(own)) + own
     strides = (tuple(batch_strides), row_stride, column_stride)
-    return Layout(tensor.dtype, shape[-2], shape[-1], *strides, base_aligned=tensor.aligned)
+    layout = Layout(tensor.dtype, shape[-2], shape[-1], *strides, base_aligned=tensor.aligned)
+    return layout._replace(packing=tensor.packing, zero_padded=True) if tensor.packing else layout
 
 
 def _product_sizes(a: TensorInfo, b: TensorInfo) -> tuple[Shape, int, int, int]:
@@ -83,7 +84,10 @@ def lay_out(tensors: Mapping[str, TensorInfo]) -> tuple[Shape, Layouts]:
         else:
             continue
         layouts[name] = _spread(tensor, (*batch, m, n))
-    return batch, layouts
+    # One packed value still lies in a run of words.
+    return batch, {
+        name: x._replace(column_stride=1) if x.packing else x for name, x in layouts.items()
+    }
 
 
 def simplify(batch: Shape, layouts: Layouts) -> tuple[Shape, Layouts]:
@@ -98,7 +102,8 @@ def simplify(batch: Shape, layouts: Layouts) -> tuple[Shape, Layouts]:
         inner_size, inner = axes[-1]
         if batch[axis] == 1:
             continue
-        if inner_size == 1 and not strides[names.index("b")]:
+        repeats_packed_row = layouts["a"].packing and not strides[names.index("a")]
+        if inner_size == 1 and not strides[names.index("b")] and not repeats_packed_row:
             axes[-1] = (batch[axis], strides)
         elif strides == [inner_size * stride for stride in inner]:
             axes[-1] = (inner_size * batch[axis], inner)

@@ -16,7 +16,7 @@ def side_bucket(size: int) -> int:
 
 def layout_word(layout: Layout) -> str:
     """The type, then n for row-major or t for transposed, and the bytes that lines align to."""
-    name = type_name(layout.dtype)
+    name = type_name(layout.packing.dtype if layout.packing else layout.dtype)
     if layout.repeats:
         return f"{name}:broadcast"
     if layout.column_stride != 1 and layout.row_stride != 1:
@@ -24,7 +24,7 @@ def layout_word(layout: Layout) -> str:
     order, lines = ("n", layout) if layout.column_stride == 1 else ("t", layout.transposed)
     if not lines.rows_vectorized:
         return f"{name}:{order}{'-padded' if lines.rows_aligned else 1}"
-    pitch = (lines.row_stride or lines.columns) * layout.dtype.itemsize
+    pitch = (lines.row_stride or lines.stored.columns) * layout.dtype.itemsize
     return f"{name}:{order}{VECTOR_BYTES if pitch % CACHE_LINE_BYTES else CACHE_LINE_BYTES}"
 
 

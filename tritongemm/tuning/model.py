@@ -30,26 +30,29 @@ _OTHER_REGISTERS = 80  # of a thread, beside its accumulator
 _PARTIAL_TRIPS = 1.4
 _PANEL_COLUMNS = 14  # a second panel reads A again, and costs as much as these
 _IDLE_GAIN = 0.37  # of a last wave's idle time: the busy SMs get its power and bandwidth
+_WARP_SHARE = 0.66  # of the rate of a group's MMA
+_EMULATION = 40
+_WIDENED_NIBBLES = 64  # values a clock, from nibbles or from one plane
+_WIDENED_BITS = 32
 _INTERPRETED_STEP = 2000  # its time goes into steps, whatever their size
 
 
-def _rate(problem: Problem) -> float:
+def _rate(problem: Problem, tile: TileConfig) -> float:
     rates = problem.gpu.rates
+    if not problem.a.dtype.is_floating_point:
+        by_path = {} if tile.loop == "pointer" else {"planes": rates.bit, "int4": rates.int4}
+        rate = by_path.get(str(tile.path), rates.int8) or rates.int8 / _EMULATION
+        return rate * (_WARP_SHARE if tile.loop == "mma_sync" and problem.gpu.group_mma else 1)
     by_precision = {"ieee": rates.float32, "tf32": rates.tf32, "tf32x3": rates.tf32 / 3}
     return {
-        torch.int8: rates.int8,
         torch.float32: by_precision[problem.precision],
         torch.float64: rates.float64,
     }.get(problem.a.dtype, rates.half)
 
 
-def _distinct_bytes(problem: Problem, layout: Layout) -> int:
-    return layout.count_elements(problem.batch) * layout.dtype.itemsize
-
-
-def _block_bytes(operand: Layout, block_outer: int, block_k: int) -> float:
+def _block_bytes(operand: Layout, bits: int, block_outer: int, block_k: int) -> float:
     """What a step's load costs. Short runs waste L2 requests, and unaligned ones far more."""
-    size, outer = operand.dtype.itemsize, min(block_outer, operand.rows)
+    size, outer = bits / 8, min(block_outer, operand.rows)
     run = size * (outer if operand.row_stride == 1 else block_k)
     aligned = operand.rows_aligned or operand.transposed.rows_aligned
     return outer * block_k * (size if aligned else 8) * (1 + _REQUEST_BYTES / run)
@@ -67,17 +70,33 @@ def _residents(gpu: Gpu, tile: TileConfig, demands: Demands) -> int:
     return max(1, min(gpu.shared_bytes // demands.shared_bytes, gpu.registers // registers))
 
 
+def _widening_clocks(problem: Problem, tile: TileConfig) -> float:
+    if tile.path != "widen" and tile.loop != "pointer":
+        return 0
+    clocks = 0.0
+    sides = zip(
+        (problem.a, problem.b), problem.bits_in_a_pass, (tile.height, tile.width), strict=True
+    )
+    for operand, bits, lines in sides:
+        if operand.packing:
+            nibbles = operand.packing.order == "nibbles"
+            clocks += lines * tile.block_k / (_WIDENED_NIBBLES if nibbles else _WIDENED_BITS / bits)
+    return clocks
+
+
 def _multiply_clocks(problem: Problem, tile: TileConfig, demands: Demands, residents: int) -> float:
     """One step's arithmetic."""
     columns = tile.width + _PANEL_COLUMNS * bool(tile.extra_n)
-    peak = tile.height * columns * tile.block_k / _rate(problem)
+    peak = tile.height * columns * tile.block_k / _rate(problem, tile)
     if tile.loop == "wgmma":
         return peak + _STEP
     if demands.instruction.startswith(("fma", "mma.sync")) or problem.precision == "tf32x3":
         # Operands pass through registers, and it takes several warps to hide their loads.
         fragments = math.sqrt(tile.height * tile.width * tile.num_warps) * tile.block_k
-        peak = _soft_max(peak, fragments * problem.a.dtype.itemsize / _FRAGMENT_BYTES)
+        bits = max(*problem.bits_in_a_pass, 8 * (tile.loop == "pointer"))
+        peak = _soft_max(peak, fragments * bits / 8 / _FRAGMENT_BYTES)
         peak *= 1 + (_HIDING_WARPS / (tile.num_warps * residents)) ** 2
+    peak += _widening_clocks(problem, tile)
     return peak + (_POINTER_STEP if tile.loop == "pointer" else _STEP) / residents
 
 
@@ -89,30 +108,32 @@ def clocks(problem: Problem, taken: Problem, tile: TileConfig, demands: Demands)
     waves = ceil_div(tiles, gpu.sm_count) - _IDLE_GAIN * idle * (tiles > gpu.sm_count)
     residents = 1 if persistent else min(math.ceil(waves), _residents(gpu, tile, demands))
 
-    loaded = _block_bytes(taken.a, tile.height, tile.block_k)
-    loaded += _block_bytes(taken.b, tile.width, tile.block_k)
+    a_bits, b_bits = taken.bits_in_a_pass
+    loaded = _block_bytes(taken.a, a_bits, tile.height, tile.block_k)
+    loaded += _block_bytes(taken.b, b_bits, tile.width, tile.block_k)
     missing_rows = max(0, tile.height - problem.m) + max(0, tile.width - problem.n)
-    zero_fill = missing_rows * tile.block_k * problem.a.dtype.itemsize / _ZERO_FILL_BYTES
+    zero_fill = missing_rows * tile.block_k * a_bits / 8 / _ZERO_FILL_BYTES
     sm_bytes = min(_SM_BYTES, _L2_BYTES_PER_SM * gpu.sm_count / min(tiles, gpu.sm_count))
     step = _soft_max(
-        _multiply_clocks(problem, tile, demands, residents),
+        _multiply_clocks(taken, tile, demands, residents),
         loaded / sm_bytes + zero_fill * persistent,
         _LOAD_LATENCY / (tile.num_stages - 1) / residents,
     )
     step += _INTERPRETED_STEP * (gpu == INTERPRETER)
-    out_size = (problem.accumulator if tile.split_k > 1 else problem.out.dtype).itemsize
+    out_size = problem.accumulator.itemsize if tile.split_k > 1 else problem.out.bits / 8
     stored = min(tile.height, problem.m) * min(tile.width, problem.n) * out_size
     between_tiles = _TILE + stored / _STORE_BYTES
     if not persistent:  # the pipeline starts empty, and nothing overlaps the stores
         between_tiles += (_FILL + stored / _EXPOSED_STORE_BYTES) / residents
-    steps = ceil_div(problem.k, tile.block_k * tile.split_k)
+    steps = ceil_div(problem.k, tile.block_k * tile.split_k) * math.prod(taken.planes)
     on_chip = waves * (steps * step + between_tiles) + _DESCRIPTORS * persistent
 
-    moved = sum(_distinct_bytes(problem, x) for x in (problem.a, problem.b, problem.out))
+    moved = sum(x.count_bytes(problem.batch) for x in (taken.a, taken.b, problem.out))
     total = LAUNCH + _soft_max(on_chip, moved / gpu.memory_bytes_per_clock)
     if tile.split_k > 1:
         total += _SUM_LAUNCH + _PARTIAL_TRIPS * tiles * stored / gpu.memory_bytes_per_clock
     for source, target in ((problem.a, taken.a), (problem.b, taken.b)):
         if source != target:
-            total += LAUNCH + 2 * _distinct_bytes(problem, source) / gpu.memory_bytes_per_clock
+            copied = source.count_bytes(problem.batch) + target.count_bytes(problem.batch)
+            total += LAUNCH + copied / gpu.memory_bytes_per_clock
     return total

@@ -13,7 +13,7 @@ import torch
 
 from tritongemm.hardware import THREAD_REGISTERS, WARP_THREADS, Gpu
 from tritongemm.problem import VECTOR_BYTES, Layout, floor_power_of_2
-from tritongemm.tuning.tile import TileConfig, tile_of
+from tritongemm.tuning.tile import Route, TileConfig, tile_of
 
 MAX_STAGES = 32
 MAX_SPLITS = 256
@@ -154,26 +154,25 @@ def deepest(tile: TileConfig, is_legal: Callable[[TileConfig], bool]) -> TileCon
 
 
 def nearest_legal(
-    tile: TileConfig, loops: Sequence[str], is_legal: Callable[[TileConfig], bool]
+    tile: TileConfig, routes: Sequence[Route], is_legal: Callable[[TileConfig], bool]
 ) -> TileConfig:
-    """Gives up stages first, then warps, the step along K, and last the tile's sides or loop."""
+    """Gives up stages first, then warps, the step along K, and last the tile's sides or route."""
 
     def near(wanted: int, weight: float, values: Sequence[int]) -> list[tuple[float, int]]:
         return [(weight * abs(math.log2(value / wanted)), value) for value in values]
 
-    powers = [2**power for power in range(11)]
+    powers = [2**power for power in range(13)]
     sides = sorted([*powers[4:10], 96, 192])
-    penalty = 1.5 if tile.loop else 0.1
     options = itertools.product(
-        [(penalty * (loop != loops[0]), loop) for loop in loops],
+        [(1.5 * tile.departures(route) or 0.1 * (route != routes[0]), route) for route in routes],
         near(tile.height, 1, sides),
         near(tile.width, 1, sides),
         near(tile.block_k, 0.75, powers[4:]),
         near(tile.num_warps, 0.4, powers[:5]),
     )
     for option in sorted(options, key=lambda option: sum(cost for cost, _ in option)):
-        (_, loop), (_, height), (_, width), (_, block_k), (_, warps) = option
-        least = tile_of(height, width, block_k, num_warps=warps, num_stages=2, loop=loop)
+        (_, route), (_, height), (_, width), (_, block_k), (_, warps) = option
+        least = tile_of(height, width, block_k, num_warps=warps, num_stages=2, **route._asdict())
         if is_legal(least):
             splits = range(min(tile.split_k, MAX_SPLITS), 0, -1)
             split = next(filter(is_legal, (replace(least, split_k=count) for count in splits)))

@@ -2,15 +2,22 @@
 
 import dataclasses
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from tritongemm.problem import floor_power_of_2
 
 LOOP_NAMES = ("pointer", "tma", "wgmma", "mma_sync")
+PATH_NAMES = ("planes", "int4", "widen", "int8")
 _TEXT = re.compile(
     r"(?:(?P<loop>[a-z_]+) )?(\d+)x(\d+)x(\d+)"
     r"(?: w(?P<num_warps>\d+))?(?: s(?P<num_stages>\d+))?(?: split (?P<split_k>\d+))?"
+    r"(?: via (?P<path>\w+))?"
 )
+
+
+class Route(NamedTuple):
+    loop: str
+    path: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +33,8 @@ class TileConfig:
             suits the operands and can run the tile.
         extra_m, extra_n: rows and columns beyond the block, each 0 or a smaller power of two.
             They let the `"wgmma"` loop's tiles fill whole waves of SMs.
+        path: how packed operands are multiplied: `"planes"`, `"int4"`, `"widen"` (into int8, in
+            registers) or `"int8"` (by a copy). None takes the first that can run the tile.
 
     Example:
         >>> tg.matmul(a, b, config=tg.TileConfig(128, 128, 64, num_warps=8))
@@ -41,10 +50,11 @@ class TileConfig:
     loop: str | None = None
     extra_m: int = 0
     extra_n: int = 0
+    path: str | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if name == "loop":
+            if name in ("loop", "path"):
                 continue
             if type(value) is not int:
                 raise TypeError(f"{name} must be an int, got {value!r}")
@@ -52,6 +62,8 @@ class TileConfig:
                 raise ValueError(f"{name} must be at least {least}, got {value}")
         if self.loop is not None and self.loop not in LOOP_NAMES:
             raise ValueError(f"loop must be None or one of {LOOP_NAMES}, got {self.loop!r}")
+        if self.path is not None and self.path not in PATH_NAMES:
+            raise ValueError(f"path must be None or one of {PATH_NAMES}, got {self.path!r}")
 
     @property
     def height(self) -> int:
@@ -61,11 +73,16 @@ class TileConfig:
     def width(self) -> int:
         return self.block_n + self.extra_n
 
+    def departures(self, route: Route) -> int:
+        """How many of the loop and the path that this tile names the route does not take."""
+        return (self.loop not in (None, route.loop)) + (self.path not in (None, route.path))
+
     def __str__(self) -> str:
         loop = f"{self.loop} " if self.loop else ""
         split = f" split {self.split_k}" if self.split_k > 1 else ""
+        path = f" via {self.path}" if self.path else ""
         blocks = f"{self.height}x{self.width}x{self.block_k}"
-        return f"{loop}{blocks} w{self.num_warps} s{self.num_stages}{split}"
+        return f"{loop}{blocks} w{self.num_warps} s{self.num_stages}{split}{path}"
 
 
 def _block_and_extra(side: int) -> tuple[int, int]:
@@ -84,6 +101,6 @@ def parse_tile(text: str) -> TileConfig:
     if not (found := _TEXT.fullmatch(" ".join(text.lower().split()))):
         raise ValueError(f"{text!r} is no tile like '128x128x64' or 'tma 64x64x64 w4 s3 split 2'")
     named = found.groupdict()
-    loop = named.pop("loop")
+    loop, path = named.pop("loop"), named.pop("path")
     counts = {name: int(count) for name, count in named.items() if count}
-    return tile_of(*map(int, found.group(2, 3, 4)), loop=loop, **counts)
+    return tile_of(*map(int, found.group(2, 3, 4)), loop=loop, path=path, **counts)

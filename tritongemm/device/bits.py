@@ -1,0 +1,29 @@
+"""Arithmetic on the 32-bit words of packed rows. It runs under Triton's layouts and Gluon's."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def low_bits(count: tl.tensor) -> tl.tensor:
+    """A word with its lowest `count` bits set, for any count."""
+    shift = tl.minimum(tl.maximum(count, 0), 31).to(tl.int32)
+    return tl.where(count < 32, ~(-1 << shift), -1)
+
+
+@triton.jit
+def count_ones(words: tl.tensor) -> tl.tensor:
+    """The compiler knows this idiom and emits `popc`, which the interpreter lacks."""
+    words = words.to(tl.uint32)
+    pairs = words - (words >> 1 & 0x55555555)
+    nibbles = (pairs & 0x33333333) + (pairs >> 2 & 0x33333333)
+    return ((nibbles + (nibbles >> 4) & 0x0F0F0F0F) * 0x01010101 >> 24).to(tl.int32)
+
+
+@triton.jit
+def widen_nibbles(words: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
+    """The low half of each byte, as an int8 in that byte."""
+    quads = words & 0x0F0F0F0F
+    if SIGNED:
+        quads |= (words & 0x08080808) * 0x1E  # 8 * 0x1E is 0xF0
+    return quads

@@ -1,0 +1,166 @@
+"""The Hopper loop's ring of stages in shared memory: how one is filled, and how it is multiplied.
+
+Gluon issues the instructions that it knows. Triton's shapes are powers of two, so a tile of another
+width is two panels side by side, each with its own blocks of B and its own accumulator.
+
+Inline asm issues the rest, and needs addresses that Gluon does not give. So then the ring is a
+single allocation, the largest, which Triton places first. Each stage is a stack of equal blocks:
+B's rows, then A's.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from tritongemm.device import ptx
+from tritongemm.device.barriers import Barriers
+from tritongemm.device.compat import barrier
+from tritongemm.device.scheduler import Schedule, Tile
+from tritongemm.device.views import Tiled, as_matrix, indices, with_plane
+from tritongemm.problem import floor_power_of_2
+
+
+class Ring(NamedTuple):
+    a: gl.shared_memory_descriptor  # a block for each warpgroup and stage; for asm, the whole ring
+    b: gl.tuple  # for each panel, a block for each stage
+    barriers: Barriers
+    stages: gl.constexpr
+    warpgroups: gl.constexpr
+    lag: gl.constexpr  # steps that a warpgroup leaves in flight
+    accumulator: gl.constexpr
+    widest: gl.constexpr  # columns of one instruction
+    asm_types: gl.constexpr  # such as "b1.b1"; None where Gluon issues the instruction
+
+
+_first_panel = gluon.constexpr_function(floor_power_of_2)
+
+
+@gluon.constexpr_function
+def _accumulator_layout(block_n: int, operand_bits: int, widest: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout(
+        [3, 0], [4, 1], [16, min(block_n, widest), 256 // operand_bits]
+    )
+
+
+@gluon.jit
+def advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
+    wraps = stage == STAGES - 1
+    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def fill_stage(
+    ring: Ring,
+    stage: gl.tensor,
+    a: Tiled,
+    b: gl.tuple,
+    schedule: Schedule,
+    tile: Tile,
+    pair: gl.tuple,
+    k: gl.tensor,
+    FETCH_A: gl.constexpr,
+    FETCH_B: gl.constexpr,
+) -> None:
+    full = ring.barriers.full.index(stage)
+    a_batch, b_batch = with_plane(tile.batch, pair[0]), with_plane(tile.batch, pair[1])
+    LINES: gl.constexpr = schedule.block_m + schedule.block_n
+    if ring.asm_types is None:
+        mbarrier.expect(full, LINES * schedule.block_k * ring.a.dtype.primitive_bitwidth // 8)
+        for i in gl.static_range(len(b)):
+            column = tile.column + i * _first_panel(schedule.block_n)
+            FETCH_B(b[i], b_batch, column, k, full, ring.b[i].index(stage))
+        for group in gl.static_range(ring.warpgroups):
+            row = tile.row + group * (schedule.block_m // ring.warpgroups)
+            FETCH_A(a, a_batch, row, k, full, ring.a.index(stage * ring.warpgroups + group))
+    else:
+        ROWS: gl.constexpr = ring.a.shape[2]
+        mbarrier.expect(full, LINES * ring.a.shape[3] * ring.a.dtype.primitive_bitwidth // 8)
+        for line in gl.static_range(0, LINES, ROWS):
+            block = ring.a.index(stage * (LINES // ROWS) + line // ROWS)
+            if line < schedule.block_n:
+                FETCH_B(b[0], b_batch, tile.column + line, k, full, block)
+            else:
+                FETCH_A(a, a_batch, tile.row + (line - schedule.block_n), k, full, block)
+
+
+@gluon.jit
+def zeros(ring: Ring, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tuple:
+    """An accumulator for each panel."""
+    WIDTH: gl.constexpr = _first_panel(COLUMNS)
+    BITS: gl.constexpr = ring.a.dtype.primitive_bitwidth if ring.asm_types is None else 8
+    acc = (
+        gl.zeros([ROWS, WIDTH], ring.accumulator, _accumulator_layout(WIDTH, BITS, ring.widest)),
+    )
+    return acc if WIDTH == COLUMNS else acc + zeros(ring, ROWS, COLUMNS - WIDTH)
+
+
+@gluon.jit
+def begin(acc: gl.tuple, ring: Ring) -> gl.tuple:
+    """The accumulators as `multiply_stage` takes and gives them."""
+    if ring.asm_types is None:
+        return [hopper.warpgroup_mma_init(panel) for panel in acc]
+    else:
+        return acc
+
+
+@gluon.jit
+def _await(pending: gl.tuple, LAG: gl.constexpr) -> gl.tuple:
+    acc = hopper.warpgroup_mma_wait(LAG * len(pending), deps=pending)
+    return (acc,) if len(pending) == 1 else acc
+
+
+@gluon.jit
+def _issue_asm(
+    acc: gl.tuple, ring: Ring, schedule: Schedule, stage: gl.tensor, GROUP: gl.constexpr
+) -> gl.tuple:
+    LINE: gl.constexpr = ring.a.shape[3] * ring.a.dtype.primitive_bitwidth // 8
+    b_start = ptx.shared_memory_base() + stage * (schedule.block_m + schedule.block_n) * LINE
+    a_start = b_start + (schedule.block_n + GROUP * acc[0].shape[0]) * LINE
+    issued: gl.tuple = ()
+    ptx.wgmma_fence()
+    for i in gl.static_range(len(acc)):
+        rows, columns = indices(0, 0, acc[i])
+        a = a_start + rows // 64 * 64 * LINE
+        b = b_start + (i * acc[0].shape[1] + columns // ring.widest * ring.widest) * LINE
+        issued += (ptx.wgmma(a, b, acc[i], ring.asm_types, ring.widest, LINE),)
+    ptx.wgmma_commit()
+    return issued
+
+
+@gluon.jit
+def multiply_stage(
+    pending: gl.tuple,
+    ring: Ring,
+    stage: gl.tensor,
+    a: Tiled,
+    b: gl.tuple,
+    schedule: Schedule,
+    GROUP: gl.constexpr,
+) -> gl.tuple:
+    """On return, the warpgroup has read all but its last `ring.lag` stages."""
+    if ring.asm_types is None:
+        a_block = as_matrix(ring.a.index(stage * ring.warpgroups + GROUP), a.transposed)
+        issued: gl.tuple = ()
+        for i in gl.static_range(len(b)):
+            b_block = as_matrix(ring.b[i].index(stage), not b[i].transposed)
+            issued += (hopper.warpgroup_mma(a_block, b_block, pending[i], is_async=True),)
+        return begin(_await(issued, ring.lag), ring)
+    else:
+        issued = _issue_asm(pending, ring, schedule, stage, GROUP)
+        ptx.wgmma_wait(ring.lag)
+        barrier()  # one thread frees the stage for all four warps
+        return issued
+
+
+@gluon.jit
+def complete(pending: gl.tuple, ring: Ring) -> gl.tuple:
+    if ring.asm_types is None:
+        return _await(pending, 0)
+    else:
+        acc = [ptx.wgmma_result(panel) for panel in pending]
+        if ring.lag:
+            barrier()
+        return acc

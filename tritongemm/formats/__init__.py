@@ -1,0 +1,1 @@
+"""Packed tensors: making them, reading them, and storing them."""

@@ -1,0 +1,79 @@
+"""The form in which a loop reads each operand, and the copies that give it that form."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from tritongemm.kernels import recode, repack, row_sums
+from tritongemm.kernels.loop import Loop
+from tritongemm.packing import PackedDtype, Packing
+from tritongemm.problem import Layout, Problem
+
+Operand = tuple[torch.Tensor, torch.Tensor | None]  # its data, and any row sums
+
+
+def _packing(operand: Layout, path: str | None, loop: Loop) -> Packing | None:
+    if path == "planes":
+        return Packing(operand.integer_type, "planes")
+    if path == "int4":
+        return Packing(PackedDtype(4, operand.integer_type.signed), "nibbles")
+    in_registers = path == "widen" and operand.packing and operand.packing.order in loop.widens
+    return operand.packing if in_registers else None
+
+
+def on_path(problem: Problem, loop: Loop, path: str | None) -> Problem:
+    """The problem with each operand packed as the path needs it."""
+
+    def recoded(operand: Layout) -> Layout:
+        if (packing := _packing(operand, path, loop)) == operand.packing:
+            return operand
+        if packing:
+            batch = operand.own_batch(problem.batch)
+            return Layout.packed(packing, batch, operand.rows, operand.columns)
+        return repack.packed_layout(operand._replace(dtype=torch.int8), problem.batch)
+
+    if path is None:
+        return problem
+    return problem._replace(a=recoded(problem.a), b=recoded(problem.b), path=path)
+
+
+def as_taken(problem: Problem, loop: Loop, path: str | None) -> Problem:
+    """The problem with its operands as `loop` reads them."""
+    problem = on_path(problem, loop, path)
+
+    def taken(operand: Layout) -> Layout:
+        """The operand itself, else a copy: if possible one that is not transposed."""
+        if operand.packing:
+            return operand
+        along_k = repack.packed_layout(operand, problem.batch)
+        along_outer = repack.packed_layout(operand.transposed, problem.batch).transposed
+        copies = (along_outer, along_k) if operand.row_stride == 1 else (along_k, along_outer)
+        return next(layout for layout in (operand, *copies) if loop.takes(problem, layout))
+
+    return problem._replace(a=taken(problem.a), b=taken(problem.b))
+
+
+def prepare(
+    problem: Problem, source: Layout, target: Layout, needs_sums: bool
+) -> Callable[[torch.Tensor, torch.Tensor | None], Operand]:
+    if source == target:
+        return lambda data, sums: (data, sums)
+    if source.packing == target.packing:
+        copy = repack.prepare(problem, source, target)
+        return lambda data, sums: (copy(data), sums)
+
+    batch = source.own_batch(problem.batch)
+    rows = math.prod(batch) * target.rows
+    convert = recode.prepare(problem.gpu, batch, source, target)
+    add_up = needs_sums and not source.packing and row_sums.prepare(problem.gpu, batch, target)
+
+    def run(data: torch.Tensor, sums: torch.Tensor | None) -> Operand:
+        copy = data.new_empty(rows * target.row_stride, dtype=target.dtype)
+        convert((data, copy), None)
+        if add_up:
+            sums = copy.new_empty(rows)
+            add_up((copy, sums))
+        return copy, sums
+
+    return run
