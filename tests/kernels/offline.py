@@ -9,11 +9,12 @@ from typing import NamedTuple
 import pytest
 import torch
 import triton
+from triton._C.libtriton import nvidia
+from triton.backends.nvidia.compiler import CUDABackend
 
 import tritongemm as tg
 from tests.kernel_cache import forget_kernels
-from tritongemm.formats import on_device
-from tritongemm.formats.tensor import Content
+from tritongemm.formats import on_device, tensor
 from tritongemm.hardware import GPUS
 from tritongemm.launch import OfflineDriver, compile_in_parallel, compile_only
 from tritongemm.ops import call, checks
@@ -47,10 +48,10 @@ def _empty(dtype, rows, columns, letter):
     if isinstance(dtype, torch.dtype):
         return torch.empty(rows, columns, dtype=dtype)
     words = torch.empty(rows, Packing.of(dtype).row_size(columns), dtype=torch.int32)
-    return tg.PackedTensor._of(Content(words, words.new_empty(rows)), dtype, columns)
+    return tg.PackedTensor._of(tensor.Content(words, words.new_empty(rows)), dtype, columns)
 
 
-def _product(capability, case, config=None, terms=(), **options):
+def _use(capability):
     triton.runtime.driver.set_active(OfflineDriver(capability))
     checks.INTERPRETED = True  # admits CPU tensors, whose memory is never touched
     call.gpu_of = on_device.gpu_of = lambda device: GPUS[capability]
@@ -58,6 +59,9 @@ def _product(capability, case, config=None, terms=(), **options):
     on_device._prepared.cache_clear()
     tuner.timer = None
 
+
+def _product(capability, case, config=None, terms=(), **options):
+    _use(capability)
     a_type, b_type = case.dtypes
     a = _empty(a_type, case.m, case.k, case.layout[0])
     b = _empty(b_type, case.k, case.n, case.layout[1])
@@ -71,6 +75,44 @@ def binaries(*arguments, **options):
     product = _product(*arguments, **options)
     with compile_only() as compiled:
         product()
+    return [_inspect(binary) for _, binary in compiled]
+
+
+class _Allocated(Exception):
+    """Carries a module whose shared memory has been laid out."""
+
+
+def shared_memory_offsets(*arguments, **options):
+    """Of the last kernel's allocations, in their order. Runs Triton's own passes, up to LLVM."""
+    make_llir = CUDABackend.make_llir
+
+    def stop(manager, *_):
+        raise _Allocated(manager)
+
+    def allocate_only(backend, module, *rest):
+        try:
+            make_llir(backend, module, *rest)
+        except _Allocated as stopped:
+            stopped.args[0].run(module, "allocation")
+        raise _Allocated(str(module))
+
+    with pytest.MonkeyPatch.context() as patch, compile_only():
+        forget_kernels(patch)
+        patch.setattr(triton.knobs.compilation, "always_compile", True)
+        patch.setattr(nvidia.passes.ttgpuir, "add_to_llvmir", stop)
+        patch.setattr(CUDABackend, "make_llir", allocate_only)
+        with pytest.raises(_Allocated) as allocated:
+            _product(*arguments, **options)()
+    return [int(at) for at in re.findall(r"local_alloc .*offset = (\d+)", str(allocated.value))]
+
+
+def packing_binaries(capability, dtype):
+    """All that pack, to_bytes, from_bytes and unpack launch."""
+    _use(capability)
+    with pytest.MonkeyPatch.context() as patch, compile_only() as compiled:
+        patch.setattr(tensor, "_worker", lambda _: on_device)
+        packed = tg.pack(torch.empty(70, 333, dtype=torch.int64), dtype)
+        tg.PackedTensor.from_bytes(packed.to_bytes(), dtype, bit_order="big").unpack()
     return [_inspect(binary) for _, binary in compiled]
 
 

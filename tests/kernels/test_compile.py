@@ -4,9 +4,7 @@ The instruction is looked for in the SASS: ptxas silently emulates what a GPU la
 """
 
 import dataclasses
-import multiprocessing
 import re
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -15,34 +13,10 @@ import tritongemm as tg
 from tests.kernels import offline, scoreboard
 from tritongemm import TileConfig as Tile
 from tritongemm.cli.cases import TYPES, Case
-from tritongemm.hardware import GPUS
 from tritongemm.tuning.tile import parse_tile
 
 pytestmark = pytest.mark.offline
 ALL_TERMS = ("a_scale", "b_scale", "bias", "c")
-
-
-@pytest.fixture(scope="module")
-def compiler(tmp_path_factory):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.delenv("TRITON_INTERPRET", raising=False)
-            # The worker outlives each test's own tune cache, and must not read the user's.
-            patch.setenv("TRITONGEMM_CACHE_DIR", str(tmp_path_factory.mktemp("tiles")))
-            patch.delenv("TRITONGEMM_TUNE", raising=False)
-            pool.submit(int).result()  # starts the worker
-        yield pool
-
-
-@pytest.fixture
-def build(compiler):
-    def build(capability, *arguments, using=offline.binaries, **options):
-        found = compiler.submit(using, capability, *arguments, **options).result()
-        assert all(b.shared_bytes <= GPUS[capability].shared_bytes for b in found)
-        assert all(b.tmem <= 512 for b in found)
-        return found
-
-    return build
 
 
 def large(kind, layout="nt"):

@@ -105,7 +105,7 @@ def measure(case: Case, rounds: int = timing.ROUNDS) -> Measurement:
     ours: Callable[..., Operand] = functools.partial(gemm, out_dtype=case.out_dtype, **options)
 
     theirs = inputs if case.type in TYPES else [(_as_int8(a), _as_int8(b)) for a, b in inputs]
-    calls = {"ours": [functools.partial(ours, *x) for x in inputs]}
+    calls: dict[str, timing.Calls] = {"ours": [functools.partial(ours, *x) for x in inputs]}
     for name, peer in _peers(case, options.get("bias")).items():
         calls[name] = [functools.partial(peer, *x) for x in theirs]
     with _torch_precision(case.precision):

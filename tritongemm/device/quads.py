@@ -32,9 +32,9 @@ def _words(
     m: tl.tensor,
     n: tl.tensor,
     WIDTH: tl.constexpr,
+    PER_WORD: tl.constexpr,
 ) -> tl.tuple:
-    """`addresses` of the words that hold WIDTH values. `batch` ends with the plane."""
-    PER_WORD: tl.constexpr = view.packing.per_word
+    """`addresses` of the words that hold WIDTH values."""
     words = first // WIDTH * (WIDTH // PER_WORD) + tl.arange(0, WIDTH // PER_WORD)[None, :]
     return addresses(view, batch, rows, words, m, tl.cdiv(n, PER_WORD))
 
@@ -70,7 +70,7 @@ def read_plane(
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """The bits of the plane that `batch` ends with."""
-    pointers, mask = _words(view, batch, rows, first, m, n, WIDTH)
+    pointers, mask = _words(view, batch, rows, first, m, n, WIDTH, 32)
     return _spread(tl.load(pointers, mask, other=0))
 
 
@@ -88,7 +88,7 @@ def read_planes(
     quads = tl.zeros((rows.shape[0], WIDTH // 4), tl.int32)
     PLANES: tl.constexpr = DTYPE.bits
     for plane in tl.static_range(PLANES):
-        pointers, mask = _words(view, with_plane(batch, plane), rows, first, m, n, WIDTH)
+        pointers, mask = _words(view, with_plane(batch, plane), rows, first, m, n, WIDTH, 32)
         words = tl.load(pointers, mask, other=0)
         if DTYPE.signed and plane == DTYPE.bits - 1:  # a 0 here means negative
             quads += _spread(~words & _present(first, n, WIDTH)) * (DTYPE.min & 0xFF)
@@ -115,7 +115,7 @@ def write_planes(
             words = ~_gather(quads >> 7) & _present(first, n, WIDTH)
         else:
             words = _gather(quads >> plane)
-        pointers, mask = _words(view, with_plane(batch, plane), rows, first, m, n, WIDTH)
+        pointers, mask = _words(view, with_plane(batch, plane), rows, first, m, n, WIDTH, 32)
         tl.store(pointers, words, mask)
 
 
@@ -129,7 +129,7 @@ def read_nibbles(
     n: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    pointers, mask = _words(view, batch, rows, first, m, n, WIDTH)
+    pointers, mask = _words(view, batch, rows, first, m, n, WIDTH, 8)
     words = tl.load(pointers, mask, other=0).reshape(rows.shape[0], WIDTH // 32, 4)
     SIGNED: tl.constexpr = view.packing.dtype.signed
     halves = tl.join(widen_nibbles(words, SIGNED), widen_nibbles(words >> 4, SIGNED))
@@ -149,7 +149,7 @@ def write_nibbles(
     WIDTH: tl.constexpr = 4 * quads.shape[1]
     halves = (quads & 0x0F0F0F0F).reshape(rows.shape[0], WIDTH // 32, 2, 4)
     words = tl.sum(halves << 4 * tl.arange(0, 2)[:, None], 2)
-    pointers, mask = _words(view, batch, rows, first, m, n, WIDTH)
+    pointers, mask = _words(view, batch, rows, first, m, n, WIDTH, 8)
     tl.store(pointers, words.reshape(rows.shape[0], WIDTH // 8), mask)
 
 

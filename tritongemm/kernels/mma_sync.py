@@ -127,7 +127,7 @@ def _fetch(
         first,
         operand.outer_size,
         gl.cdiv(end, BLOCK_K // WORDS),
-        operand.stages[STAGE],
+        operand.stages[(STAGE + len(operand.stages)) % len(operand.stages)],
     )
 
 
@@ -151,7 +151,7 @@ def mma_sync_gemm(
     b = _operand(tile.column, n, WORD, [BLOCK_N, B_WORDS], B_COPY, STAGES)
 
     await_previous_kernel(OVERLAP)
-    ahead, pair_ahead = 0, first_pair(schedule)
+    ahead, pair_ahead = 0, first_pair(schedule)  # where the fetches are
     for stage in gl.static_range(STAGES - 1):
         _fetch(a_view, a, tile, pair_ahead[0], ahead, end, stage, BLOCK_K, FETCH_A)
         _fetch(b_view, b, tile, pair_ahead[1], ahead, end, stage, BLOCK_K, FETCH_B)
@@ -162,31 +162,11 @@ def mma_sync_gemm(
 
     acc = gl.zeros([BLOCK_M // 8, 8, BLOCK_N // 8, 8], WORD, LAYOUT)
     x, y = load_fragments(a.stages[0], b.stages[0], 0, LAYOUT, WIDEN_A, WIDEN_B)
-    reached, pair = 0, first_pair(schedule)
+    reached, pair = 0, first_pair(schedule)  # and the MMAs
     for _ in range(0, count_passes(schedule) * count_steps(schedule), STAGES):
         for stage in gl.static_range(STAGES):
-            _fetch(
-                a_view,
-                a,
-                tile,
-                pair_ahead[0],
-                ahead,
-                end,
-                (stage + STAGES - 1) % STAGES,
-                BLOCK_K,
-                FETCH_A,
-            )
-            _fetch(
-                b_view,
-                b,
-                tile,
-                pair_ahead[1],
-                ahead,
-                end,
-                (stage + STAGES - 1) % STAGES,
-                BLOCK_K,
-                FETCH_B,
-            )
+            _fetch(a_view, a, tile, pair_ahead[0], ahead, end, stage - 1, BLOCK_K, FETCH_A)
+            _fetch(b_view, b, tile, pair_ahead[1], ahead, end, stage - 1, BLOCK_K, FETCH_B)
             async_copy.commit_group()
             ahead, pair_ahead = next_step(schedule, ahead, pair_ahead, depth)
             # Fragments load one MMA ahead, across a stage's end too, which hides the barrier.
@@ -276,7 +256,7 @@ def _operand_of(
     problem: Problem, layout: Layout, outer: int, tile: TileConfig
 ) -> tuple[Binder, tuple[Any, ...]]:
     """Its binder, and the kernel's constants for it."""
-    per_word, bind = layout.packing.per_word if layout.packing else 1, bind_view(layout)
+    per_word, bind = layout.packing.per_word if layout.packing else 1, bind_view(layout.stored)
     if layout.dtype.itemsize == 1:
         per_word, (layout, bind) = 4, bind_as_words(layout)
     width = tile.block_k // per_word

@@ -23,6 +23,7 @@ from tritongemm.kernels import dot, loop
 from tritongemm.kernels.binding import bind_view, triton_dtype
 from tritongemm.kernels.repack import repays_copy
 from tritongemm.problem import Layout, Problem, Runner
+from tritongemm.relaunch import Binder
 from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig
 
@@ -150,20 +151,22 @@ def _demands(problem: Problem, tile: TileConfig) -> Demands:
     return dot.demands(problem, tile, widest=512, deepest=1024, least_warps=1)
 
 
-def _loader(problem: Problem, operand: Layout) -> Any:
-    if not operand.packing:
-        return load_strided
-    return load_plane if problem.path == "planes" else load_widened
+def _operand(problem: Problem, layout: Layout) -> tuple[Binder, Any]:
+    """Its binder and its loader."""
+    if problem.path == "planes":
+        return bind_view(layout.stored), load_plane
+    return bind_view(layout), load_widened if layout.packing else load_strided
 
 
 def _prepare(problem: Problem, tile: TileConfig) -> Runner:
+    (bind_a, load_a), (bind_b, load_b) = (_operand(problem, x) for x in (problem.a, problem.b))
     return loop.bind_loop(
         pointer_gemm,
         problem,
         tile,
-        (bind_view(problem.a), bind_view(problem.b), bind_view(problem.out)),
-        _loader(problem, problem.a),
-        _loader(problem, problem.b),
+        (bind_a, bind_b, bind_view(problem.out)),
+        load_a,
+        load_b,
         triton_dtype(problem.accumulator),
         problem.precision,
         tl.int64 if problem.needs_int64 else tl.int32,

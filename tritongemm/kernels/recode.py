@@ -39,7 +39,7 @@ def _to_range(
     PACKING: tl.constexpr,
     CHECKED: tl.constexpr,
 ) -> tl.tensor:
-    if values.dtype.is_int_unsigned():
+    if values.dtype.is_int_unsigned():  # so that it can meet a negative bound
         values = tl.minimum(values, 256) if values.dtype != tl.uint8 else values
         values = values.to(tl.int32)
     elif values.dtype.primitive_bitwidth < 32:
@@ -81,9 +81,9 @@ def recode(
 def prepare(
     gpu: Gpu, batch: tuple[int, ...], source: Layout, target: Layout, checked: bool = False
 ) -> Callable[[tuple[torch.Tensor, torch.Tensor], torch.Tensor | None], None]:
-    """Gives a function of both tensors, and of an int32 that, if `checked`, a cast may set.
+    """Gives a function of both tensors and a fault flag.
 
-    Plain values are cast to the target's type, and set it if that changes them.
+    Plain values are cast to the target's type. If `checked`, one that this changes sets the flag.
     """
     elements = 2**16 if INTERPRETED else 2**13
     widest = _LEAST_WIDTH if source.row_stride == 1 else elements // 4

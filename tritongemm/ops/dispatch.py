@@ -18,6 +18,7 @@ from tritongemm.tuning.tile import PATH_NAMES, Route, TileConfig, tile_of
 from tritongemm.tuning.tuner import Tuner
 
 _FAST_LOOPS = ("wgmma", "mma_sync", "tma")
+_HOPELESS_PATH = 2.5  # times the best estimate
 _FEW_ROWS = sorted({1, *map(keys.side_bucket, range(1, 513))})
 
 
@@ -81,15 +82,25 @@ def loop_tiles(problem: Problem, name: str, path: str | None = None) -> Iterator
                 yield fitted
 
 
+def _route_estimates(problem: Problem, route: Route) -> dict[TileConfig, float]:
+    """No large tile is half empty."""
+    taken = copies.as_taken(problem, product.LOOPS[route.loop], route.path)
+    return {
+        tile: model.clocks(problem, taken, tile, product.demands(problem, tile))
+        for tile in loop_tiles(problem, *route)
+        if tile.height < max(128, 2 * problem.m) and tile.width < max(128, 2 * problem.n)
+    }
+
+
 def estimates(problem: Problem) -> dict[TileConfig, float]:
-    """The model's clocks for each tile in the running. No large one is half empty."""
-    clocks = {}
-    for name, path in choose_routes(problem):
-        taken = copies.as_taken(problem, product.LOOPS[name], path)
-        for tile in loop_tiles(problem, name, path):
-            if tile.height < max(128, 2 * problem.m) and tile.width < max(128, 2 * problem.n):
-                clocks[tile] = model.clocks(problem, taken, tile, product.demands(problem, tile))
-    return clocks
+    """The model's clocks for each tile in the running."""
+    routes = [
+        found for route in choose_routes(problem) if (found := _route_estimates(problem, route))
+    ]
+    if problem.has_packed_operand:  # paths lie so far apart that timing them all would take minutes
+        limit = _HOPELESS_PATH * min(min(found.values()) for found in routes)
+        routes = [found for found in routes if min(found.values()) <= limit]
+    return {tile: clocks for found in routes for tile, clocks in found.items()}
 
 
 def _other_batch_sizes(problem: Problem) -> list[Problem]:

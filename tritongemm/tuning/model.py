@@ -30,10 +30,11 @@ _OTHER_REGISTERS = 80  # of a thread, beside its accumulator
 _PARTIAL_TRIPS = 1.4
 _PANEL_COLUMNS = 14  # a second panel reads A again, and costs as much as these
 _IDLE_GAIN = 0.37  # of a last wave's idle time: the busy SMs get its power and bandwidth
-_WARP_SHARE = 0.66  # of the rate of a group's MMA
-_EMULATION = 40
-_WIDENED_NIBBLES = 64  # values a clock, from nibbles or from one plane
-_WIDENED_BITS = 32
+_WARP_SHARE = 0.5  # of the rate of a group's MMA, where the GPU has one
+_EMULATION = 40  # times slower than int8
+_POINTER_WIDENING = 10  # values a clock, from nibbles or from each plane
+_WARP_WIDENING = 28
+_SCHEDULERS = 4
 _INTERPRETED_STEP = 2000  # its time goes into steps, whatever their size
 
 
@@ -70,18 +71,19 @@ def _residents(gpu: Gpu, tile: TileConfig, demands: Demands) -> int:
     return max(1, min(gpu.shared_bytes // demands.shared_bytes, gpu.registers // registers))
 
 
-def _widening_clocks(problem: Problem, tile: TileConfig) -> float:
-    if tile.path != "widen" and tile.loop != "pointer":
-        return 0
-    clocks = 0.0
+def _widening_clocks(problem: Problem, tile: TileConfig, residents: int) -> float:
+    """One step's unpacking in registers."""
     sides = zip(
         (problem.a, problem.b), problem.bits_in_a_pass, (tile.height, tile.width), strict=True
     )
-    for operand, bits, lines in sides:
-        if operand.packing:
-            nibbles = operand.packing.order == "nibbles"
-            clocks += lines * tile.block_k / (_WIDENED_NIBBLES if nibbles else _WIDENED_BITS / bits)
-    return clocks
+    packed = [(x.packing.order, bits, lines) for x, bits, lines in sides if x.packing]
+    if tile.loop == "pointer":
+        words = sum(lines * (bits if order == "planes" else 1) for order, bits, lines in packed)
+        return words * tile.block_k / _POINTER_WIDENING
+    if tile.path == "widen":  # each warp widens its own fragments
+        values = len(packed) * math.sqrt(tile.height * tile.width * tile.num_warps) * tile.block_k
+        return values / _WARP_WIDENING / min(_SCHEDULERS, tile.num_warps * residents)
+    return 0
 
 
 def _multiply_clocks(problem: Problem, tile: TileConfig, demands: Demands, residents: int) -> float:
@@ -96,7 +98,7 @@ def _multiply_clocks(problem: Problem, tile: TileConfig, demands: Demands, resid
         bits = max(*problem.bits_in_a_pass, 8 * (tile.loop == "pointer"))
         peak = _soft_max(peak, fragments * bits / 8 / _FRAGMENT_BYTES)
         peak *= 1 + (_HIDING_WARPS / (tile.num_warps * residents)) ** 2
-    peak += _widening_clocks(problem, tile)
+    peak += _widening_clocks(problem, tile, residents)
     return peak + (_POINTER_STEP if tile.loop == "pointer" else _STEP) / residents
 
 

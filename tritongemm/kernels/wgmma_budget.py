@@ -1,0 +1,129 @@
+"""How a tile of the Hopper loop spends an SM's warps, registers and shared memory."""
+
+from typing import NamedTuple
+
+import torch
+
+from tritongemm.device.epilogue import PACKED_STRIP
+from tritongemm.hardware import WGMMA
+from tritongemm.kernels import instructions, loop
+from tritongemm.kernels.binding import tma_can_store
+from tritongemm.problem import Problem, ceil_div
+from tritongemm.tuning.rules import MAX_STAGES, Demands
+from tritongemm.tuning.tile import TileConfig
+
+ASM_LINE_BYTES = 128  # the widest swizzle
+_BOOKKEEPING_BYTES = 2048  # barriers, and the arguments of the other warps
+
+
+class Crew(NamedTuple):
+    """How a program's warps share the SM's registers."""
+
+    registers: int  # for each thread that multiplies
+    helper_warps: tuple[int, ...]  # any that drain each warpgroup's outbox, then the ring's filler
+    helper_registers: int
+    widest: int  # instruction: ptxas refuses 256 columns to a program of 16 warps
+
+
+# By the count of warpgroups, and whether helpers drain the result.
+_CREWS = {
+    (1, False): Crew(232, (1,), 40, 256),
+    (2, False): Crew(232, (1,), 40, 256),
+    (3, False): Crew(160, (1,), 32, 128),
+    (1, True): Crew(232, (4, 1), 56, 256),
+    (2, True): Crew(216, (2, 2, 1), 40, 128),
+}
+
+
+def is_drained(problem: Problem) -> bool:
+    # Gluon has no float64 descriptor.
+    return not tma_can_store(problem.out) or problem.out.dtype == torch.float64
+
+
+def warpgroup_rows(tile: TileConfig) -> int:
+    return ceil_div(tile.block_m * WGMMA.warps, tile.num_warps)
+
+
+def strip_width(problem: Problem, tile: TileConfig) -> int:
+    """Columns per store: 8 KiB for a warpgroup, and no more than a panel."""
+    if problem.out.packing:
+        return PACKED_STRIP.value
+    columns = 2**13 // (warpgroup_rows(tile) * problem.out.dtype.itemsize)
+    return min(tile.extra_n or tile.block_n, max(16, columns))
+
+
+def _ring_bytes(problem: Problem, tile: TileConfig) -> int:
+    return tile.num_stages * loop.stage_bytes(problem, tile)
+
+
+def _outbox_bytes(problem: Problem, tile: TileConfig, buffers: int) -> int:
+    """Of all warpgroups."""
+    size = 0 if problem.out.packing else problem.out.dtype.itemsize
+    return buffers * tile.height * strip_width(problem, tile) * size
+
+
+def _shared_bytes(problem: Problem, tile: TileConfig, buffers: int) -> int:
+    return _ring_bytes(problem, tile) + _outbox_bytes(problem, tile, buffers) + _BOOKKEEPING_BYTES
+
+
+def widest_instruction(problem: Problem, tile: TileConfig) -> int:
+    """The most columns that one instruction takes."""
+    crew = _CREWS.get((tile.height // warpgroup_rows(tile), is_drained(problem)))
+    wide = problem.a.dtype.is_floating_point or instructions.is_beyond_triton(problem)
+    return crew.widest if crew and wide else 128  # Gluon's int8 stops there
+
+
+def demands(problem: Problem, tile: TileConfig) -> Demands:
+    bits, columns = (
+        instructions.operand_bits(problem),
+        min(tile.block_n, widest_instruction(problem, tile)),
+    )
+    warpgroups = 2 if tile.num_warps > WGMMA.warps else 1
+    third_warpgroup = warpgroups == 2 and tile.block_m == 2 * WGMMA.m
+    name, deepest, least_stages = WGMMA.spell(bits), 256, 2
+    if instructions.is_beyond_triton(problem):
+        name, deepest = instructions.spell(WGMMA, problem), 8 * ASM_LINE_BYTES // bits
+        stage = max(1, loop.stage_bytes(problem, tile))  # the ring must be the largest allocation
+        least_stages = max(2, _outbox_bytes(problem, tile, buffers=1) // stage + 1)
+    narrowest = loop.least_width(problem, 2 * WGMMA.n)
+    return Demands(
+        instruction=name.replace("N", str(columns)),
+        block_m=(warpgroups * WGMMA.m, 256),
+        block_n=(narrowest, 256),
+        block_k=(WGMMA.depth(bits), deepest),
+        num_warps=(WGMMA.warps, 2 * WGMMA.warps),
+        num_stages=(least_stages, MAX_STAGES),
+        shared_bytes=_shared_bytes(problem, tile, buffers=1),
+        accumulator_bytes=problem.accumulator.itemsize,
+        extra_m=(WGMMA.m,) if third_warpgroup else (),
+        extra_n=[width for width in (16, 32, 64, 128) if narrowest <= width < tile.block_n],
+        stored_by_tma=problem.out if tile.extra_m else None,
+        persistent=True,
+    )
+
+
+def crew_of(problem: Problem, tile: TileConfig) -> Crew:
+    return _CREWS[tile.height // warpgroup_rows(tile), is_drained(problem)]
+
+
+def count_buffers(problem: Problem, tile: TileConfig) -> int:
+    """As many as fit. A divisor of the strips, so that each strip always has the same buffer."""
+    if problem.out.packing:
+        return 0
+    room = problem.gpu.shared_bytes - _shared_bytes(problem, tile, buffers=0)
+    if instructions.is_beyond_triton(problem):
+        room = min(room, _ring_bytes(problem, tile) - 1)
+    strips = tile.width // strip_width(problem, tile)
+    divisors = (count for count in range(strips, 0, -1) if strips % count == 0)
+    return next(count for count in divisors if _outbox_bytes(problem, tile, count) <= room)
+
+
+def held_strips(problem: Problem, tile: TileConfig) -> int:
+    """All SMs finish their tiles together, so a strip with no free buffer would wait on L2."""
+    if problem.count_tiles(tile.height, tile.width) <= problem.gpu.sm_count or problem.terms.c:
+        return 0
+    rows, strip = warpgroup_rows(tile), strip_width(problem, tile)
+    reserved = 24 + 16 * sum(map(bool, (*problem.terms, *problem.sums)))  # for each one's loads
+    spare = max(0, crew_of(problem, tile).registers - reserved - rows * tile.width // 128)
+    held = min(tile.width // strip - count_buffers(problem, tile), spare // (rows * strip // 128))
+    return held if problem.count_steps(tile.block_k) > held else 0
