@@ -24,6 +24,7 @@ def test_the_readme():
     x, w = made["x"], made["w"]
     assert reference.error_ratio(made["y"], x, w.T) <= 1
     assert reference.error_ratio(made["h"], x, w.T, bias=made["bias"], activation="gelu") <= 1
+    assert torch.equal(made["signs"], reference.gemm((x > 0) * 2 - 1, (w.T > 0) * 2 - 1))
 
 
 def test_the_dense_page():
@@ -32,6 +33,15 @@ def test_the_dense_page():
     torch.testing.assert_close(made["y"], a @ b)
     torch.testing.assert_close(made["h"], F.silu(a @ b + made["bias"]))
     torch.testing.assert_close(made["c"], 1 - a @ b)
+
+
+def test_the_packed_page():
+    made = run_page("docs/packed.md")
+    exact = reference.gemm(made["x"], made["w"].T)
+    assert torch.equal(made["y"], exact)
+    assert torch.equal(made["h"].unpack(), (0.05 * exact.float()).round().clamp(0, 3))
+    assert made["data"].tolist() == [0xF1, 0x00]
+    assert made["again"].unpack().tolist() == [1, -2, 3]
 
 
 def test_the_tiles_page():

@@ -4,7 +4,8 @@ import pytest
 
 from tests.support import run_python
 from tritongemm.cli import bench, main
-from tritongemm.cli.cases import TYPES, Case
+from tritongemm.cli.cases import Case
+from tritongemm.cli.demo import DEMO_KINDS
 from tritongemm.cli.measure import Measurement
 
 
@@ -15,7 +16,7 @@ def test_the_demo_restarts_in_the_interpreter_without_a_gpu():
     assert done.returncode == 0, done.stderr
     assert "restarting under Triton's interpreter" in done.stdout
     rows = [line.split() for line in done.stdout.splitlines() if "pointer" in line]
-    assert [(row[0], row[-1]) for row in rows] == [(kind, "ok") for kind in TYPES]
+    assert [(row[0], row[-1]) for row in rows] == [(kind, "ok") for kind in DEMO_KINDS]
 
 
 @pytest.mark.parametrize(
@@ -24,6 +25,8 @@ def test_the_demo_restarts_in_the_interpreter_without_a_gpu():
         ("huge", "unknown suite 'huge'; choose from large"),
         ("--shape 0 1 1", "0 must be at least 1"),
         ("--shape 8 8 8 --dtype fp4", "invalid choice: 'fp4'"),
+        ("--shape 8 8 8 --dtype w9a2", "uint1 to uint7, int1 to int7, uint8, w1a1 to w7a8"),
+        ("--shape 8 8 8 --out-dtype int1", "only integer operands can give an integer result"),
         ("large --dtype bf16", "describe a --shape"),
         ("--json no/such/folder.json", "a folder that exists"),
     ],
@@ -40,6 +43,15 @@ def test_explain_needs_no_gpu():
     assert done.stdout.startswith("float64 4096x4096x4096 on sm_80")
     assert "mma.sync.m8n8k4" in done.stdout
     assert "\n  pointer 64x64x16 w4 s3\n" in done.stdout.partition("tuning space")[2]
+
+
+def test_explain_takes_packed_types(capsys):
+    command = "explain 4096 4096 4096 --dtype w1a4 --out-dtype uint4 --arch sm_90 --tile"
+    assert main([*command.split(), "128x128x512 via planes"]) == 0
+    report = capsys.readouterr().out
+    assert report.startswith("uint4 by int1 4096x4096x4096 on sm_90")
+    assert "a (uint4:n128), into planes: 8,388,608 bytes" in report
+    assert "a=uint4:n128 b=int1:t128 out=uint4:n128" in report
 
 
 def test_explain_completes_a_tile_or_refuses_it(capsys):
@@ -67,8 +79,8 @@ def test_a_ratio_is_against_the_fastest_peer():
 @pytest.mark.gpu
 def test_bench_times_a_case_of_ones_own(tmp_path, capsys):
     file = tmp_path / "results.json"
-    arguments = "bench --shape 5 256 512 --dtype bfloat16 int8 --layout nt --json"
+    arguments = "bench --shape 5 256 512 --dtype bfloat16 int8 w1a2 --layout nt --json"
     assert main([*arguments.split(), str(file)]) == 0
     assert "bf16 5x256x512 nt" in capsys.readouterr().out
     rows = json.loads(file.read_text())["results"]
-    assert [list(row["peers"]) for row in rows] == [["torch"], ["cublasGemmEx"]]
+    assert [list(row["peers"]) for row in rows] == [["torch"], ["cublasGemmEx"], ["cublasGemmEx"]]

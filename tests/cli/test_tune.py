@@ -57,6 +57,14 @@ def test_the_fastest_right_tile_is_kept(cold_cache, monkeypatch, capsys, tmp_pat
     assert json.loads((tmp_path / "times.json").read_text())[0]["gain"] == 1.5
 
 
+def test_packed_products_are_checked_and_kept(timings):
+    assert main(["tune", "9x20x40", "--dtype", "w1a2", "--out-dtype", "uint2"]) == 0
+    a, b = Case("w1a2", 9, 20, 40, "nt").operands(DEVICE)
+    plan = tg.explain(a, b, out_dtype=tg.uint2)
+    assert plan.source == "user"
+    assert plan.config.path
+
+
 def test_it_resumes_after_an_interrupt(timings, monkeypatch, capsys):
     def interrupt_the_second(tile, run, arguments):
         if len(arguments.a) == 32:
@@ -107,7 +115,7 @@ def test_a_folder_that_cannot_be_written_stops_it_at_once(timings, cache_folder,
         ("", "give shapes"),
         ("4096 4096 4096", "4096: No such file or directory; give a CSV file, or MxNxK"),
         (f"{ROOT}/README.md", "README.md: no line names the columns"),
-        ("8x8x8 --out-dtype int8", "only int8 operands can give an integer result"),
+        ("8x8x8 --out-dtype int8", "only integer operands can give an integer result"),
     ],
 )
 def test_bad_arguments(arguments, message, capsys):

@@ -7,10 +7,10 @@ import torch
 import tritongemm as tg
 from tests.support import check_gemm, problem_on
 from tests.support import random as random_tensor
-from tritongemm.cli.cases import LAYOUTS, TYPES, Case
+from tritongemm.cli.cases import INTEGER_PAIRS, LAYOUTS, TYPES, Case
 from tritongemm.hardware import GPUS
 from tritongemm.ops import dispatch
-from tritongemm.tuning.tile import LOOP_NAMES, parse_tile
+from tritongemm.tuning.tile import LOOP_NAMES, PATH_NAMES, parse_tile
 
 ARCHS = [gpu.name for gpu in GPUS.values()]
 
@@ -51,11 +51,14 @@ def test_an_illegal_tile_gets_its_rule_and_the_nearest_legal_one(
         tg.explain(a, b, arch=arch, config=parse_tile(tile))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(55))
 def test_any_tile_has_a_legal_neighbour_and_a_legal_one_is_its_own(seed):
     rng = random.Random(seed)
     sizes = [1, 8, 16, 32, 64, 100, 128, 256, 4096]
     case = Case(rng.choice(list(TYPES)), *rng.choices(sizes, k=3), rng.choice(LAYOUTS))
+    if seed >= 40:
+        kinds = {"type": rng.choice(list(INTEGER_PAIRS)), "out_type": rng.choice([None, "int3"])}
+        case = case._replace(layout="nt", **kinds)
     problem = problem_on(rng.choice(ARCHS), case)
     tile = tg.TileConfig(
         *rng.choices(sizes, k=3),
@@ -65,6 +68,7 @@ def test_any_tile_has_a_legal_neighbour_and_a_legal_one_is_its_own(seed):
         loop=rng.choice([None, *LOOP_NAMES]),
         extra_m=rng.choice([0, 0, 64, 7]),
         extra_n=rng.choice([0, 0, 32, 7]),
+        path=rng.choice([None, *PATH_NAMES]),
     )
     nearest = dispatch.nearest_legal(problem, tile)
     assert dispatch.with_route(problem, nearest) == nearest
@@ -72,9 +76,9 @@ def test_any_tile_has_a_legal_neighbour_and_a_legal_one_is_its_own(seed):
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize("kind", [*TYPES, "w1a4"])
 def test_config_takes_every_tile_of_the_space(arch, kind):
-    case = Case(kind, 200, 264, 4096)
+    case = Case(kind, 200, 264, 4096, "nn" if kind in TYPES else "nt")
     operands, options = case.operands("meta"), {"arch": arch, **case.options}
     tiles = tg.tile_configs(*operands, **options)
     assert len(set(tiles)) == len(tiles) > 4

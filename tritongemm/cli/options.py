@@ -94,6 +94,9 @@ def cases(arguments: argparse.Namespace, m: int, n: int, k: int, **own: Any) -> 
         Case(kind, m, n, k, layout, batch, out_type=out)
         for kind, layout in itertools.product(kinds, layouts)
     ]
+    for case in made:
+        if case.dtype.is_floating_point and not case.out_dtype.is_floating_point:
+            arguments.parser.exit(2, f"{case}: only integer operands can give an integer result\n")
     return list(dict.fromkeys(c._replace(layout="nt") if c.is_packed else c for c in made))
 
 

@@ -63,9 +63,6 @@ def _select(arguments: argparse.Namespace) -> list[Case]:
     if not shapes:
         arguments.parser.error("give shapes: MxNxK, --shape M N K, or a CSV file")
     cases = [case for shape in shapes for case in options.cases(arguments, **shape)]
-    for case in cases:
-        if case.dtype.is_floating_point and not case.out_dtype.is_floating_point:
-            arguments.parser.exit(2, f"{case}: only integer operands can give an integer result\n")
     return list(dict.fromkeys(cases))
 
 
