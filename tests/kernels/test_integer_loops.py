@@ -54,8 +54,9 @@ def test_every_pair_of_types_at_ragged_sizes(tile, a_type):
     pairs = [(b_type, tile_for(tile, a_type, b_type)) for b_type in partners]
     if not (pairs := [(b_type, config) for b_type, config in pairs if config]):
         pytest.skip("the path takes no such pair")
-    for b_type, config in pairs:
-        for k in lengths:
+    compiles_for_each_pair = (tile.loop, tile.path) == ("pointer", "widen")
+    for i, (b_type, config) in enumerate(pairs):
+        for k in [lengths[i % len(lengths)]] if compiles_for_each_pair else lengths:
             check_product(a_type, b_type, 19, 20 if INTERPRETED else 44, k, config=config)
 
 

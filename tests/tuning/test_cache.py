@@ -164,3 +164,10 @@ def test_the_shipped_table_has_a_legal_tile_for_each_listed_shape(name, kinds):
         for kind in kinds:
             case = Case(kind, row["m"], row["n"], row["k"], row.get("layout", "nn"))
             assert tuner.choose(problem_on("sm_90", case)).source == "shipped", case
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_shipped_table_has_a_legal_tile_for_each_packed_shape():
+    for row in read_shape_list(ROOT / "tune/shapes/packed.csv").rows:
+        case = Case(row["dtype"], row["m"], row["n"], row["k"], "nt", out_type=row.get("out_dtype"))
+        assert tuner.choose(problem_on("sm_90", case)).source == "shipped", case

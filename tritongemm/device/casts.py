@@ -14,12 +14,16 @@ def _round_half_even(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _saturate(values: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
-    if values.dtype.is_floating():
+    if not values.dtype.is_floating():
+        return tl.minimum(tl.maximum(values, LOW), HIGH).to(tl.int32)
+    elif HIGH < 2**22:
+        # Adding 1.5 * 2^23 rounds, and leaves the integer in the float's lowest bits.
+        values = tl.minimum(tl.maximum(tl.where(values == values, values, 0.0), LOW), HIGH)
+        return (values + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
+    else:
         values = _round_half_even(tl.where(values == values, values, 0.0))
         # Selecting after the conversion keeps 2^31 - 1, which float32 lacks.
         return tl.where(values >= HIGH, HIGH, tl.maximum(values, LOW).to(tl.int32))
-    else:
-        return tl.minimum(tl.maximum(values, LOW), HIGH).to(tl.int32)
 
 
 @triton.jit

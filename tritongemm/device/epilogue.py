@@ -11,6 +11,7 @@ import triton.language as tl
 from tritongemm.device.activations import activate
 from tritongemm.device.casts import cast, cast_to_packed
 from tritongemm.device.planes import Encoding
+from tritongemm.device.ptx import prefetch
 from tritongemm.device.scheduler import Schedule
 from tritongemm.device.views import View, addresses, with_plane
 
@@ -79,6 +80,27 @@ def _load(
 ) -> tl.tensor:
     pointers, mask = addresses(term, batch, rows, columns, schedule.m, schedule.n)
     return tl.load(pointers, mask).to(DTYPE)
+
+
+@triton.jit
+def _prefetch(
+    term: View, schedule: Schedule, batch: tl.tuple, rows: tl.tensor, columns: tl.tensor
+) -> None:
+    if term is not None:
+        prefetch(addresses(term, batch, rows, columns, schedule.m, schedule.n)[0])
+
+
+@triton.jit
+def prefetch_vectors(
+    epilogue: Epilogue, schedule: Schedule, batch: tl.tuple, rows: tl.tensor, columns: tl.tensor
+) -> None:
+    """Bring the terms of these rows and columns near, or each strip would wait for L2 in turn."""
+    rows, columns = tl.minimum(rows, schedule.m - 1), tl.minimum(columns, schedule.n - 1)
+    _prefetch(epilogue.a_scale, schedule, batch, rows, columns)
+    _prefetch(epilogue.b_scale, schedule, batch, rows, columns)
+    _prefetch(epilogue.bias, schedule, batch, rows, columns)
+    _prefetch(epilogue.a_sums, schedule, batch, rows, columns)
+    _prefetch(epilogue.b_sums, schedule, batch, rows, columns)
 
 
 @triton.jit

@@ -27,6 +27,13 @@ def here(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    tl.inline_asm_elementwise(
+        "prefetch.global.L1 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1
+    )
+
+
+@triton.jit
 def _mma_sync(a: tl.tensor, b: tl.tensor, acc: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     """One MMA for every four elements of a lane, in the layouts of `device.fragments`."""
     REGISTER: tl.constexpr = "d" if acc.dtype == tl.float64 else "r"

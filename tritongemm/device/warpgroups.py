@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from tritongemm.device.epilogue import Output, split_columns
+from tritongemm.device.epilogue import Output, prefetch_vectors, split_columns
 from tritongemm.device.outbox import Outbox, drain, write_strip
 from tritongemm.device.planes import count_passes, doublings, first_pair, next_pair
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
@@ -117,6 +117,10 @@ def _multiply(
                 write_strip(held[i], out, outbox, schedule, tile, turn, GROUP, PROMPT + i)
         tile = locate(schedule, work)
         turn += 1
+        lanes = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+        rows = tile.row + GROUP * ROWS + lanes * ROWS // 128
+        columns = tile.column + lanes * schedule.block_n // 128
+        prefetch_vectors(out.epilogue, schedule, tile.batch, rows, columns)
         rest = steps - HELD * interval
         acc, stage, phase = _accumulate(acc, ring, a, b, schedule, stage, phase, rest, GROUP)
         if schedule.planes is not None:
