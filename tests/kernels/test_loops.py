@@ -36,6 +36,11 @@ needs_wgmma = pytest.mark.skipif(not GPU.wgmma, reason="needs sm_90")
 every_loop = pytest.mark.parametrize(("kind", "loop"), SERVED)
 
 
+def step_of(kind, loop):
+    """A short step along K that the loop allows."""
+    return 64 if (kind, loop) == ("int8", "mma_sync") else 32
+
+
 @pytest.mark.parametrize(("kind", "tile"), EVERY_TILE, ids=str)
 def test_every_tile(kind, tile):
     dtype, precision = TYPES[kind]
@@ -90,7 +95,8 @@ def test_extra_rows_and_columns_get_their_own_operands_and_terms(tile, split_k, 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout(kind, loop, layout):
     case = Case(kind, 80, 48, 112, layout)
-    check_gemm(*case.operands(DEVICE), config=Tile(64, 64, 32, loop=loop), precision=case.precision)
+    tile = Tile(64, 64, step_of(kind, loop), loop=loop)
+    check_gemm(*case.operands(DEVICE), config=tile, precision=case.precision)
 
 
 @every_loop
@@ -99,12 +105,14 @@ def test_broadcast_batches_into_a_ragged_output(kind, loop):
     a = relaid(random(2, 1, 20, 33, dtype=dtype), order=(2, 0, 1, 3), pitch_multiple=16)
     b = relaid(random(3, 33, 21, dtype=dtype), order=(0, 2, 1), pitch_multiple=16)
     out = poisoned((2, 3, 20, 21), result_dtype(dtype), pitch_multiple=16)
-    check_gemm(a, b, out=out, config=Tile(64, 32, 32, loop=loop), precision=precision)
+    tile = Tile(64, 32, step_of(kind, loop), loop=loop)
+    check_gemm(a, b, out=out, config=tile, precision=precision)
 
 
 @every_loop
 def test_split_k_runs_the_epilogue_once_and_leaves_nothing_behind(kind, loop):
-    case = Case(kind, 9, 22, 208, "nt")
+    step = step_of(kind, loop)
+    case = Case(kind, 9, 22, 7 * step - 16, "nt")
     a, b = case.operands(DEVICE)
     options = {
         "c": random(9, 22),
@@ -112,7 +120,7 @@ def test_split_k_runs_the_epilogue_once_and_leaves_nothing_behind(kind, loop):
         "activation": "relu",
         "precision": case.precision,
     }
-    config = Tile(64, 32, 32, split_k=5, loop=loop)  # seven steps: the last span is empty
+    config = Tile(64, 32, step, split_k=5, loop=loop)  # seven steps: the last span is empty
     out = check_gemm(a, b, config=config, out_dtype=torch.float64, **options)
     first = out.clone()
     assert torch.equal(tg.gemm(a, b, out=out, config=config, **options), first)

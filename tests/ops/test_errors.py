@@ -56,7 +56,7 @@ BAD = [
     (lambda: {"config": Tile(64, 64, 32, extra_n=48)}, ValueError, "extra_n is 48 .* power of two"),
     (lambda: {"activation": ["relu"]}, ValueError, "activation must be one of"),
     (lambda: {"config": Tile(256, 256, 32)}, ValueError, "512 registers"),
-    (lambda: {"config": Tile(64, 64, 32, loop="mma_sync")}, ValueError, "needs float64"),
+    (lambda: {"config": Tile(64, 64, 32, loop="mma_sync")}, ValueError, "mma_sync needs int"),
     (lambda: {"config": Tile(64, 64, 32, split_k=999)}, ValueError, "split_k is 999"),
 ]
 

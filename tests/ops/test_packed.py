@@ -177,7 +177,7 @@ def test_random_products(seed):
     check_epilogue(x, a_type, w, b_type, config=rng.choice(tiles[:8]), **options)
 
 
-def test_explain_names_the_path():
+def test_explain_names_the_path(cold_cache):
     def plan(kind, arch, m=8192):
         return tg.explain(*Case(kind, m, 8192, 8192, "nt").operands("meta"), arch=arch)
 
@@ -201,10 +201,14 @@ def test_explain_names_the_path():
         assert f"path         {path}: " in str(found)
 
 
-def test_a_tile_that_names_no_path_gets_one():
-    a, b = Case("int4", 4, 4, 64, "nt").operands(DEVICE)
-    tile = tg.explain(a, b, config=Tile(32, 32, 64)).config
-    assert None not in (tile.loop, tile.path)
+@pytest.mark.parametrize(
+    ("kind", "arch", "path"),
+    [("int1", "sm_90", "planes"), ("int7", "sm_90", "int8"), ("int4", "sm_80", "int4")],
+)
+def test_a_tile_that_names_no_path_gets_the_best(kind, arch, path):
+    a, b = Case(kind, 4096, 4096, 4096, "nt").operands("meta")
+    tile = Tile(128, 128, 256, num_stages=2)
+    assert tg.explain(a, b, arch=arch, config=tile).config.path == path
 
 
 def refused(error, message, a, b, **options):

@@ -26,7 +26,7 @@ from tritongemm.device.planes import count_passes, doublings, first_pair, next_s
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
 from tritongemm.device.scheduler import Schedule, Tile, count_steps, locate
 from tritongemm.device.views import View, indices, with_plane
-from tritongemm.hardware import MMA_SYNC, WIDE_FP64, Instruction
+from tritongemm.hardware import INTERPRETER, MMA_SYNC, WIDE_FP64, Instruction
 from tritongemm.kernels import instructions, loop
 from tritongemm.kernels.binding import bind_as_words, bind_view
 from tritongemm.problem import Layout, Problem, Runner
@@ -206,7 +206,8 @@ def _is_integer(problem: Problem) -> bool:
 
 def _serves(problem: Problem) -> bool:
     fp64 = problem.gpu.wide_fp64_mma and problem.a.dtype == torch.float64
-    return (fp64 or _is_integer(problem)) and not problem.needs_int64
+    integers = _is_integer(problem) and problem.gpu != INTERPRETER  # which runs no Gluon
+    return (fp64 or integers) and not problem.needs_int64
 
 
 def _takes(problem: Problem, operand: Layout) -> bool:
@@ -285,7 +286,7 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
 
 LOOP = loop.Loop(
     serves=_serves,
-    needs="integers, or float64 on sm_90, and sizes below 2^30",
+    needs="integers on a GPU or float64 on sm_90, and sizes below 2^30",
     takes=_takes,
     tiles=_tiles,
     demands=_demands,

@@ -82,11 +82,15 @@ def loop_tiles(problem: Problem, name: str, path: str | None = None) -> Iterator
                 yield fitted
 
 
+def _clocks(problem: Problem, tile: TileConfig) -> float:
+    taken, demands = product.as_taken(problem, tile), product.demands(problem, tile)
+    return model.clocks(problem, taken, tile, demands)
+
+
 def _route_estimates(problem: Problem, route: Route) -> dict[TileConfig, float]:
     """No large tile is half empty."""
-    taken = copies.as_taken(problem, product.LOOPS[route.loop], route.path)
     return {
-        tile: model.clocks(problem, taken, tile, product.demands(problem, tile))
+        tile: _clocks(problem, tile)
         for tile in loop_tiles(problem, *route)
         if tile.height < max(128, 2 * problem.m) and tile.width < max(128, 2 * problem.n)
     }
@@ -140,11 +144,12 @@ def nearest_legal(problem: Problem, tile: TileConfig) -> TileConfig:
 
 
 def with_route(problem: Problem, tile: TileConfig) -> TileConfig:
-    """A user's tile on the first route that agrees with it and can run it."""
-    for route in _routes_for(problem, tile):
-        placed = dataclasses.replace(tile, loop=route.loop, path=route.path)
-        if not tile.departures(route) and is_legal(problem, placed):
-            return placed
+    """A user's tile on the best route that agrees with it and can run it."""
+    agreeing = [route for route in _routes_for(problem, tile) if not tile.departures(route)]
+    placed = [dataclasses.replace(tile, **route._asdict()) for route in agreeing]
+    if legal := [each for each in placed if is_legal(problem, each)]:
+        by_clocks = functools.partial(_clocks, problem)
+        return min(legal, key=by_clocks) if problem.has_packed_operand else legal[0]
     nearest = nearest_legal(problem, tile)
     shown = dataclasses.replace(
         tile, loop=tile.loop or nearest.loop, path=tile.path or nearest.path

@@ -34,7 +34,7 @@ class TileConfig:
         extra_m, extra_n: rows and columns beyond the block, each 0 or a smaller power of two.
             They let the `"wgmma"` loop's tiles fill whole waves of SMs.
         path: how packed operands are multiplied: `"planes"`, `"int4"`, `"widen"` (into int8, in
-            registers) or `"int8"` (by a copy). None takes the first that can run the tile.
+            registers) or `"int8"` (by a copy). None takes the best that can run the tile.
 
     Example:
         >>> tg.matmul(a, b, config=tg.TileConfig(128, 128, 64, num_warps=8))
