@@ -44,6 +44,7 @@ def stream(rows, dtype, bit_order="little"):
     return torch.tensor(made, dtype=torch.uint8, device=rows.device)
 
 
+@pytest.mark.sweep
 @every_type
 def test_round_trips_at_any_length(device, dtype):
     for length in (1, 7, 129, 1000):
@@ -56,6 +57,7 @@ def test_round_trips_at_any_length(device, dtype):
         assert torch.equal(content_of(packed).sums, x.sum(-1, dtype=torch.int32))
 
 
+@pytest.mark.sweep
 @every_type
 @pytest.mark.parametrize("bit_order", ["little", "big"])
 def test_from_bytes_ignores_spare_bits(device, dtype, bit_order):

@@ -44,6 +44,7 @@ def tile_for(tile, *types):
     return dataclasses.replace(tile, path=None) if tile.path == "int8" else None
 
 
+@pytest.mark.sweep
 @every_route
 @pytest.mark.parametrize("a_type", INTEGERS, ids=str)
 def test_every_pair_of_types_at_ragged_sizes(tile, a_type):

@@ -124,6 +124,7 @@ def test_a_ragged_output_leaves_its_neighbours():
     assert (buffer[:, 466:] == 77).all()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("affine", [False, True], ids=["plain", "affine"])
 @pytest.mark.parametrize(("m", "n"), list(itertools.product([1, 509], [1, 510])))
 def test_whole_number_fp64_grid_is_exact(m, n, affine):

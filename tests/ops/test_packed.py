@@ -36,12 +36,14 @@ def test_the_example_of_the_contract():
     assert (got.dtype, got.tolist()) == (torch.int32, [[4, -6]])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("a_type", INTEGERS, ids=str)
 def test_every_pair_of_types(a_type):
     for b_type in INTEGERS:
         check_product(a_type, b_type, 5, 9, 129)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize(
     ("a_batch", "b_batch"), [((3,), ()), ((), (2,)), ((2, 1), (3,)), ((2,), (2,))]
@@ -103,6 +105,7 @@ def test_scales_bias_and_c(path):
     assert got.dtype == torch.int32
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("out_dtype", PACKED, ids=str)
 def test_a_packed_result_is_what_pack_would_make(out_dtype):
     x, w = draw(torch.int8, 2, 5, 20), draw(tg.int3, 70, 20)
@@ -165,6 +168,7 @@ def test_float_terms_get_gradients():
     assert tg.gemm(x, w.T, b_scale=scale, out_dtype=tg.int2).shape == (3, 5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(12))
 def test_random_products(seed):
     rng = random.Random(seed)

@@ -36,6 +36,7 @@ def broadcasting_to(rng, shape):
     return [size if rng.random() < 0.75 else 1 for size in shape[rng.randint(0, len(shape)) // 2 :]]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(60 if DEVICE == "cpu" else 160))
 def test_random_call(seed):
     rng = Random(seed)

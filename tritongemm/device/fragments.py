@@ -1,10 +1,10 @@
 """Register layouts under which one elementwise asm is one warp-level `mma.sync`.
 
-The instruction takes eight words of K, each a float64 or 32 bits of
-integers. Lane 4g + t holds words t and t + 4 of A's rows g and
-g + 8 and of B's column g, and the result's columns 2t and 2t + 1 in rows g and g + 8. So shape
-the accumulator [M / 8, 8, N / 8, 8], and relabel words t and t + 4 as 2t and 2t + 1: then A and
-B broadcast to it with no data moving, and every four elements of a lane are one MMA's operands.
+The instruction takes eight words of K, each a float64 or 32 bits of integers. Lane 4g + t holds
+words t and t + 4 of A's rows g and g + 8 and of B's column g, and the result's columns 2t and
+2t + 1 in rows g and g + 8. So shape the accumulator [M / 8, 8, N / 8, 8], and relabel words t and
+t + 4 as 2t and 2t + 1: then A and B broadcast to it with no data moving, and every four elements of
+a lane are one MMA's operands.
 
 Warps take turns along N every eight columns. That leaves each half of a tile's columns spread
 over all warps, so the epilogue can cut strips without moving data either.
