@@ -142,6 +142,18 @@ def test_a_drifting_clock_does_not_choose_the_tile(drift):
     assert Bench(drift).tune() == (BEST_OF_FOUR, "timed")
 
 
+def test_a_race_that_ends_during_a_lookup_counts_as_timed():
+    bench = Bench()
+
+    def after_a_race(*arguments):
+        del bench.tuner.stored
+        bench.tune(Toy(1))
+        return bench.tuner.stored(*arguments)
+
+    bench.tuner.stored = after_a_race
+    assert bench.tune(Toy(1)) == (BEST_OF_FOUR, "timed")
+
+
 def test_threads_time_each_key_once():
     bench, start = Bench(), threading.Barrier(4)
 

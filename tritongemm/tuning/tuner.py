@@ -75,10 +75,12 @@ class Tuner:
         return file.get(self.key(problem), functools.partial(self.space.broken_rules, problem))
 
     def _known(self, problem: Any) -> Iterator[tuple[cache.Entry | None, Source]]:
+        # A race fills `_timed` and then the file, so reading in the other order cannot miss it.
+        saved = self.stored(problem, cache.tile_file(cache.user_folder(), problem.gpu))
         entry = self._timed.get((problem.gpu, self.key(problem)))
         if entry and not any(self.space.broken_rules(problem, entry.tile)):
             yield entry, "timed"
-        yield self.stored(problem, cache.tile_file(cache.user_folder(), problem.gpu)), "user"
+        yield saved, "user"
         yield self.stored(problem, cache.tile_file(cache.SHIPPED_FOLDER, problem.gpu)), "shipped"
 
     def choose(self, problem: Any, deterministic: bool = False) -> Choice:
