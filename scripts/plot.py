@@ -7,8 +7,6 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from tritongemm.cli.cases import Case
-
 
 def draw(report: dict[str, Any]) -> Figure:
     rows = [row for row in report["results"] if row["ratio"]]
@@ -20,7 +18,7 @@ def draw(report: dict[str, Any]) -> Figure:
         [ratio - 1 for ratio in ratios],
         left=1,
         color=["tab:blue" if ratio >= 1 else "tab:orange" for ratio in ratios],
-        tick_label=[str(Case(**row["case"])) for row in rows],
+        tick_label=[row["name"] for row in rows],
     )
     axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=2)
     axes.axvline(1, color="black", linewidth=0.8)

@@ -45,7 +45,7 @@ def cold_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def timings(monkeypatch, cold_cache):
     """One entry for each turn that a tile is timed. Without a GPU, all tiles are equally fast."""
-    from tritongemm.ops.dispatch import tuner
+    from tritongemm.ops.dispatch import indexed_tuner, tuner
 
     seen, real = [], tuner.timer
 
@@ -54,4 +54,5 @@ def timings(monkeypatch, cold_cache):
         return real(call, hopeless_ms) if real else 1.0
 
     monkeypatch.setattr(tuner, "timer", counted)
+    monkeypatch.setattr(indexed_tuner, "timer", counted)
     return seen

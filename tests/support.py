@@ -12,9 +12,9 @@ import torch
 import tritongemm as tg
 from tritongemm import reference
 from tritongemm.hardware import INTERPRETED, gpu_of
-from tritongemm.ops.call import known_calls
-from tritongemm.ops.dispatch import tuner
+from tritongemm.ops.dispatch import indexed_tuner, tuner
 from tritongemm.ops.explain import problem_of
+from tritongemm.ops.known import known_calls
 
 ROOT = Path(__file__).parents[1]
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -65,6 +65,24 @@ def relaid(values, order=None, step=1, pitch_multiple=1, offset=0):
     return embed(values, strides, offset)
 
 
+def any_layout(rng, ndim):
+    order = list(range(ndim))
+    if rng.random() < 0.5:
+        rng.shuffle(order)
+    if rng.random() < 0.6:
+        return {"order": order, "pitch_multiple": 16}
+    odd = {
+        "step": rng.choice([1, 1, 2]),
+        "pitch_multiple": rng.choice([1, 7]),
+        "offset": rng.randrange(3),
+    }
+    return {"order": order, **odd}
+
+
+def draw(rng, shape, dtype):
+    return relaid(random(*shape, dtype=dtype), **any_layout(rng, len(shape)))
+
+
 def poisoned(shape, dtype, **layout):
     return relaid(torch.full(shape, poison(dtype), dtype=dtype, device=DEVICE), **layout)
 
@@ -88,6 +106,14 @@ def check_gemm(a, b, c=None, *, out=None, out_dtype=None, config=None, **options
     return out
 
 
+def bytes_beside_result(call):
+    call()  # tunes
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    result = call()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - result.nbytes
+
+
 def problem_on(arch, case):
     return problem_of(*case.operands("meta"), arch=arch, **case.options)
 
@@ -96,6 +122,7 @@ def forget_tiles():
     """As in a new process."""
     known_calls.clear()
     tuner.forget()
+    indexed_tuner.forget()
 
 
 @contextlib.contextmanager

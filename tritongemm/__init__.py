@@ -3,6 +3,7 @@
 from tritongemm.formats.tensor import PackedTensor, pack
 from tritongemm.ops.dense import gemm, matmul
 from tritongemm.ops.explain import Plan, explain, tile_configs
+from tritongemm.ops.indexed import gather_k_gemm, gather_scatter_gemm, sort_groups
 from tritongemm.packing import PACKED_DTYPES as _PACKED_DTYPES
 from tritongemm.tuning.tile import TileConfig
 
@@ -10,8 +11,9 @@ uint1, uint2, uint3, uint4, uint5, uint6, uint7 = (_PACKED_DTYPES[f"uint{n}"] fo
 int1, int2, int3, int4, int5, int6, int7 = (_PACKED_DTYPES[f"int{n}"] for n in range(1, 8))
 
 __all__ = [
-    "PackedTensor", "Plan", "TileConfig", "explain", "gemm",
+    "PackedTensor", "Plan", "TileConfig", "explain",
+    "gather_k_gemm", "gather_scatter_gemm", "gemm",
     "int1", "int2", "int3", "int4", "int5", "int6", "int7",
-    "matmul", "pack", "tile_configs",
+    "matmul", "pack", "sort_groups", "tile_configs",
     "uint1", "uint2", "uint3", "uint4", "uint5", "uint6", "uint7",
 ]  # fmt: skip

@@ -28,6 +28,9 @@ class Layout(NamedTuple):
     base_aligned: bool = True
     zero_padded: bool = False  # zeros fill each line up to a whole vector
     packing: Packing | None = None
+    # An index or offsets pick the lines of this axis at run time, so no vector lies along it.
+    picked_rows: bool = False
+    picked_columns: bool = False
 
     @classmethod
     def dense(cls, dtype: torch.dtype, batch: tuple[int, ...], rows: int, pitch: int) -> "Layout":
@@ -80,6 +83,8 @@ class Layout(NamedTuple):
             columns=self.rows,
             row_stride=self.column_stride,
             column_stride=self.row_stride,
+            picked_rows=self.picked_columns,
+            picked_columns=self.picked_rows,
         )
 
     @property
@@ -92,6 +97,7 @@ class Layout(NamedTuple):
         starts = (self.row_stride, *self.batch_strides)
         return (
             self.base_aligned
+            and not self.picked_columns
             and (self.column_stride == 1 or self.columns == 1)
             and all(stride % self.vector == 0 for stride in starts)
         )
@@ -119,6 +125,25 @@ class Terms(NamedTuple):
     c: Layout | None = None
 
 
+class Lookup(NamedTuple):
+    """A vector that a kernel reads: an index or offsets into `limit` lines, or weights."""
+
+    dtype: torch.dtype
+    strides: tuple[int, ...]  # a second is between the slots of a position
+    limit: int
+    along_k: bool = False
+    width: int = 0  # with slots, the length of the rows that they join
+
+
+class Lookups(NamedTuple):
+    a: Lookup | None = None
+    b: Lookup | None = None
+    offsets: Lookup | None = None  # with them, the first batch axis counts groups
+    k_weights: Lookup | None = None
+    out_rows: Lookup | None = None
+    out_columns: Lookup | None = None
+
+
 class Problem(NamedTuple):
     """`out = epilogue(a @ b.T)`. With K along the columns of both, one loader serves both."""
 
@@ -134,6 +159,9 @@ class Problem(NamedTuple):
     activation: str | None = None
     splits: int = 1  # above 1, the last batch axis cuts K into this many spans
     path: str | None = None  # a tile's, once the operands are in the form that it needs
+    lookups: Lookups = Lookups()
+    scales_bias: bool = False  # a_scale comes after the bias
+    adds: bool = False  # to what out holds, atomically
 
     @property
     def m(self) -> int:
@@ -149,7 +177,27 @@ class Problem(NamedTuple):
 
     @property
     def accumulator(self) -> torch.dtype:
-        return accumulator_of(self.a.dtype)
+        return accumulator_of(self.factor_dtype)
+
+    @property
+    def factor_dtype(self) -> torch.dtype:
+        """What the loop multiplies: a float weight turns an integer into float32."""
+        weights = self.lookups.k_weights
+        widened = weights and weights.dtype.is_floating_point and self.a.dtype == torch.int8
+        return torch.float32 if widened else self.a.dtype
+
+    @property
+    def is_indexed(self) -> bool:
+        return any(self.lookups)
+
+    @property
+    def row_groups(self) -> int:
+        """How many groups offsets cut the rows into; 0 if they do not."""
+        return self.batch[0] if (ends := self.lookups.offsets) and not ends.along_k else 0
+
+    @property
+    def k_groups(self) -> int:
+        return self.batch[0] if (ends := self.lookups.offsets) and ends.along_k else 0
 
     @property
     def has_packed_operand(self) -> bool:
@@ -176,11 +224,15 @@ class Problem(NamedTuple):
         )
 
     def count_tiles(self, block_m: int, block_n: int) -> int:
-        return math.prod(self.batch) * ceil_div(self.m, block_m) * ceil_div(self.n, block_n)
+        """With groups of rows only the GPU knows, and this is the likely count."""
+        down = math.prod(self.batch) * ceil_div(self.m, block_m)
+        if filled := min(self.row_groups, self.m):  # each ends in a tile that is half empty
+            down = max(filled, ceil_div(self.m, block_m) + filled // 2)
+        return down * ceil_div(self.n, block_n)
 
     def count_steps(self, block_k: int) -> int:
-        """Along one span of K."""
-        return ceil_div(self.k, block_k * self.splits)
+        """Along one span of K, of an average group."""
+        return ceil_div(self.k, block_k * self.splits * (self.k_groups or 1))
 
     @property
     def needs_int64(self) -> bool:
@@ -198,6 +250,7 @@ class Arguments(NamedTuple):
     alpha: float = 1.0
     beta: float = 1.0
     sums: tuple[torch.Tensor | None, torch.Tensor | None] = (None, None)  # of packed operands
+    lookups: tuple[torch.Tensor | None, ...] = Lookups()  # type: ignore[assignment]
 
 
 Runner = Callable[[Arguments], None]

@@ -1,7 +1,8 @@
 """Each operation in plain torch, and how far a right result may lie from it."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,10 @@ from tritongemm.packing import PackedDtype
 # Rounding errors allowed per element, in units of eps * (|A| @ |B|); reference BLAS's threshold.
 TOLERANCE = 16
 _TF32_ERROR = 2 * 2**-10  # both factors lose all but ten bits
+# The arguments that say where values go, and take no part in the arithmetic.
+_PLACEMENTS = (
+    "a_rows", "b_cols", "a_cols", "b_rows", "out_rows", "out_cols", "offsets", "out_shape", "out",
+)  # fmt: skip
 
 _ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
     None: lambda x: x,
@@ -60,6 +65,93 @@ def gemm(
     return epilogue(product, (a.ndim == 1, b.ndim == 1), c, **terms)
 
 
+def places(index: torch.Tensor, count: int) -> torch.Tensor:
+    """The index into `count` lines and one spare, which is where -1 and any bad value go."""
+    index = index.long()
+    return torch.where((index >= 0) & (index < count), index, count)
+
+
+def take(matrix: torch.Tensor, axis: int, index: torch.Tensor | None) -> torch.Tensor:
+    """The lines that an index picks, and zeros where it picks none."""
+    if index is None:
+        return matrix
+    lines = matrix.movedim(axis, 0)
+    if not len(lines):
+        return lines.new_zeros((len(index), *lines.shape[1:])).movedim(0, axis)
+    found = places(index, len(lines))
+    present = (found < len(lines)).reshape(-1, *[1] * (matrix.ndim - 1))
+    return torch.where(present, lines[found * present.flatten()], 0).movedim(0, axis)
+
+
+def _spans(offsets: torch.Tensor | None, size: int) -> list[slice]:
+    ends = [size] if offsets is None else offsets.tolist()
+    bounds = itertools.accumulate([0, *(min(end, size) for end in ends)], max)
+    return list(itertools.starmap(slice, itertools.pairwise(bounds)))
+
+
+def gather_scatter_gemm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    c: torch.Tensor | None = None,
+    *,
+    a_rows: torch.Tensor | None = None,
+    b_cols: torch.Tensor | None = None,
+    out_rows: torch.Tensor | None = None,
+    out_cols: torch.Tensor | None = None,
+    offsets: torch.Tensor | None = None,
+    row_weights: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    alpha: float = 1,
+    beta: float = 1,
+    out_shape: Sequence[int] | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`tritongemm.gather_scatter_gemm` in float64, unchecked. `out` is only read."""
+    left = take(a.double(), 0, None if a_rows is None else a_rows.flatten())
+    if a_rows is not None:
+        left = left.reshape(len(a_rows), b.shape[-2])
+    right = take((b if b.ndim == 3 else b[None]).double(), -1, b_cols)
+    m, n = len(left), right.shape[-1]
+    biases = (right.new_zeros(()) if bias is None else bias.double()).expand(len(right), n)
+    parts = zip(_spans(offsets, m), right, biases, strict=True)
+    product = torch.cat([left.new_zeros(0, n), *(alpha * left[s] @ x + y for s, x, y in parts)])
+    if row_weights is not None:
+        product = product * row_weights[: len(product), None].double()
+
+    missed = next((x.double() for x in (c, out) if x is not None), product.new_zeros(()))
+    height, width = next((x.shape for x in (out, c) if x is not None), out_shape or (m, n))
+    rows, columns = (
+        places(torch.arange(size, device=a.device) if index is None else index, limit)
+        for index, size, limit in ((out_rows, m, height), (out_cols, n, width))
+    )
+    rows = rows[: len(product)]
+    sums = product.new_zeros(height + 1, n).index_add(0, rows, product)
+    sums = product.new_zeros(height + 1, width + 1).index_add(1, columns, sums)[:-1, :-1]
+    hit = (
+        rows.bincount(minlength=height + 1)[:-1, None] * columns.bincount(minlength=width + 1)[:-1]
+    )
+    return torch.where(hit > 0, sums if c is None or beta == 0 else sums + beta * missed, missed)
+
+
+def gather_k_gemm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *,
+    a_cols: torch.Tensor | None = None,
+    b_rows: torch.Tensor | None = None,
+    offsets: torch.Tensor | None = None,
+    k_weights: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`tritongemm.gather_k_gemm` in float64, unchecked."""
+    left, right = take(a.double(), 1, a_cols), take(b.double(), 0, b_rows)
+    if k_weights is not None:
+        left = left * k_weights.double()
+    products = [left[:, span] @ right[span] for span in _spans(offsets, len(right))]
+    if offsets is None:
+        return products[0]
+    return torch.stack(products) if products else left.new_zeros(0, len(left), right.shape[1])
+
+
 def _magnitude(term: Any) -> Any:
     return term.double().abs() if isinstance(term, torch.Tensor) else term and abs(term)
 
@@ -74,6 +166,7 @@ def judge(
     b: torch.Tensor,
     c: torch.Tensor | None = None,
     *,
+    operation: Callable[..., torch.Tensor] = gemm,
     activation: str | None = None,
     precision: str | None = None,
     **terms: Any,
@@ -82,12 +175,16 @@ def judge(
 
     Operands and results are plain tensors, so unpack any that are packed.
     """
-    exact = gemm(a, b, c, activation=activation, **terms)
-    floats = activation not in (None, "relu") or any(map(_is_float, (a, c, *terms.values())))
+    terms |= {} if c is None else {"c": c}
+    exact = _ACTIVATIONS[activation](operation(a, b, **terms))
+    values = {name: term for name, term in terms.items() if name not in _PLACEMENTS}
+    floats = activation not in (None, "relu") or any(map(_is_float, (a, *values.values())))
     eps = torch.finfo(torch.float64 if a.dtype == torch.float64 else torch.float32).eps
     relative = floats * TOLERANCE * eps + (precision == "tf32") * _TF32_ERROR
-    magnitudes = {name: _magnitude(term) for name, term in terms.items()}
-    allowed = relative * gemm(*map(_magnitude, (a, b, c)), **magnitudes)
+    if terms.get("k_weights") is not None and a.is_floating_point():
+        relative += torch.finfo(a.dtype).eps / 2  # a weighted value is rounded to a's dtype
+    magnitudes = terms | {name: _magnitude(term) for name, term in values.items()}
+    allowed = relative * operation(_magnitude(a), _magnitude(b), **magnitudes).abs()
     if activation not in (None, "relu"):
         allowed *= 1.13  # GELU's and SiLU's steepest slope
 

@@ -17,8 +17,8 @@ from tests.kernel_cache import forget_kernels
 from tritongemm.formats import on_device, tensor
 from tritongemm.hardware import GPUS
 from tritongemm.launch import OfflineDriver, compile_in_parallel, compile_only
-from tritongemm.ops import call, checks
-from tritongemm.ops.dispatch import tuner
+from tritongemm.ops import call, checks, indexed_call, known
+from tritongemm.ops.dispatch import indexed_tuner, tuner
 from tritongemm.ops.explain import problem_of
 from tritongemm.packing import Packing
 from tritongemm.tuning.space import shortlist
@@ -54,10 +54,10 @@ def _empty(dtype, rows, columns, letter):
 def _use(capability):
     triton.runtime.driver.set_active(OfflineDriver(capability))
     checks.INTERPRETED = True  # admits CPU tensors, whose memory is never touched
-    call.gpu_of = on_device.gpu_of = lambda device: GPUS[capability]
-    call.known_calls.clear()
+    call.gpu_of = indexed_call.gpu_of = on_device.gpu_of = lambda device: GPUS[capability]
+    known.known_calls.clear()
     on_device._prepared.cache_clear()
-    tuner.timer = None
+    tuner.timer = indexed_tuner.timer = None
 
 
 def _product(capability, case, config=None, terms=(), **options):

@@ -5,7 +5,7 @@ import tritongemm as tg
 from tests.support import DEVICE, GPU, ones, random
 from tritongemm.cli.cases import Case
 from tritongemm.kernels import product
-from tritongemm.ops.call import known_calls
+from tritongemm.ops.known import known_calls
 
 
 def explained(arch, *case, **options):

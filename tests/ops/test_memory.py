@@ -4,18 +4,14 @@ import pytest
 import torch
 
 import tritongemm as tg
-from tests.support import random
+from tests.support import bytes_beside_result, random
 
 pytestmark = pytest.mark.gpu
 HALF = torch.float16
 
 
 def extra_bytes(a, b, **options):
-    tg.matmul(a, b, **options)  # tunes
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    result = tg.matmul(a, b, **options)
-    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - result.nbytes
+    return bytes_beside_result(lambda: tg.matmul(a, b, **options))
 
 
 @pytest.mark.parametrize("dtype", [HALF, torch.float64, torch.int8], ids=str)

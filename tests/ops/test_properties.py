@@ -7,29 +7,20 @@ import pytest
 import torch
 
 import tritongemm as tg
-from tests.support import DEVICE, DTYPES, check_gemm, poisoned, random, relaid, result_dtype
+from tests.support import (
+    DEVICE,
+    DTYPES,
+    any_layout,
+    check_gemm,
+    draw,
+    poisoned,
+    random,
+    result_dtype,
+)
 from tritongemm.ops.dispatch import is_legal
 from tritongemm.ops.explain import problem_of
 
 SIZES = [1, 2, 15, 16, 17, 40, 48, 64, 65] + ([] if DEVICE == "cpu" else [128, 200, 256, 515, 1024])
-
-
-def layout(rng, ndim):
-    order = list(range(ndim))
-    if rng.random() < 0.5:
-        rng.shuffle(order)
-    if rng.random() < 0.6:
-        return {"order": order, "pitch_multiple": 16}
-    odd = {
-        "step": rng.choice([1, 1, 2]),
-        "pitch_multiple": rng.choice([1, 7]),
-        "offset": rng.randrange(3),
-    }
-    return {"order": order, **odd}
-
-
-def draw(rng, shape, dtype):
-    return relaid(random(*shape, dtype=dtype), **layout(rng, len(shape)))
 
 
 def broadcasting_to(rng, shape):
@@ -66,7 +57,7 @@ def test_random_call(seed):
     out_dtypes = [result_dtype(dtype)] * 2 + DTYPES[:4]
     if dtype == torch.int8:
         out_dtypes += [torch.int8, torch.uint8, torch.int16]
-    out = poisoned([*batch, m, n], rng.choice(out_dtypes), **layout(rng, len(batch) + 2))
+    out = poisoned([*batch, m, n], rng.choice(out_dtypes), **any_layout(rng, len(batch) + 2))
     if "c" in options and rng.random() < 0.4:
         options["c"] = out.copy_(random(*out.shape, dtype=out.dtype))
 

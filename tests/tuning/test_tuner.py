@@ -46,7 +46,7 @@ class Bench:
             estimates=lambda _: {tile: 1e6 + i for i, tile in enumerate(TILES)},
             broken_rules=lambda _, tile: [] if tile in TILES else ["toy: unknown"],
             prepare=prepare,
-            updated=lambda total: total,
+            updated=lambda _, total: total,
         )
         self.tuner = tuner.Tuner(space)
         self.tuner.timer = timer
@@ -131,7 +131,7 @@ def test_deterministic_mode_takes_only_entries_that_someone_asked_for(cache_fold
 def test_nothing_is_timed_under_capture(monkeypatch):
     bench = Bench()
     with monkeypatch.context() as patch:
-        patch.setattr(tuner, "_capturing", lambda: True)
+        patch.setattr(tuner, "is_capturing", lambda: True)
         assert bench.tune() == (TILES[0], "model")
     assert not bench.ran
     assert bench.tune() == (BEST_OF_FOUR, "timed")

@@ -4,7 +4,7 @@ import argparse
 import json
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 import triton
@@ -14,12 +14,17 @@ from rich.progress import Progress
 from rich.table import Column, Table
 
 from tritongemm.cli import options
-from tritongemm.cli.cases import SUITES, Case
+from tritongemm.cli.cases import DENSE_SUITES, Case
 from tritongemm.cli.measure import Measurement, measure
+from tritongemm.cli.measure_indexed import measure_indexed
 from tritongemm.cli.timing import ROUNDS
+from tritongemm.cli.workloads import INDEXED_SUITES, IndexedCase
 from tritongemm.hardware import INTERPRETED
 
 Results = dict[str, list[Measurement]]
+Groups = Mapping[str, Sequence[Case | IndexedCase]]
+
+SUITES: dict[str, Groups] = {**DENSE_SUITES, **INDEXED_SUITES}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", type=options.new_file, metavar="FILE", help="also write the results here")
 
 
-def select(arguments: argparse.Namespace) -> dict[str, list[Case]]:
+def select(arguments: argparse.Namespace) -> Groups:
     fail = arguments.parser.error
     if unknown := [name for name in arguments.suites if name not in SUITES]:
         fail(f"unknown suite {unknown[0]!r}; choose from {', '.join(SUITES)}")
@@ -60,8 +65,9 @@ def to_json(environment: Mapping[str, object], results: Results) -> str:
     rows = [
         {
             "group": group,
+            "name": str(r.case),
             **r._asdict(),
-            "case": r.case._asdict(),
+            "case": r.case._asdict() if isinstance(r.case, Case) else None,
             "ratio": r.ratio if r.peers else None,
         }
         for group, measurements in results.items()
@@ -71,21 +77,28 @@ def to_json(environment: Mapping[str, object], results: Results) -> str:
 
 
 def table(group: str, measurements: list[Measurement]) -> Table:
-    numbers = [Column(name, justify="right") for name in ("µs", "TOP/s", "ratio", "vs eager")]
+    names = ["µs", "TOP/s", "ratio", "vs eager"]
+    names += ["MiB", "peer's"] * any(r.peak_bytes for r in measurements)
+    numbers = [Column(name, justify="right") for name in names]
     result = Table(
         "case", "kernel", *numbers, "peer", "check", title=escape(group), box=box.SIMPLE_HEAD
     )
     for r in measurements:
-        operations = 2 * r.case.batch * r.case.m * r.case.n * r.case.k
         eager = next(iter(r.peers.values()), math.nan) / r.microseconds
-        figures = [f"{r.microseconds:.1f}", f"{operations / r.microseconds / 1e6:.1f}"]
+        figures = [f"{r.microseconds:.1f}", f"{r.case.operations / r.microseconds / 1e6:.1f}"]
         figures += [f"{r.ratio:.2f}", f"{eager:.2f}"] if r.peers else ["", ""]
+        if r.peak_bytes and r.peer:
+            figures += [f"{r.peak_bytes[name] / 2**20:.0f}" for name in ("ours", r.peer)]
         check = "ok" if r.error <= 1 else "[red]WRONG"
         result.add_row(str(r.case), r.tile, *figures, r.peer or "none takes it", check)
     if len(ratios := [r.ratio for r in measurements if r.peers]) > 1:
         mean = statistics.geometric_mean(ratios)
         result.caption = f"geometric mean {mean:.3f}, worst {min(ratios):.3f}"
     return result
+
+
+def _measure(case: Case | IndexedCase, rounds: int) -> Measurement:
+    return measure(case, rounds) if isinstance(case, Case) else measure_indexed(case, rounds)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -106,7 +119,7 @@ def run(arguments: argparse.Namespace) -> int:
             for case in cases:
                 progress.update(task, description=str(case))
                 try:
-                    results[group].append(measure(case, arguments.rounds))
+                    results[group].append(_measure(case, arguments.rounds))
                 except torch.OutOfMemoryError:
                     console.print(f"Skipped {case}: it does not fit in this GPU's memory.")
                     skipped = True

@@ -93,6 +93,10 @@ class Case(NamedTuple):
         return {"precision": self.precision, "out_dtype": self.out_dtype}
 
     @property
+    def operations(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    @property
     def input_bytes(self) -> int:
         a_bits, b_bits = map(_bits, self.dtypes)
         return ceil_div(self.batch * (self.m * a_bits + self.n * b_bits) * self.k, 8)
@@ -147,7 +151,7 @@ _INT8 = ((4096, 4096, 4096), (8192, 8192, 8192), (4096, 14336, 4096), (32, 8192,
 _CUBE = (8192, 8192, 8192)
 
 # Each suite has groups of cases, and each group is summed up by itself.
-SUITES: dict[str, dict[str, list[Case]]] = {
+DENSE_SUITES: dict[str, dict[str, list[Case]]] = {
     "large": {"large": _large("fp16") + _large("bf16")},
     "skinny": {"skinny": [Case("fp16", *s, layout) for s in _SKINNY for layout in ("nn", "nt")]},
     "odd": {"odd": [Case("fp16", *shape) for shape in _ODD]},

@@ -30,7 +30,7 @@ def _row(case: Case, device: str) -> tuple[list[str], bool]:
     if not INTERPRETED:
         timed = measure(case)
         times = (timed.microseconds, min(timed.peers.values()))
-        cells += [f"{2e-6 * case.m * case.n * case.k / time:.0f}" for time in times]
+        cells += [f"{1e-6 * case.operations / time:.0f}" for time in times]
     return cells, right
 
 

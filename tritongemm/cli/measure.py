@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from tritongemm import reference
 from tritongemm.cli import cublas, timing
 from tritongemm.cli.cases import TYPES, Case, plain, random
+from tritongemm.cli.workloads import IndexedCase
 from tritongemm.hardware import gpu_of
 from tritongemm.ops.checks import Dtype, Operand
 from tritongemm.ops.dense import gemm
@@ -24,11 +25,12 @@ _MAX_INPUT_SETS = 256
 
 
 class Measurement(NamedTuple):
-    case: Case
+    case: Case | IndexedCase
     tile: str
     error: float  # in allowances: above 1 is wrong
     microseconds: float
     peers: dict[str, float]  # microseconds; the first is eager torch
+    peak_bytes: dict[str, int] | None = None  # of "ours" and each peer, with the result
 
     @property
     def peer(self) -> str | None:
@@ -76,11 +78,15 @@ def _torch_precision(precision: str | None) -> Iterator[None]:
         matmul.fp32_precision = before
 
 
+def count_input_sets(input_bytes: int, device: str = "cuda") -> int:
+    """Enough that, taken in turns, none is still in L2."""
+    return math.ceil(3 * gpu_of(torch.device(device)).l2_bytes / input_bytes)
+
+
 def input_sets(
     case: Case, device: str = "cuda", most: int = _MAX_INPUT_SETS
 ) -> list[tuple[Any, Any]]:
-    """Enough operands that, taken in turns, none is still in L2."""
-    sets = math.ceil(3 * gpu_of(torch.device(device)).l2_bytes / case.input_bytes)
+    sets = count_input_sets(case.input_bytes, device)
     return [case.operands(device) for _ in range(min(sets, most))]
 
 

@@ -15,10 +15,10 @@ class Barriers(NamedTuple):
 
 
 @gluon.jit
-def make_barriers(BUFFERS: gl.constexpr, READERS: gl.constexpr) -> Barriers:
+def make_barriers(BUFFERS: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr) -> Barriers:
     full = gl.allocate_shared_memory(gl.int64, [BUFFERS, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [BUFFERS, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(BUFFERS):
-        mbarrier.init(full.index(i), count=1)
+        mbarrier.init(full.index(i), count=WRITERS)
         mbarrier.init(empty.index(i), count=READERS)
     return Barriers(full, empty)

@@ -10,9 +10,10 @@ import triton.language as tl
 
 from tritongemm.device.activations import activate
 from tritongemm.device.casts import cast, cast_to_packed
+from tritongemm.device.indexing import Index, follow
 from tritongemm.device.planes import Encoding
 from tritongemm.device.ptx import prefetch
-from tritongemm.device.scheduler import Schedule
+from tritongemm.device.scheduler import Tile
 from tritongemm.device.views import View, addresses, with_plane
 
 PACKED_STRIP = tl.constexpr(32)  # columns that fill whole words of any packed result
@@ -25,8 +26,12 @@ class Epilogue(NamedTuple):
     c: View | None
     a_sums: View | None
     b_sums: View | None
+    out_rows: Index | None
+    out_columns: Index | None
     encoding: Encoding | None
     scaled: tl.constexpr
+    scales_bias: tl.constexpr  # a_scale comes after the bias
+    adds: tl.constexpr  # to what the result holds, atomically
     activation: tl.constexpr
     dtype: tl.constexpr
     out_dtype: tl.constexpr
@@ -71,36 +76,27 @@ def split_columns(values: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _load(
-    term: View,
-    schedule: Schedule,
-    batch: tl.tuple,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    DTYPE: tl.constexpr,
+    term: View, tile: Tile, rows: tl.tensor, columns: tl.tensor, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    pointers, mask = addresses(term, batch, rows, columns, schedule.m, schedule.n)
+    pointers, mask = addresses(term, tile.batch, rows, columns, tile.m, tile.n)
     return tl.load(pointers, mask).to(DTYPE)
 
 
 @triton.jit
-def _prefetch(
-    term: View, schedule: Schedule, batch: tl.tuple, rows: tl.tensor, columns: tl.tensor
-) -> None:
+def _prefetch(term: View, tile: Tile, rows: tl.tensor, columns: tl.tensor) -> None:
     if term is not None:
-        prefetch(addresses(term, batch, rows, columns, schedule.m, schedule.n)[0])
+        prefetch(addresses(term, tile.batch, rows, columns, tile.m, tile.n)[0])
 
 
 @triton.jit
-def prefetch_vectors(
-    epilogue: Epilogue, schedule: Schedule, batch: tl.tuple, rows: tl.tensor, columns: tl.tensor
-) -> None:
+def prefetch_vectors(epilogue: Epilogue, tile: Tile, rows: tl.tensor, columns: tl.tensor) -> None:
     """Bring the terms of these rows and columns near, or each strip would wait for L2 in turn."""
-    rows, columns = tl.minimum(rows, schedule.m - 1), tl.minimum(columns, schedule.n - 1)
-    _prefetch(epilogue.a_scale, schedule, batch, rows, columns)
-    _prefetch(epilogue.b_scale, schedule, batch, rows, columns)
-    _prefetch(epilogue.bias, schedule, batch, rows, columns)
-    _prefetch(epilogue.a_sums, schedule, batch, rows, columns)
-    _prefetch(epilogue.b_sums, schedule, batch, rows, columns)
+    rows, columns = tl.minimum(rows, tile.m - 1), tl.minimum(columns, tile.n - 1)
+    _prefetch(epilogue.a_scale, tile, rows, columns)
+    _prefetch(epilogue.b_scale, tile, rows, columns)
+    _prefetch(epilogue.bias, tile, rows, columns)
+    _prefetch(epilogue.a_sums, tile, rows, columns)
+    _prefetch(epilogue.b_sums, tile, rows, columns)
 
 
 @triton.jit
@@ -108,21 +104,28 @@ def _decode(
     values: tl.tensor,
     encoding: Encoding,
     epilogue: Epilogue,
-    schedule: Schedule,
-    batch: tl.tuple,
+    tile: Tile,
     rows: tl.tensor,
     columns: tl.tensor,
 ) -> tl.tensor:
     """From a product of codes to one of values."""
     shift = encoding.constant
     if epilogue.a_sums is not None:
-        sums = _load(epilogue.a_sums, schedule, batch, rows, columns, tl.int32)
-        shift += encoding.b_min * sums
+        shift += encoding.b_min * _load(epilogue.a_sums, tile, rows, columns, tl.int32)
     values = values * encoding.steps + shift
     if epilogue.b_sums is not None:
-        sums = _load(epilogue.b_sums, schedule, batch, rows, columns, tl.int32)
-        values += encoding.a_min * sums
+        values += encoding.a_min * _load(epilogue.b_sums, tile, rows, columns, tl.int32)
     return values
+
+
+@triton.jit
+def _destinations(
+    view: View, epilogue: Epilogue, tile: Tile, rows: tl.tensor, columns: tl.tensor
+) -> tl.tuple:
+    """`addresses` in the result or in c, of the places that these elements go to."""
+    rows, m = follow(epilogue.out_rows, rows, tile.m)
+    columns, n = follow(epilogue.out_columns, columns, tile.n)
+    return addresses(view, tile.batch, rows, columns, m, n)
 
 
 @triton.jit
@@ -130,26 +133,28 @@ def finish(
     values: tl.tensor,
     epilogue: Epilogue,
     scalars: Scalars,
-    schedule: Schedule,
-    batch: tl.tuple,
+    tile: Tile,
     rows: tl.tensor,
     columns: tl.tensor,
 ) -> tl.tensor:
     """cast(activation(alpha * a_scale * values * b_scale + bias + beta * c))"""
     DTYPE: tl.constexpr = epilogue.dtype
     if epilogue.encoding is not None:
-        values = _decode(values, epilogue.encoding, epilogue, schedule, batch, rows, columns)
+        values = _decode(values, epilogue.encoding, epilogue, tile, rows, columns)
     values = values.to(DTYPE)
     if epilogue.scaled:
         values *= scalars.alpha.to(DTYPE)
-    if epilogue.a_scale is not None:
-        values *= _load(epilogue.a_scale, schedule, batch, rows, columns, DTYPE)
+    if epilogue.a_scale is not None and not epilogue.scales_bias:
+        values *= _load(epilogue.a_scale, tile, rows, columns, DTYPE)
     if epilogue.b_scale is not None:
-        values *= _load(epilogue.b_scale, schedule, batch, rows, columns, DTYPE)
+        values *= _load(epilogue.b_scale, tile, rows, columns, DTYPE)
     if epilogue.bias is not None:
-        values += _load(epilogue.bias, schedule, batch, rows, columns, DTYPE)
+        values += _load(epilogue.bias, tile, rows, columns, DTYPE)
+    if epilogue.scales_bias:
+        values *= _load(epilogue.a_scale, tile, rows, columns, DTYPE)
     if epilogue.c is not None:
-        values += scalars.beta.to(DTYPE) * _load(epilogue.c, schedule, batch, rows, columns, DTYPE)
+        pointers, mask = _destinations(epilogue.c, epilogue, tile, rows, columns)
+        values += scalars.beta.to(DTYPE) * tl.load(pointers, mask).to(DTYPE)
     values = activate(values, epilogue.activation)
     if epilogue.packing is None:
         return cast(values, epilogue.out_dtype)
@@ -159,50 +164,48 @@ def finish(
 
 @triton.jit
 def _store_packed(
-    values: tl.tensor,
-    out: View,
-    schedule: Schedule,
-    batch: tl.tuple,
-    rows: tl.tensor,
-    columns: tl.tensor,
+    values: tl.tensor, out: View, tile: Tile, rows: tl.tensor, columns: tl.tensor
 ) -> None:
     """A strip's row becomes one word for each bit of the type. Bits past N are left to clear."""
     DTYPE: tl.constexpr = out.packing.dtype
     tl.static_assert(values.shape[1] == PACKED_STRIP)
     place = (columns % PACKED_STRIP).to(tl.int32)
     first = tl.min(columns, 1, keep_dims=True) // out.packing.per_word
-    count = tl.cdiv(schedule.n, out.packing.per_word)
+    count = tl.cdiv(tile.n, out.packing.per_word)
     WORDS: tl.constexpr = DTYPE.bits
     for i in tl.static_range(WORDS):
         if out.packing.order == "planes":
             fields = ((values - DTYPE.min) >> (i + DTYPE.step // 2) & 1) << place
-            pointers, mask = addresses(out, with_plane(batch, i), rows, first, schedule.m, count)
+            pointers, mask = addresses(out, with_plane(tile.batch, i), rows, first, tile.m, count)
         else:
             fields = (values & 0xF) << (place % 4 * 8 + place // 16 * 4)
             fields = tl.where(place % 16 // 4 == i, fields, 0)
-            pointers, mask = addresses(out, batch, rows, first + i, schedule.m, count)
+            pointers, mask = addresses(out, tile.batch, rows, first + i, tile.m, count)
         tl.store(pointers, tl.sum(fields, 1, keep_dims=True), mask)
 
 
-@triton.constexpr_function
-def _is_packed(packing: object) -> bool:
-    return bool(packing)
+@triton.jit
+def put(values: tl.tensor, pointers: tl.tensor, mask: tl.tensor, ADDS: tl.constexpr) -> None:
+    if ADDS:
+        tl.atomic_add(pointers, values, mask, sem="relaxed")
+    else:
+        tl.store(pointers, values, mask)
 
 
 @triton.jit
 def store(
     values: tl.tensor,
     out: View,
-    schedule: Schedule,
-    batch: tl.tuple,
+    epilogue: Epilogue,
+    tile: Tile,
     rows: tl.tensor,
     columns: tl.tensor,
 ) -> None:
-    if not _is_packed(out.packing):
-        pointers, mask = addresses(out, batch, rows, columns, schedule.m, schedule.n)
-        tl.store(pointers, values, mask)
+    if epilogue.packing is None:
+        pointers, mask = _destinations(out, epilogue, tile, rows, columns)
+        put(values, pointers, mask, epilogue.adds)
     else:
-        _store_packed(values, out, schedule, batch, rows, columns)
+        _store_packed(values, out, tile, rows, columns)
 
 
 @triton.jit
@@ -211,10 +214,9 @@ def finish_and_store(
     out: View,
     epilogue: Epilogue,
     scalars: Scalars,
-    schedule: Schedule,
-    batch: tl.tuple,
+    tile: Tile,
     rows: tl.tensor,
     columns: tl.tensor,
 ) -> None:
-    values = finish(values, epilogue, scalars, schedule, batch, rows, columns)
-    store(values, out, schedule, batch, rows, columns)
+    values = finish(values, epilogue, scalars, tile, rows, columns)
+    store(values, out, epilogue, tile, rows, columns)

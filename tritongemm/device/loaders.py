@@ -9,51 +9,29 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tritongemm.device.compat import async_load, tma_load
+from tritongemm.device.indexing import Block
 from tritongemm.device.quads import from_quads, read_nibbles, read_plane, read_planes
 from tritongemm.device.views import Tiled, View, addresses, coordinates, round_down
 
 
 @triton.jit
-def _strided(
-    view: View,
-    batch: tl.tuple,
-    outer: tl.tensor,
-    depth: tl.tensor,
-    k: tl.tensor,
-    outer_size: tl.tensor,
-    k_size: tl.tensor,
-) -> tl.tuple:
+def _strided(view: View, batch: tl.tuple, block: Block) -> tl.tuple:
     # Only a scalar depends on k, so the compiler hoists the rest out of the loop.
+    outer, depth, k, outer_size, k_size = block
     pointers, mask = addresses(view, batch, outer, depth, outer_size, k_size - k)
     return pointers + tl.cast(k, tl.int64) * round_down(view.column_stride, view.row_run), mask
 
 
 @triton.jit
-def load_strided(
-    view: View,
-    batch: tl.tuple,
-    outer: tl.tensor,
-    depth: tl.tensor,
-    k: tl.tensor,
-    outer_size: tl.tensor,
-    k_size: tl.tensor,
-) -> tl.tensor:
-    """The elements at (`outer`, `k + depth`), zero where there are none."""
-    pointers, mask = _strided(view, batch, outer, depth, k, outer_size, k_size)
+def load_strided(view: View, batch: tl.tuple, block: Block) -> tl.tensor:
+    """The block's elements, zero where there are none."""
+    pointers, mask = _strided(view, batch, block)
     return tl.load(pointers, mask, other=0)
 
 
 @triton.jit
-def _load_packed(
-    view: View,
-    batch: tl.tuple,
-    outer: tl.tensor,
-    depth: tl.tensor,
-    k: tl.tensor,
-    outer_size: tl.tensor,
-    k_size: tl.tensor,
-    READ: tl.constexpr,
-) -> tl.tensor:
+def _load_packed(view: View, batch: tl.tuple, block: Block, READ: tl.constexpr) -> tl.tensor:
+    outer, depth, k, outer_size, k_size = block
     if depth.shape[0] == 1:
         return from_quads(READ(view, batch, outer, k, outer_size, k_size, depth.shape[1]))
     else:
@@ -61,47 +39,24 @@ def _load_packed(
 
 
 @triton.jit
-def load_widened(
-    view: View,
-    batch: tl.tuple,
-    outer: tl.tensor,
-    depth: tl.tensor,
-    k: tl.tensor,
-    outer_size: tl.tensor,
-    k_size: tl.tensor,
-) -> tl.tensor:
+def load_widened(view: View, batch: tl.tuple, block: Block) -> tl.tensor:
     """`load_strided` for a packed operand, as int8. `batch` ends with a plane, which it ignores."""
     READ: tl.constexpr = read_planes if view.packing.order == "planes" else read_nibbles
-    return _load_packed(view, batch[: len(batch) - 1], outer, depth, k, outer_size, k_size, READ)
+    return _load_packed(view, batch[: len(batch) - 1], block, READ)
 
 
 @triton.jit
-def load_plane(
-    view: View,
-    batch: tl.tuple,
-    outer: tl.tensor,
-    depth: tl.tensor,
-    k: tl.tensor,
-    outer_size: tl.tensor,
-    k_size: tl.tensor,
-) -> tl.tensor:
+def load_plane(view: View, batch: tl.tuple, block: Block) -> tl.tensor:
     """The bits of the plane that `batch` ends with, as int8."""
-    return _load_packed(view, batch, outer, depth, k, outer_size, k_size, read_plane)
+    return _load_packed(view, batch, block, read_plane)
 
 
 @gluon.jit
 def fetch_strided(
-    view: View,
-    batch: tl.tuple,
-    outer: tl.tensor,
-    depth: tl.tensor,
-    k: tl.tensor,
-    outer_size: tl.tensor,
-    k_size: tl.tensor,
-    buffer: gl.shared_memory_descriptor,
+    view: View, batch: tl.tuple, block: Block, buffer: gl.shared_memory_descriptor
 ) -> None:
-    """Start copying the same elements into shared memory."""
-    pointers, mask = _strided(view, batch, outer, depth, k, outer_size, k_size)
+    """Start copying the elements of `load_strided` into shared memory."""
+    pointers, mask = _strided(view, batch, block)
     async_load(buffer, pointers, mask)
 
 

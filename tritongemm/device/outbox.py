@@ -1,8 +1,8 @@
 """How the Hopper loop's results leave: strip by strip, through buffers in shared memory.
 
 TMA empties the buffers where it can. For any other result, such as one with odd rows, spare warps
-drain them. Either way the warpgroups go on multiplying. A packed result is so small that the
-warpgroups store it themselves.
+drain them. Either way the warpgroups go on multiplying. They store for themselves a packed result,
+which is small, and one whose rows or columns are picked at run time.
 """
 
 from typing import NamedTuple
@@ -13,10 +13,11 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from tritongemm.device.compat import tma_store
-from tritongemm.device.epilogue import Output, finish, split_columns, store
+from tritongemm.device.epilogue import Output, finish, put, split_columns, store
+from tritongemm.device.indexing import follow
 from tritongemm.device.ptx import await_previous_kernel, here
-from tritongemm.device.scheduler import Schedule, Tile, count_work, locate
-from tritongemm.device.views import Tiled, View, addresses, as_matrix, coordinates, indices
+from tritongemm.device.scheduler import Schedule, Tile, first_work, next_work, tile_at
+from tritongemm.device.views import Tiled, View, addresses, as_matrix, coordinates, positions
 
 # A drained buffer holds stacks: this many rows of one column. A lane reads a stack in one load, and
 # lanes side by side then fill whole sectors of each row, however the row is aligned.
@@ -27,7 +28,20 @@ class Outbox(NamedTuple):
     """A warpgroup's buffers, whose count divides a tile's strips."""
 
     buffers: gl.shared_memory_descriptor
-    barriers: gl.tuple  # `Barriers`, or empty where TMA reads the buffers
+    barriers: gl.tuple  # `Barriers`, or empty unless spare warps drain the buffers
+    lanes: gl.constexpr  # the layout in which the warpgroup scatters a strip, if it does
+
+
+@gluon.jit
+def target_rows(
+    out: Output, outbox: Outbox, tile: Tile, GROUP: gl.constexpr, ROWS: gl.constexpr
+) -> gl.tuple:
+    """Where a scattered tile's rows go, and how many there are. Its strips share this lookup."""
+    if outbox.lanes is None:
+        return tile.row, tile.m
+    else:
+        rows = tile.row + GROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, outbox.lanes))
+        return follow(out.epilogue.out_rows, rows[:, None], tile.m)
 
 
 @gluon.jit
@@ -44,18 +58,40 @@ def write_strip(
     outbox: Outbox,
     schedule: Schedule,
     tile: Tile,
+    targets: gl.tuple,
     turn: gl.tensor,
     GROUP: gl.constexpr,
     INDEX: gl.constexpr,
 ) -> None:
     """Run the epilogue on strip INDEX of the program's tile number `turn`, and send it off."""
     row, column = tile.row + GROUP * strip.shape[0], tile.column + INDEX * out.strip
-    rows, columns = indices(row, column, strip)
-    values = finish(strip, out.epilogue, out.scalars, schedule, tile.batch, rows, columns)
-    if out.epilogue.packing is None:
-        _send(values, out, outbox, schedule, tile, turn, row, column, INDEX)
+    rows, columns = positions(row, column, strip)
+    values = finish(strip, out.epilogue, out.scalars, tile, rows, columns)
+    if out.epilogue.packing is not None:
+        store(values, out.target, out.epilogue, tile, rows, columns)
+    elif outbox.lanes is not None:
+        _scatter(values, out, outbox, tile, targets, column, INDEX)
     else:
-        store(values, out.target, schedule, tile.batch, rows, columns)
+        _send(values, out, outbox, schedule, tile, turn, row, column, INDEX)
+
+
+@gluon.jit
+def _scatter(
+    values: gl.tensor,
+    out: Output,
+    outbox: Outbox,
+    tile: Tile,
+    targets: gl.tuple,
+    column: gl.tensor,
+    INDEX: gl.constexpr,
+) -> None:
+    """The trip through a buffer gives each lane a whole vector of one row."""
+    buffer = as_matrix(outbox.buffers.index(INDEX % outbox.buffers.shape[0]), False)
+    buffer.store(values)
+    lines = buffer.load(outbox.lanes)
+    columns, n = follow(out.epilogue.out_columns, positions(0, column, lines)[1], tile.n)
+    pointers, mask = addresses(out.target, tile.batch, targets[0], columns, targets[1], n)
+    put(lines, pointers, mask, out.epilogue.adds)
 
 
 @gluon.jit
@@ -92,7 +128,6 @@ def _store_stacks(
     buffer: gl.shared_memory_descriptor,
     view: View,
     WIDTH: gl.constexpr,
-    schedule: Schedule,
     tile: Tile,
     row: gl.tensor,
     column: gl.tensor,
@@ -102,11 +137,11 @@ def _store_stacks(
     COUNT: gl.constexpr = buffer.shape[0]
     for first in gl.static_range(0, COUNT, LANES):
         values = split_columns(buffer.slice(first, LANES).load(LAYOUT), 1)
-        stack, _ = indices(first, 0, values[0])
+        stack, _ = positions(first, 0, values[0])
         # Hoisted out of the loops, a whole strip's addresses and masks would spill.
         rows, columns = here(row) + stack // WIDTH * STACK, here(column) + stack % WIDTH
-        pointers, mask = addresses(view, tile.batch, rows, columns, schedule.m, schedule.n)
-        height = gl.where(mask, schedule.m - rows, 0)
+        pointers, mask = addresses(view, tile.batch, rows, columns, tile.m, tile.n)
+        height = gl.where(mask, tile.m - rows, 0)
         for i in gl.static_range(STACK):
             gl.store(pointers + i * gl.cast(view.row_stride, gl.int64), values[i], i < height)
 
@@ -118,16 +153,16 @@ def drain(
     ROWS: gl.constexpr = outbox.buffers.shape[1] * STACK // out.strip
     turn = 0
     await_previous_kernel(OVERLAP)
-    for work in range(gl.program_id(0), count_work(schedule), gl.num_programs(0)):
-        tile = locate(schedule, work)
+    cursor = first_work(schedule, OVERLAP)
+    while cursor.work < cursor.end_work:
+        tile = tile_at(schedule, cursor)
         for index in range(schedule.block_n // out.strip):
             slot = index % outbox.buffers.shape[0]
             row, column = tile.row + GROUP * ROWS, tile.column + index * out.strip
             mbarrier.wait(
                 outbox.barriers.full.index(slot), _phase(out, outbox, schedule, turn, index)
             )
-            _store_stacks(
-                outbox.buffers.index(slot), out.target, out.strip, schedule, tile, row, column
-            )
+            _store_stacks(outbox.buffers.index(slot), out.target, out.strip, tile, row, column)
             mbarrier.arrive(outbox.barriers.empty.index(slot))
-        turn += 1  # noqa: SIM113
+        turn += 1
+        cursor = next_work(schedule, cursor)

@@ -3,6 +3,10 @@
 import triton
 import triton.language as tl
 
+from tritongemm.hardware import INTERPRETED
+
+_RUNS_ASM = tl.constexpr(not INTERPRETED)
+
 
 @triton.jit
 def await_previous_kernel(OVERLAP: tl.constexpr) -> None:
@@ -28,9 +32,10 @@ def here(value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def prefetch(pointers: tl.tensor) -> None:
-    tl.inline_asm_elementwise(
-        "prefetch.global.L1 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1
-    )
+    if _RUNS_ASM:
+        tl.inline_asm_elementwise(
+            "prefetch.global.L1 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1
+        )
 
 
 @triton.jit

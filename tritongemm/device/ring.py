@@ -13,13 +13,16 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from tritongemm.device import ptx
 from tritongemm.device.barriers import Barriers
 from tritongemm.device.compat import barrier
+from tritongemm.device.epilogue import Target
+from tritongemm.device.indexing import Block, Index, block_at, first_block
 from tritongemm.device.scheduler import Schedule, Tile
-from tritongemm.device.views import Tiled, as_matrix, indices, with_plane
+from tritongemm.device.views import Tiled, as_matrix, positions, with_plane
 from tritongemm.problem import floor_power_of_2
 
 
@@ -33,6 +36,16 @@ class Ring(NamedTuple):
     accumulator: gl.constexpr
     widest: gl.constexpr  # columns of one instruction
     asm_types: gl.constexpr  # such as "b1.b1"; None where Gluon issues the instruction
+    a_lanes: gl.constexpr  # the layout in which warps copy a; None where TMA does
+    b_lanes: gl.constexpr
+
+
+class Copied(NamedTuple):
+    """An operand that TMA cannot fetch: one that is gathered, or cut along K by offsets."""
+
+    view: Target
+    picks: Index | None
+    transposed: gl.constexpr  # its blocks' last axis runs along the rows
 
 
 _first_panel = gluon.constexpr_function(floor_power_of_2)
@@ -64,15 +77,20 @@ def fill_stage(
     FETCH_A: gl.constexpr,
     FETCH_B: gl.constexpr,
 ) -> None:
+    """TMA's part."""
     full = ring.barriers.full.index(stage)
     a_batch, b_batch = with_plane(tile.batch, pair[0]), with_plane(tile.batch, pair[1])
     LINES: gl.constexpr = schedule.block_m + schedule.block_n
     if ring.asm_types is None:
-        mbarrier.expect(full, LINES * schedule.block_k * ring.a.dtype.primitive_bitwidth // 8)
-        for i in gl.static_range(len(b)):
+        BY_TMA: gl.constexpr = schedule.block_m * (ring.a_lanes is None) + schedule.block_n * (
+            ring.b_lanes is None
+        )
+        if BY_TMA:
+            mbarrier.expect(full, BY_TMA * schedule.block_k * ring.a.dtype.primitive_bitwidth // 8)
+        for i in gl.static_range(len(b) * (ring.b_lanes is None)):
             column = tile.column + i * _first_panel(schedule.block_n)
             FETCH_B(b[i], b_batch, column, k, full, ring.b[i].index(stage))
-        for group in gl.static_range(ring.warpgroups):
+        for group in gl.static_range(ring.warpgroups * (ring.a_lanes is None)):
             row = tile.row + group * (schedule.block_m // ring.warpgroups)
             FETCH_A(a, a_batch, row, k, full, ring.a.index(stage * ring.warpgroups + group))
     else:
@@ -84,6 +102,63 @@ def fill_stage(
                 FETCH_B(b[0], b_batch, tile.column + line, k, full, block)
             else:
                 FETCH_A(a, a_batch, tile.row + (line - schedule.block_n), k, full, block)
+
+
+@gluon.jit
+def _first_block(
+    operand: Copied, corner: gl.tensor, size: gl.tensor, tile: Tile,
+    OUTER: gl.constexpr, DEPTH: gl.constexpr, LANES: gl.constexpr,
+) -> Block:  # fmt: skip
+    outer = (corner + gl.arange(0, OUTER, gl.SliceLayout(1, LANES)))[:, None]
+    depth = gl.arange(0, DEPTH, gl.SliceLayout(0, LANES))[None, :]
+    return first_block(operand.picks, outer, depth, size, tile.k_end)
+
+
+@gluon.jit
+def first_blocks(ring: Ring, a: Copied, b: gl.tuple, schedule: Schedule, tile: Tile) -> gl.tuple:
+    """One for each buffer of a stage that warps copy: each warpgroup's of a, then b's."""
+    ROWS: gl.constexpr = schedule.block_m // ring.warpgroups
+    DEPTH: gl.constexpr = schedule.block_k
+    blocks: gl.tuple = ()
+    for group in gl.static_range(ring.warpgroups * (ring.a_lanes is not None)):
+        row = tile.row + group * ROWS
+        blocks += (_first_block(a, row, tile.m, tile, ROWS, DEPTH, ring.a_lanes),)
+    if ring.b_lanes is not None:
+        WIDTH: gl.constexpr = schedule.block_n
+        blocks += (_first_block(b[0], tile.column, tile.n, tile, WIDTH, DEPTH, ring.b_lanes),)
+    return blocks
+
+
+@gluon.jit
+def blocks_at(ring: Ring, a: Copied, b: gl.tuple, firsts: gl.tuple, k: gl.tensor) -> gl.tuple:
+    blocks: gl.tuple = ()
+    for i in gl.static_range(len(firsts)):
+        if ring.b_lanes is not None and i == len(firsts) - 1:
+            blocks += (block_at(b[0].picks, firsts[i], k),)
+        else:
+            blocks += (block_at(a.picks, firsts[i], k),)
+    return blocks
+
+
+@gluon.jit
+def copy_stage(
+    ring: Ring,
+    stage: gl.tensor,
+    a: Copied,
+    b: gl.tuple,
+    tile: Tile,
+    blocks: gl.tuple,
+    FETCH_A: gl.constexpr,
+    FETCH_B: gl.constexpr,
+) -> None:
+    """The warps' part. Each thread arrives at the stage's barrier when its copies have."""
+    for group in gl.static_range(ring.warpgroups * (ring.a_lanes is not None)):
+        rows = as_matrix(ring.a.index(stage * ring.warpgroups + group), a.transposed)
+        FETCH_A(a.view, tile.batch, blocks[group], rows)
+    if ring.b_lanes is not None:
+        columns = as_matrix(ring.b[0].index(stage), b[0].transposed)
+        FETCH_B(b[0].view, tile.batch, blocks[len(blocks) - 1], columns)
+    async_copy.mbarrier_arrive(ring.barriers.full.index(stage), increment_count=False)
 
 
 @gluon.jit
@@ -122,7 +197,7 @@ def _issue_asm(
     issued: gl.tuple = ()
     ptx.wgmma_fence()
     for i in gl.static_range(len(acc)):
-        rows, columns = indices(0, 0, acc[i])
+        rows, columns = positions(0, 0, acc[i])
         a = a_start + rows // 64 * 64 * LINE
         b = b_start + (i * acc[0].shape[1] + columns // ring.widest * ring.widest) * LINE
         issued += (ptx.wgmma(a, b, acc[i], ring.asm_types, ring.widest, LINE),)

@@ -1,11 +1,20 @@
-"""The tile scheduler: which part of the product a work item is."""
+"""The tile scheduler: which part of the product a work item is.
+
+Offsets in memory may cut the rows, or K, into groups. The first batch axis then counts the groups,
+and each program walks through them once as its work items rise, so nothing is prepared for it.
+"""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from tritongemm.device.indexing import Index, entries
+from tritongemm.device.ptx import await_previous_kernel, prefetch
+
 BAND_ROWS = tl.constexpr(2048)
+_PREFETCHED_GROUPS = tl.constexpr(512)
+_ENDS_IN_A_SECTOR = tl.constexpr(8)
 
 
 class Schedule(NamedTuple):
@@ -15,6 +24,8 @@ class Schedule(NamedTuple):
     n: tl.tensor
     k: tl.tensor
     planes: tl.tuple | None  # how many a and b have, if either has several
+    row_ends: Index | None
+    k_ends: Index | None
     block_m: tl.constexpr
     block_n: tl.constexpr
     block_k: tl.constexpr
@@ -25,6 +36,21 @@ class Tile(NamedTuple):
     row: tl.tensor
     column: tl.tensor
     k: tl.tensor
+    m: tl.tensor  # where its matrix or its group ends, along each axis
+    n: tl.tensor
+    k_end: tl.tensor
+    steps: tl.tensor  # along K. The last span of a split may run on into zeros
+
+
+class Cursor(NamedTuple):
+    """A work item and its group. Without offsets, the whole product is one group."""
+
+    work: tl.tensor
+    group: tl.tensor
+    start: tl.tensor  # of the group, along the axis that offsets cut
+    end: tl.tensor
+    first_work: tl.tensor
+    end_work: tl.tensor  # once `work` reaches this, the program has finished
 
 
 @triton.jit
@@ -38,23 +64,31 @@ def _divide(count: tl.tensor, size: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _count_tiles(schedule: Schedule, rows: tl.tensor, batch: tl.tuple) -> tl.tensor:
+    count = tl.cdiv(rows, schedule.block_m) * tl.cdiv(schedule.n, schedule.block_n)
+    for axis in tl.static_range(len(batch)):
+        count *= batch[axis]
+    return count.to(tl.int32)
+
+
+@triton.jit
 def count_work(schedule: Schedule) -> tl.tensor:
-    count = tl.cdiv(schedule.m, schedule.block_m) * tl.cdiv(schedule.n, schedule.block_n)
-    for axis in tl.static_range(len(schedule.batch)):
-        count *= schedule.batch[axis]
-    return count
+    """Without offsets."""
+    return _count_tiles(schedule, schedule.m, schedule.batch)
 
 
 @triton.jit
 def count_steps(schedule: Schedule) -> tl.tensor:
-    """Steps along K, equal for all tiles. The last span of a split may run on into zeros."""
+    """Without offsets along K, all tiles have this many."""
     return tl.where(schedule.span > 0, schedule.span, tl.cdiv(schedule.k, schedule.block_k))
 
 
 @triton.jit
-def locate(schedule: Schedule, work: tl.tensor) -> Tile:
+def _corner(
+    schedule: Schedule, rows: tl.tensor, batch_sizes: tl.tuple, work: tl.tensor
+) -> tl.tuple:
     """Walk each matrix in bands, column by column, so that tiles in flight share operands in L2."""
-    tiles_m = tl.cdiv(schedule.m, schedule.block_m)
+    tiles_m = tl.cdiv(rows, schedule.block_m)
     tiles_n = tl.cdiv(schedule.n, schedule.block_n)
     full_height = tl.minimum(tiles_m, (BAND_ROWS + schedule.block_m - 1) // schedule.block_m)
 
@@ -64,12 +98,105 @@ def locate(schedule: Schedule, work: tl.tensor) -> Tile:
     across, down = _divide(index, tl.minimum(tiles_m - top, full_height))
 
     batch: tl.tuple = ()
-    for axis in tl.static_range(len(schedule.batch) - 1, -1, -1):
-        matrix, coordinate = _divide(matrix, schedule.batch[axis])
+    for axis in tl.static_range(len(batch_sizes) - 1, -1, -1):
+        matrix, coordinate = _divide(matrix, batch_sizes[axis])
         batch = (coordinate,) + batch
-    return Tile(
-        batch=batch,
-        row=(top + down) * schedule.block_m,
-        column=across.to(tiles_n.dtype) * schedule.block_n,
-        k=batch[len(batch) - 1].to(tiles_n.dtype) * schedule.span * schedule.block_k,
+    return batch, (top + down) * schedule.block_m, across.to(tiles_n.dtype) * schedule.block_n
+
+
+@triton.jit
+def locate(schedule: Schedule, work: tl.tensor) -> Tile:
+    """Without offsets."""
+    batch, row, column = _corner(schedule, schedule.m, schedule.batch, work)
+    k = batch[len(batch) - 1].to(column.dtype) * schedule.span * schedule.block_k
+    return Tile(batch, row, column, k, schedule.m, schedule.n, schedule.k, count_steps(schedule))
+
+
+@triton.jit
+def locate_block(
+    batch: tl.tuple, m: tl.tensor, n: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    work: tl.tensor,
+) -> Tile:  # fmt: skip
+    """For a kernel that only passes over matrices."""
+    return locate(Schedule(batch, 0, m, n, 0, None, None, None, BLOCK_M, BLOCK_N, 1), work)
+
+
+@triton.jit
+def _seek(schedule: Schedule, cursor: Cursor, ends: Index, size: tl.tensor) -> Cursor:
+    """On to the group of `cursor.work`. Offsets count as their running maximum, within `size`."""
+    work, group, start, end, first_work, end_work = cursor
+    while (work >= end_work) & (group < schedule.batch[0] - 1):
+        group += 1
+        start, first_work = end, end_work
+        end = tl.minimum(tl.maximum(tl.load(entries(ends, group)), start), size).to(size.dtype)
+        rows = schedule.m if schedule.row_ends is None else end - start
+        end_work += _count_tiles(schedule, rows, schedule.batch[1:])
+    return Cursor(work, group, start, end, first_work, end_work)
+
+
+@triton.jit
+def _moved(schedule: Schedule, cursor: Cursor, work: tl.tensor) -> Cursor:
+    cursor = Cursor(
+        work, cursor.group, cursor.start, cursor.end, cursor.first_work, cursor.end_work
     )
+    if schedule.row_ends is not None:
+        cursor = _seek(schedule, cursor, schedule.row_ends, schedule.m)
+    elif schedule.k_ends is not None:
+        cursor = _seek(schedule, cursor, schedule.k_ends, schedule.k)
+    return cursor
+
+
+@triton.jit
+def first_work(schedule: Schedule, OVERLAP: tl.constexpr) -> Cursor:
+    """A persistent program's loop starts here, and runs while `work < end_work`."""
+    none = tl.cast(0, tl.int32)
+    if schedule.row_ends is None and schedule.k_ends is None:
+        return Cursor(tl.program_id(0), none, none, none, none, count_work(schedule))
+    else:
+        await_previous_kernel(OVERLAP)
+        ends = schedule.k_ends if schedule.row_ends is None else schedule.row_ends
+        for group in range(0, tl.minimum(schedule.batch[0], _PREFETCHED_GROUPS), _ENDS_IN_A_SECTOR):
+            prefetch(entries(ends, group))  # or the walk would wait for each sector in turn
+        top = tl.cast(0, schedule.m.dtype)
+        return _moved(schedule, Cursor(none, none - 1, top, top, none, none), tl.program_id(0))
+
+
+@triton.jit
+def next_work(schedule: Schedule, cursor: Cursor) -> Cursor:
+    return _moved(schedule, cursor, cursor.work + tl.num_programs(0))
+
+
+@triton.jit
+def tile_at(schedule: Schedule, cursor: Cursor) -> Tile:
+    if schedule.row_ends is None and schedule.k_ends is None:
+        return locate(schedule, cursor.work)
+    else:
+        start, end, n = cursor.start, cursor.end, schedule.n
+        rows = schedule.m if schedule.row_ends is None else end - start
+        spans, row, column = _corner(
+            schedule, rows, schedule.batch[1:], cursor.work - cursor.first_work
+        )
+        batch = (cursor.group,) + spans
+        if schedule.row_ends is not None:
+            k = tl.cast(0, end.dtype)
+            return Tile(batch, start + row, column, k, end, n, schedule.k, count_steps(schedule))
+        else:
+            steps = tl.cdiv(end - start, schedule.block_k)
+            if len(spans) > 0:
+                steps = tl.cdiv(steps, schedule.batch[1])
+                start += spans[0] * steps * schedule.block_k
+            return Tile(batch, row, column, start, schedule.m, n, end, steps)
+
+
+@triton.jit
+def for_each_tile(
+    RUN: tl.constexpr, data: tl.tuple, schedule: Schedule, options: tl.tuple, OVERLAP: tl.constexpr
+) -> None:
+    """`RUN(*data, schedule, tile, *options)`: for one tile, or with groups until none is left."""
+    if schedule.row_ends is None and schedule.k_ends is None:
+        RUN(*data, schedule, locate(schedule, tl.program_id(0)), *options)
+    else:
+        cursor = first_work(schedule, OVERLAP)
+        while cursor.work < cursor.end_work:
+            RUN(*data, schedule, tile_at(schedule, cursor), *options)
+            cursor = next_work(schedule, cursor)

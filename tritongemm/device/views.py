@@ -88,7 +88,7 @@ def coordinates(tiled: Tiled, batch: tl.tuple, row: tl.tensor, column: tl.tensor
 
 
 @gluon.jit
-def indices(row: gl.tensor, column: gl.tensor, like: gl.tensor) -> gl.tuple:
+def positions(row: gl.tensor, column: gl.tensor, like: gl.tensor) -> gl.tuple:
     """The rows and columns of a Gluon block with this corner, in the block's own layout."""
     rows = row + gl.arange(0, like.shape[0], gl.SliceLayout(1, like.type.layout))
     columns = column + gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))

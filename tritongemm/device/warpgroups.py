@@ -1,8 +1,8 @@
 """The warps of the Hopper loop.
 
-One warp keeps the ring filled by TMA. Up to three warpgroups multiply, each its own rows of the
-tile. They meet only at the ring's barriers, so while one is in its epilogue the others have the
-tensor cores to themselves.
+One warp keeps the ring filled by TMA, or four where they must copy an operand themselves. Up to
+three warpgroups multiply, each its own rows of the tile. They meet only at the ring's barriers, so
+while one is in its epilogue the others have the tensor cores to themselves.
 """
 
 from triton.experimental import gluon
@@ -10,11 +10,22 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from tritongemm.device.epilogue import Output, prefetch_vectors, split_columns
-from tritongemm.device.outbox import Outbox, drain, write_strip
+from tritongemm.device.outbox import Outbox, drain, target_rows, write_strip
 from tritongemm.device.planes import count_passes, doublings, first_pair, next_pair
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
-from tritongemm.device.ring import Ring, advance, begin, complete, fill_stage, multiply_stage, zeros
-from tritongemm.device.scheduler import Schedule, count_steps, count_work, locate
+from tritongemm.device.ring import (
+    Ring,
+    advance,
+    begin,
+    blocks_at,
+    complete,
+    copy_stage,
+    fill_stage,
+    first_blocks,
+    multiply_stage,
+    zeros,
+)
+from tritongemm.device.scheduler import Schedule, first_work, next_work, tile_at
 from tritongemm.device.views import Tiled
 
 
@@ -28,20 +39,29 @@ def _fill_ring(
     FETCH_B: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
+    COPIES: gl.constexpr = ring.a_lanes is not None or ring.b_lanes is not None
     stage = 0
     phase = 1
-    steps = count_steps(schedule)
-    for work in range(gl.program_id(0), count_work(schedule), gl.num_programs(0)):
-        tile = locate(schedule, work)
+    cursor = first_work(schedule, OVERLAP)
+    while cursor.work < cursor.end_work:
+        tile = tile_at(schedule, cursor)
         await_previous_kernel(OVERLAP)
+        if COPIES:
+            firsts = first_blocks(ring, a, b, schedule, tile)
+            blocks = blocks_at(ring, a, b, firsts, tile.k)
         pair = first_pair(schedule)
         for _ in range(count_passes(schedule)):
-            for step in range(steps):
+            for step in range(tile.steps):
                 k = tile.k + step * schedule.block_k
                 mbarrier.wait(ring.barriers.empty.index(stage), phase)
                 fill_stage(ring, stage, a, b, schedule, tile, pair, k, FETCH_A, FETCH_B)
+                if COPIES:  # indices load a step ahead, or they would queue behind these copies
+                    following = blocks_at(ring, a, b, firsts, k + schedule.block_k)
+                    copy_stage(ring, stage, a, b, tile, blocks, FETCH_A, FETCH_B)
+                    blocks = following
                 stage, phase = advance(stage, phase, ring.stages)
             pair = next_pair(schedule, pair)
+        cursor = next_work(schedule, cursor)
     admit_next_kernel(OVERLAP)
 
 
@@ -99,45 +119,51 @@ def _multiply(
     PROMPT: gl.constexpr = schedule.block_n // out.strip - HELD
     empty = zeros(ring, ROWS, schedule.block_n)
     held = _strips(empty, out.strip)[PROMPT:]
-    tile = locate(schedule, gl.program_id(0))
-    steps = count_steps(schedule)
-    interval = steps // (HELD + 1)
+    cursor = first_work(schedule, OVERLAP)
+    tile = tile_at(schedule, cursor)
     stage = 0
     phase = 0
     turn = -1  # counts this program's tiles
 
     await_previous_kernel(OVERLAP)
-    for work in range(gl.program_id(0), count_work(schedule), gl.num_programs(0)):
+    targets = target_rows(out, outbox, tile, GROUP, ROWS)
+    while cursor.work < cursor.end_work:
+        following = tile_at(schedule, cursor)
+        steps = following.steps
+        interval = steps // (HELD + 1)
         acc = empty
         for i in gl.static_range(HELD):
             acc, stage, phase = _accumulate(
                 acc, ring, a, b, schedule, stage, phase, interval, GROUP
             )
             if turn >= 0:
-                write_strip(held[i], out, outbox, schedule, tile, turn, GROUP, PROMPT + i)
-        tile = locate(schedule, work)
+                write_strip(held[i], out, outbox, schedule, tile, targets, turn, GROUP, PROMPT + i)
+        tile = following
         turn += 1
+        targets = target_rows(out, outbox, tile, GROUP, ROWS)
         lanes = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
         rows = tile.row + GROUP * ROWS + lanes * ROWS // 128
         columns = tile.column + lanes * schedule.block_n // 128
-        prefetch_vectors(out.epilogue, schedule, tile.batch, rows, columns)
+        prefetch_vectors(out.epilogue, tile, rows, columns)
         rest = steps - HELD * interval
         acc, stage, phase = _accumulate(acc, ring, a, b, schedule, stage, phase, rest, GROUP)
         if schedule.planes is not None:
             pair = first_pair(schedule)
             for _ in range(1, count_passes(schedule)):
-                following = next_pair(schedule, pair)
-                acc = [panel << doublings(pair, following) for panel in acc]
+                next_planes = next_pair(schedule, pair)
+                acc = [panel << doublings(pair, next_planes) for panel in acc]
                 acc, stage, phase = _accumulate(
                     acc, ring, a, b, schedule, stage, phase, steps, GROUP
                 )
-                pair = following
+                pair = next_planes
         strips = _strips(acc, out.strip)
         for i in gl.static_range(PROMPT):
-            write_strip(strips[i], out, outbox, schedule, tile, turn, GROUP, i)
+            write_strip(strips[i], out, outbox, schedule, tile, targets, turn, GROUP, i)
         held = strips[PROMPT:]
-    for i in gl.static_range(HELD):
-        write_strip(held[i], out, outbox, schedule, tile, turn, GROUP, PROMPT + i)
+        cursor = next_work(schedule, cursor)
+    if turn >= 0:  # groups may leave a program no tile
+        for i in gl.static_range(HELD):
+            write_strip(held[i], out, outbox, schedule, tile, targets, turn, GROUP, PROMPT + i)
     tma.store_wait(0)
 
 

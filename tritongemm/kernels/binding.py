@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +10,11 @@ import triton
 import triton.language as tl
 
 from tritongemm.device.epilogue import Epilogue
+from tritongemm.device.indexing import Index, Indices, code_limit
 from tritongemm.device.planes import Encoding
 from tritongemm.device.views import View
 from tritongemm.hardware import INTERPRETED
-from tritongemm.problem import Arguments, Layout, Problem, ceil_div, type_name
+from tritongemm.problem import Arguments, Layout, Lookup, Problem, ceil_div, type_name
 from tritongemm.relaunch import Binder
 
 
@@ -63,22 +64,49 @@ def _encoding(problem: Problem) -> Encoding | None:
     return Encoding(a.step * b.step, a.min, b.min, ctypes.c_int32(-problem.k * a.min * b.min).value)
 
 
+def bind_optional(binder: Binder | None) -> Callable[[Any], Any]:
+    return binder or (lambda _: None)
+
+
+def bind_index(lookup: Lookup) -> Binder:
+    stride, slot_stride = (*lookup.strides, 0)[:2]
+    limit = min(lookup.limit, torch.iinfo(lookup.dtype).max + 1)  # below every negative index
+    constants = tl.constexpr(lookup.width), tl.constexpr(lookup.along_k)
+    fields = (stride, slot_stride, code_limit(limit), *constants)
+    return lambda tensor: Index(tensor, *fields)
+
+
+def _bundle(kind: Any, binders: Sequence[Any], fixed: list[Any]) -> Callable[[Sequence[Any]], Any]:
+    """Makes a NamedTuple of what each binder, if there is one, makes of its tensor."""
+    if not any(binders):
+        empty = kind._make([*binders, *fixed])
+        return lambda _: empty
+    return lambda tensors: kind._make(
+        [bind and bind(tensor) for bind, tensor in zip(binders, tensors, strict=True)] + fixed
+    )
+
+
+def bind_indices(problem: Problem) -> Callable[[Arguments], Indices]:
+    a, b, ends, weights, *_ = problem.lookups
+    row_ends, k_ends = (None, ends) if problem.k_groups else (ends, None)
+    binders = [lookup and bind_index(lookup) for lookup in (a, b, row_ends, k_ends)]
+    row = weights and Layout(
+        weights.dtype, 1, problem.k, (), 0, weights.strides[0], picked_columns=True
+    )
+    binders.append(row and bind_view(row))
+    bind = _bundle(Indices, binders, [tl.constexpr(bool(ends))])
+    return lambda arguments: bind(arguments.lookups[:3] + arguments.lookups[2:4])
+
+
 def bind_epilogue(problem: Problem) -> Callable[[Arguments], Epilogue]:
     layouts = (*problem.terms, *problem.sums)
     binders = [layout and bind_view(layout, broadcast=True) for layout in layouts]
+    binders += [lookup and bind_index(lookup) for lookup in problem.lookups[-2:]]
     dtypes = [triton_dtype(dtype) for dtype in (problem.epilogue_dtype, problem.out.dtype)]
-    fixed = [_encoding(problem), tl.constexpr(problem.scaled), tl.constexpr(problem.activation)]
-    fixed += map(constant, (*dtypes, problem.out.packing))
-
-    def bind(arguments: Arguments) -> Epilogue:
-        terms: tuple[Any, ...] = arguments.terms + arguments.sums
-        views = [binder and binder(term) for binder, term in zip(binders, terms, strict=True)]
-        return Epilogue._make(views + fixed)
-
-    if any(binders):
-        return bind
-    without_terms = Epilogue._make(binders + fixed)
-    return lambda _: without_terms
+    options = (problem.scaled, problem.scales_bias, problem.adds, problem.activation)
+    fixed = [_encoding(problem), *map(tl.constexpr, options)]
+    bind = _bundle(Epilogue, binders, [*fixed, *map(constant, (*dtypes, problem.out.packing))])
+    return lambda arguments: bind(arguments.terms + arguments.sums + arguments.lookups[-2:])
 
 
 def tma_can_store(layout: Layout) -> bool:

@@ -27,8 +27,8 @@ def uses_fma(problem: Problem) -> bool:
 
 
 def operand_bits(problem: Problem) -> int:
-    """Every integer reaches `tl.dot` as int8."""
-    return max(8, problem.a.bits)
+    """Every integer reaches `tl.dot` as int8, unless it has float weights."""
+    return 32 if problem.factor_dtype == torch.float32 else max(8, problem.a.bits)
 
 
 def _fp64_instruction(problem: Problem) -> Instruction:
@@ -41,7 +41,7 @@ def _fp64_instruction(problem: Problem) -> Instruction:
 
 
 def _instruction(problem: Problem, tile: TileConfig) -> Instruction:
-    dtype, group = problem.a.dtype, problem.gpu.group_mma
+    dtype, group = problem.factor_dtype, problem.gpu.group_mma
     if dtype == torch.float64:
         return _fp64_instruction(problem)
     if uses_fma(problem):
@@ -56,6 +56,15 @@ def whole_accumulator_bytes(problem: Problem, tile: TileConfig) -> int:
     return tile.block_m * tile.block_n * problem.accumulator.itemsize
 
 
+def _lookup_bytes(problem: Problem, tile: TileConfig) -> int:
+    """Of the indices and weights that a step loads. Triton stages them like the operands."""
+    a, b, _, weights, *_ = problem.lookups
+    count = [tile.block_k if x and x.along_k else 0 for x in (a, b, weights)]
+    if a and a.width:
+        count[0] = tile.height * (tile.block_k if a.width % tile.block_k else 1)
+    return sum(n * x.dtype.itemsize for n, x in zip(count, (a, b, weights), strict=True) if x)
+
+
 def demands(
     problem: Problem, tile: TileConfig, widest: int, deepest: int, least_warps: int
 ) -> Demands:
@@ -66,8 +75,9 @@ def demands(
     in_parts = problem.precision == "tf32x3"  # stages its operands' parts, and sums them apart
     stages = max(2, tile.num_stages) + 2 * in_parts  # with one, a change of layout takes the other
     shared_bytes = stages * stage_bytes(problem, tile)
-    if is_beyond_triton(problem):  # the int8 that loaders make passes through too
-        shared_bytes += 2 * (tile.height + tile.width) * tile.block_k
+    if is_beyond_triton(problem) or problem.lookups.k_weights:  # what is made of the loads, too
+        shared_bytes += 2 * (tile.height + tile.width) * tile.block_k * bits // 8
+    shared_bytes += stages * _lookup_bytes(problem, tile)
     if tile.num_warps > 8:  # the whole accumulator may change layout at once, in the stages' place
         shared_bytes = max(shared_bytes, whole_accumulator_bytes(problem, tile))
     return Demands(

@@ -3,12 +3,16 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from triton.experimental.gluon import language as gl
+
 from tritongemm.device.epilogue import PACKED_STRIP
-from tritongemm.kernels.binding import bind_epilogue
+from tritongemm.hardware import THREAD_REGISTERS, WARP_THREADS
+from tritongemm.kernels.binding import bind_epilogue, bind_indices
 from tritongemm.launch import Launch
 from tritongemm.packing import Order
 from tritongemm.problem import Arguments, Layout, Problem, Runner
 from tritongemm.relaunch import Binder
+from tritongemm.tuning import model
 from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig
 
@@ -49,6 +53,27 @@ def least_width(problem: Problem, least: int) -> int:
     return max(least, PACKED_STRIP.value) if problem.out.packing else least
 
 
+def grid(problem: Problem, tile: TileConfig, demands: Demands) -> dict[str, int]:
+    """A program for each tile. With groups, as many as fit the GPU at once, which then persist."""
+    programs = problem.count_tiles(tile.height, tile.width)
+    if not problem.lookups.offsets:
+        return {"programs": programs}
+    gpu, count = problem.gpu, model.residents(problem.gpu, tile, demands)
+    registers = gpu.registers // (count * tile.num_warps * WARP_THREADS) // 8 * 8
+    limit = {"maxnreg": registers} if registers < THREAD_REGISTERS else {}  # so that they do fit
+    return {"programs": min(programs, count * gpu.sm_count), **limit}
+
+
+def copy_layout(words: Layout, outer: int, width: int, warps: int, most: int) -> gl.BlockedLayout:
+    """Up to `most` lanes side by side along the contiguous axis, a vector each if it has them."""
+    if along_outer := words.row_stride == 1 and not words.rows_vectorized:
+        words = words.transposed
+    run = words.vector if words.rows_vectorized else 1
+    lanes = min(most, (outer if along_outer else width) // run)
+    fields = ([1, run], [WARP_THREADS // lanes, lanes], [warps, 1], [1, 0])
+    return gl.BlockedLayout(*(field[::-1] if along_outer else field for field in fields))
+
+
 def bind_loop(
     kernel: Any,
     problem: Problem,
@@ -58,8 +83,8 @@ def bind_loop(
     programs: int,
     **options: Any,
 ) -> Runner:
-    """Every loop takes a, b's panels, out, the epilogue and the schedule, then its `constants`."""
-    bind_terms, panels = bind_epilogue(problem), len(binders) - 2
+    """A loop takes a, b's panels, out, indices, epilogue and schedule, then its `constants`."""
+    indices, epilogue, panels = bind_indices(problem), bind_epilogue(problem), len(binders) - 2
     span = problem.count_steps(tile.block_k) if problem.splits > 1 else 0
     sizes = (problem.batch, span, problem.m, problem.n, problem.k)
     planes = None if problem.planes == (1, 1) else problem.planes
@@ -67,7 +92,8 @@ def bind_loop(
     launch = Launch(kernel, problem.gpu, programs, binders, *sizes, *blocks, *constants, **options)
 
     def run(arguments: Arguments) -> None:
-        a, b, out, _, alpha, beta, _ = arguments
-        launch((a, b, out) if panels == 1 else (a, b, b, out), bind_terms(arguments), alpha, beta)
+        a, b, out, _, alpha, beta, _, _ = arguments
+        tensors = (a, b, out) if panels == 1 else (a, b, b, out)
+        launch(tensors, indices(arguments), epilogue(arguments), alpha, beta)
 
     return run

@@ -21,12 +21,13 @@ from tritongemm.device.epilogue import (
     split_columns,
 )
 from tritongemm.device.fragments import accumulator_layout, load_fragments
+from tritongemm.device.indexing import Block, Index, Indices, block_at, first_block
 from tritongemm.device.loaders import fetch_strided
 from tritongemm.device.planes import count_passes, doublings, first_pair, next_step
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
-from tritongemm.device.scheduler import Schedule, Tile, count_steps, locate
-from tritongemm.device.views import View, indices, with_plane
-from tritongemm.hardware import INTERPRETER, MMA_SYNC, WIDE_FP64, Instruction
+from tritongemm.device.scheduler import Schedule, Tile, for_each_tile
+from tritongemm.device.views import View, positions, with_plane
+from tritongemm.hardware import INTERPRETER, MMA_SYNC, WARP_THREADS, WIDE_FP64, Instruction
 from tritongemm.kernels import instructions, loop
 from tritongemm.kernels.binding import bind_as_words, bind_view
 from tritongemm.problem import Layout, Problem, Runner
@@ -76,9 +77,7 @@ _INTEGER_TILES = (
 
 
 class Operand(NamedTuple):
-    outer: gl.tensor
-    words: gl.tensor
-    outer_size: gl.tensor
+    first: Block  # its depth counts words
     stages: gl.tuple
 
 
@@ -92,8 +91,10 @@ def _swizzle(word_bits: int, words: int, order: list[int]) -> gl.SwizzledSharedL
 
 @gluon.jit
 def _operand(
-    first: gl.tensor,
+    index: Index | None,
+    corner: gl.tensor,
     size: gl.tensor,
+    k_size: gl.tensor,
     WORD: gl.constexpr,
     SHAPE: gl.constexpr,
     COPY: gl.constexpr,
@@ -104,57 +105,52 @@ def _operand(
     stages: gl.tuple = ()
     for _ in gl.static_range(STAGES):
         stages += (gl.allocate_shared_memory(WORD, SHAPE, SHARED),)
-    return Operand(
-        outer=(first + gl.arange(0, SHAPE[0], gl.SliceLayout(1, COPY)))[:, None],
-        words=gl.arange(0, SHAPE[1], gl.SliceLayout(0, COPY))[None, :],
-        outer_size=size,
-        stages=stages,
-    )
+    outer = (corner + gl.arange(0, SHAPE[0], gl.SliceLayout(1, COPY)))[:, None]
+    words = gl.arange(0, SHAPE[1], gl.SliceLayout(0, COPY))[None, :]
+    return Operand(first_block(index, outer, words, size, k_size), stages)
 
 
 @gluon.jit
 def _fetch(
-    view: View, operand: Operand, tile: Tile, plane: gl.tensor, k: gl.tensor, end: gl.tensor,
+    view: View, index: Index | None, operand: Operand, tile: Tile, plane: gl.tensor, k: gl.tensor,
     STAGE: gl.constexpr, BLOCK_K: gl.constexpr, FETCH: gl.constexpr,
 ) -> None:  # fmt: skip
-    WORDS: gl.constexpr = operand.words.shape[1]
-    first = (tile.k + k) // BLOCK_K * WORDS if WORDS < BLOCK_K else tile.k + k
+    WORDS: gl.constexpr = operand.first.depth.shape[1]
+    word = (tile.k + k) // BLOCK_K * WORDS if WORDS < BLOCK_K else tile.k + k
     FETCH(
         view,
         with_plane(tile.batch, plane),
-        operand.outer,
-        operand.words,
-        first,
-        operand.outer_size,
-        gl.cdiv(end, BLOCK_K // WORDS),
+        block_at(index, operand.first, word),
         operand.stages[(STAGE + len(operand.stages)) % len(operand.stages)],
     )
 
 
-@gluon.jit(do_not_specialize=loop.SIZES)
-def mma_sync_gemm(
-    a_view: View, b_view: View, out: View, epilogue: Epilogue, alpha: gl.float64, beta: gl.float64,
-    batch: gl.tuple, span: gl.tensor, m: gl.tensor, n: gl.tensor, k: gl.tensor,
-    BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, BLOCK_K: gl.constexpr, planes: gl.tuple,
+@gluon.jit
+def _one_tile(
+    a_view: View, b_view: View, out: View, indices: Indices, epilogue: Epilogue, scalars: Scalars,
+    schedule: Schedule, tile: Tile,
     FETCH_A: gl.constexpr, A_WORDS: gl.constexpr, A_COPY: gl.constexpr, WIDEN_A: gl.constexpr,
     FETCH_B: gl.constexpr, B_WORDS: gl.constexpr, B_COPY: gl.constexpr, WIDEN_B: gl.constexpr,
     MMA: gl.constexpr, TYPES: gl.constexpr, MMAS: gl.constexpr, STAGES: gl.constexpr,
-    WARPS_M: gl.constexpr, WARPS_N: gl.constexpr, OVERLAP: gl.constexpr,
+    LAYOUT: gl.constexpr, OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
-    LAYOUT: gl.constexpr = accumulator_layout(BLOCK_M, BLOCK_N, WARPS_M, WARPS_N)
+    BLOCK_M: gl.constexpr = schedule.block_m
+    BLOCK_N: gl.constexpr = schedule.block_n
+    BLOCK_K: gl.constexpr = schedule.block_k
     WORD: gl.constexpr = a_view.base.dtype.element_ty
-    schedule = Schedule(batch, span, m, n, k, planes, BLOCK_M, BLOCK_N, BLOCK_K)
-    tile = locate(schedule, gl.program_id(0))
-    depth = count_steps(schedule) * BLOCK_K
-    end = gl.minimum(k, tile.k + depth)  # fetches run ahead, and past this they give zeros
-    a = _operand(tile.row, m, WORD, [BLOCK_M, A_WORDS], A_COPY, STAGES)
-    b = _operand(tile.column, n, WORD, [BLOCK_N, B_WORDS], B_COPY, STAGES)
+    depth = tile.steps * BLOCK_K
+    end = gl.minimum(tile.k_end, tile.k + depth)  # fetches run ahead, and past this they give zeros
+    a_end, b_end = gl.cdiv(end, BLOCK_K // A_WORDS), gl.cdiv(end, BLOCK_K // B_WORDS)
 
     await_previous_kernel(OVERLAP)
+    if indices.grouped:
+        barrier()  # other warps may still be reading the last tile's stages
+    a = _operand(indices.a, tile.row, tile.m, a_end, WORD, [BLOCK_M, A_WORDS], A_COPY, STAGES)
+    b = _operand(indices.b, tile.column, tile.n, b_end, WORD, [BLOCK_N, B_WORDS], B_COPY, STAGES)
     ahead, pair_ahead = 0, first_pair(schedule)  # where the fetches are
     for stage in gl.static_range(STAGES - 1):
-        _fetch(a_view, a, tile, pair_ahead[0], ahead, end, stage, BLOCK_K, FETCH_A)
-        _fetch(b_view, b, tile, pair_ahead[1], ahead, end, stage, BLOCK_K, FETCH_B)
+        _fetch(a_view, indices.a, a, tile, pair_ahead[0], ahead, stage, BLOCK_K, FETCH_A)
+        _fetch(b_view, indices.b, b, tile, pair_ahead[1], ahead, stage, BLOCK_K, FETCH_B)
         async_copy.commit_group()
         ahead, pair_ahead = next_step(schedule, ahead, pair_ahead, depth)
     async_copy.wait_group(STAGES - 2)
@@ -163,10 +159,10 @@ def mma_sync_gemm(
     acc = gl.zeros([BLOCK_M // 8, 8, BLOCK_N // 8, 8], WORD, LAYOUT)
     x, y = load_fragments(a.stages[0], b.stages[0], 0, LAYOUT, WIDEN_A, WIDEN_B)
     reached, pair = 0, first_pair(schedule)  # and the MMAs
-    for _ in range(0, count_passes(schedule) * count_steps(schedule), STAGES):
+    for _ in range(0, count_passes(schedule) * tile.steps, STAGES):
         for stage in gl.static_range(STAGES):
-            _fetch(a_view, a, tile, pair_ahead[0], ahead, end, stage - 1, BLOCK_K, FETCH_A)
-            _fetch(b_view, b, tile, pair_ahead[1], ahead, end, stage - 1, BLOCK_K, FETCH_B)
+            _fetch(a_view, indices.a, a, tile, pair_ahead[0], ahead, stage - 1, BLOCK_K, FETCH_A)
+            _fetch(b_view, indices.b, b, tile, pair_ahead[1], ahead, stage - 1, BLOCK_K, FETCH_B)
             async_copy.commit_group()
             ahead, pair_ahead = next_step(schedule, ahead, pair_ahead, depth)
             # Fragments load one MMA ahead, across a stage's end too, which hides the barrier.
@@ -184,7 +180,7 @@ def mma_sync_gemm(
                 )
                 acc = MMA(x, y, acc, TYPES)
                 x, y = following
-            if planes is not None:
+            if schedule.planes is not None:
                 reached, next_planes = next_step(schedule, reached, pair, depth)
                 if doublings(pair, next_planes) > 0:
                     acc += acc
@@ -194,10 +190,35 @@ def mma_sync_gemm(
 
     strips = split_columns(acc.reshape(BLOCK_M, BLOCK_N), STRIP)
     for i in gl.static_range(len(strips)):
-        rows, columns = indices(tile.row, tile.column + i * STRIP, strips[i])
-        finish_and_store(
-            strips[i], out, epilogue, Scalars(alpha, beta), schedule, tile.batch, rows, columns
-        )
+        rows, columns = positions(tile.row, tile.column + i * STRIP, strips[i])
+        finish_and_store(strips[i], out, epilogue, scalars, tile, rows, columns)
+
+
+@gluon.jit(do_not_specialize=loop.SIZES)
+def mma_sync_gemm(
+    a: View, b: View, out: View,
+    indices: Indices, epilogue: Epilogue, alpha: gl.float64, beta: gl.float64,
+    batch: gl.tuple, span: gl.tensor, m: gl.tensor, n: gl.tensor, k: gl.tensor,
+    BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, BLOCK_K: gl.constexpr, planes: gl.tuple,
+    FETCH_A: gl.constexpr, A_WORDS: gl.constexpr, A_COPY: gl.constexpr, WIDEN_A: gl.constexpr,
+    FETCH_B: gl.constexpr, B_WORDS: gl.constexpr, B_COPY: gl.constexpr, WIDEN_B: gl.constexpr,
+    MMA: gl.constexpr, TYPES: gl.constexpr, MMAS: gl.constexpr, STAGES: gl.constexpr,
+    WARPS_M: gl.constexpr, WARPS_N: gl.constexpr, OVERLAP: gl.constexpr,
+) -> None:  # fmt: skip
+    LAYOUT: gl.constexpr = accumulator_layout(BLOCK_M, BLOCK_N, WARPS_M, WARPS_N)
+    for_each_tile(
+        _one_tile,
+        (a, b, out, indices, epilogue, Scalars(alpha, beta)),
+        Schedule(
+            batch, span, m, n, k, planes, indices.row_ends, indices.k_ends,
+            BLOCK_M, BLOCK_N, BLOCK_K,
+        ),
+        (
+            FETCH_A, A_WORDS, A_COPY, WIDEN_A, FETCH_B, B_WORDS, B_COPY, WIDEN_B,
+            MMA, TYPES, MMAS, STAGES, LAYOUT, OVERLAP,
+        ),
+        OVERLAP,
+    )  # fmt: skip
 
 
 def _is_integer(problem: Problem) -> bool:
@@ -206,8 +227,9 @@ def _is_integer(problem: Problem) -> bool:
 
 def _serves(problem: Problem) -> bool:
     fp64 = problem.gpu.wide_fp64_mma and problem.a.dtype == torch.float64
-    integers = _is_integer(problem) and problem.gpu != INTERPRETER  # which runs no Gluon
-    return (fp64 or integers) and not problem.needs_int64
+    integers = _is_integer(problem) and not problem.is_indexed
+    fits = problem.gpu != INTERPRETER and not problem.needs_int64  # which runs no Gluon
+    return (fp64 or integers) and fits and not problem.lookups.k_weights
 
 
 def _takes(problem: Problem, operand: Layout) -> bool:
@@ -243,16 +265,6 @@ def _demands(problem: Problem, tile: TileConfig) -> Demands:
     )
 
 
-def _copy_layout(words: Layout, outer: int, width: int, warps: int) -> gl.BlockedLayout:
-    """Lanes side by side along the operand's contiguous axis, a vector each where it has them."""
-    if along_outer := words.row_stride == 1:
-        words = words.transposed
-    run = words.vector if words.rows_vectorized else 1
-    lanes = min(32, (outer if along_outer else width) // run)
-    fields = ([1, run], [32 // lanes, lanes], [warps, 1], [1, 0])
-    return gl.BlockedLayout(*(field[::-1] if along_outer else field for field in fields))
-
-
 def _operand_of(
     problem: Problem, layout: Layout, outer: int, tile: TileConfig
 ) -> tuple[Binder, tuple[Any, ...]]:
@@ -262,7 +274,8 @@ def _operand_of(
         per_word, (layout, bind) = 4, bind_as_words(layout)
     width = tile.block_k // per_word
     widen = layout.packing.dtype if layout.packing and problem.path == "widen" else None
-    return bind, (fetch_strided, width, _copy_layout(layout, outer, width, tile.num_warps), widen)
+    lanes = loop.copy_layout(layout, outer, width, tile.num_warps, WARP_THREADS)
+    return bind, (fetch_strided, width, lanes, widen)
 
 
 def _prepare(problem: Problem, tile: TileConfig) -> Runner:
@@ -279,14 +292,15 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
         instructions.operand_types(problem) if _is_integer(problem) else "f64.f64",
         tile.block_k // _instruction(problem).depth(bits),
         *(tile.num_stages, warps_m, tile.num_warps // warps_m),
-        programs=problem.count_tiles(tile.block_m, tile.block_n),
+        **loop.grid(problem, tile, _demands(problem, tile)),
         num_warps=tile.num_warps,
     )
 
 
 LOOP = loop.Loop(
     serves=_serves,
-    needs="integers on a GPU or float64 on sm_90, and sizes below 2^30",
+    needs="integers on a GPU with no indices, or float64 on sm_90 with no k_weights; and sizes "
+    "below 2^30",
     takes=_takes,
     tiles=_tiles,
     demands=_demands,

@@ -1,4 +1,4 @@
-"""The portable loop: one tile per program, any strides, every GPU and the interpreter."""
+"""The portable loop: any strides and indices, every GPU and the interpreter."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,17 +7,20 @@ import torch
 import triton
 import triton.language as tl
 
+from tritongemm.device.dots import multiply, multiply_weighted
 from tritongemm.device.epilogue import (
     PACKED_STRIP,
     Epilogue,
+    Scalars,
     finish_and_store,
     make_scalars,
     split_columns,
 )
+from tritongemm.device.indexing import Block, Indices, block_at, first_block
 from tritongemm.device.loaders import load_plane, load_strided, load_widened
 from tritongemm.device.planes import count_passes, doublings, first_pair, next_pair
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
-from tritongemm.device.scheduler import Schedule, Tile, count_steps, locate
+from tritongemm.device.scheduler import Schedule, Tile, for_each_tile
 from tritongemm.device.views import View, with_plane
 from tritongemm.kernels import dot, loop
 from tritongemm.kernels.binding import bind_view, triton_dtype
@@ -65,70 +68,76 @@ _FMA_TILES = (
 
 
 @triton.jit
-def _dot_bytes(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """`tl.dot` has no uint8, so this takes 128 from each and adds back what that comes to."""
-    lost = tl.zeros((a.shape[0], b.shape[1]), tl.int32)
-    if a.dtype == tl.uint8:
-        lost += 128 * tl.sum(b.to(tl.int32), 0, keep_dims=True)
-        a = (a ^ 0x80).to(tl.int8)
-    if b.dtype == tl.uint8:
-        lost += 128 * tl.sum(a.to(tl.int32), 1, keep_dims=True)
-        b = (b ^ 0x80).to(tl.int8)
-    return tl.dot(a, b, lost, out_dtype=tl.int32)
+def _one_pass(
+    a: View, b: View, indices: Indices, tile: Tile, pair: tl.tuple, a_first: Block, b_first: Block,
+    LOAD_A: tl.constexpr, LOAD_B: tl.constexpr, ACCUMULATOR: tl.constexpr, PRECISION: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    acc = tl.zeros((a_first.outer.numel, b_first.outer.numel), ACCUMULATOR)
+    a_batch, b_batch = with_plane(tile.batch, pair[0]), with_plane(tile.batch, pair[1])
+    for step in range(tile.steps):
+        k = tile.k + step * a_first.depth.numel
+        a_block = LOAD_A(a, a_batch, block_at(indices.a, a_first, k))
+        b_block = LOAD_B(b, b_batch, block_at(indices.b, b_first, k))
+        if indices.k_weights is None:
+            acc = multiply(a_block, b_block, acc, PRECISION)
+        else:
+            row = Block(tl.zeros((1, 1), tl.int32), a_first.depth, k, 1, tile.k_end)
+            weights = load_strided(indices.k_weights, (), row)
+            acc = multiply_weighted(a_block, weights, b_block, acc, PRECISION)
+    return acc
 
 
 @triton.jit
-def _one_pass(
-    a: View, b: View, schedule: Schedule, tile: Tile, pair: tl.tuple,
-    rows: tl.tensor, columns: tl.tensor, depth: tl.tensor,
-    LOAD_A: tl.constexpr, LOAD_B: tl.constexpr, ACCUMULATOR: tl.constexpr, PRECISION: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    acc = tl.zeros((rows.shape[0], columns.shape[1]), ACCUMULATOR)
-    a_batch, b_batch = with_plane(tile.batch, pair[0]), with_plane(tile.batch, pair[1])
-    for step in range(count_steps(schedule)):
-        start = tile.k + step * depth.shape[0]
-        a_block = LOAD_A(a, a_batch, rows, depth[None, :], start, schedule.m, schedule.k)
-        b_block = LOAD_B(b, b_batch, columns, depth[:, None], start, schedule.n, schedule.k)
-        if a_block.dtype == tl.uint8 or b_block.dtype == tl.uint8:
-            acc += _dot_bytes(a_block, b_block)
-        else:
-            acc = tl.dot(a_block, b_block, acc, input_precision=PRECISION, out_dtype=ACCUMULATOR)
-    return acc
+def _one_tile(
+    a: View, b: View, out: View, indices: Indices, epilogue: Epilogue, scalars: Scalars,
+    schedule: Schedule, tile: Tile, LOAD_A: tl.constexpr, LOAD_B: tl.constexpr,
+    ACCUMULATOR: tl.constexpr, PRECISION: tl.constexpr, STRIP: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    rows = tile.row + tl.arange(0, schedule.block_m)[:, None]
+    columns = tile.column + tl.arange(0, schedule.block_n)[None, :]
+    depth = tl.arange(0, schedule.block_k)
+
+    await_previous_kernel(OVERLAP)
+    a_first = first_block(indices.a, rows, depth[None, :], tile.m, tile.k_end)
+    b_first = first_block(indices.b, columns, depth[:, None], tile.n, tile.k_end)
+    pair = first_pair(schedule)
+    acc = tl.zeros((schedule.block_m, schedule.block_n), ACCUMULATOR)
+    for _ in range(count_passes(schedule)):
+        part = _one_pass(
+            a, b, indices, tile, pair, a_first, b_first, LOAD_A, LOAD_B, ACCUMULATOR, PRECISION
+        )
+        following = next_pair(schedule, pair)
+        # Each pass sums by itself, because `tl.dot` saturates where Horner's rule must wrap.
+        acc = part if schedule.planes is None else (acc + part) << doublings(pair, following)
+        pair = following
+    admit_next_kernel(OVERLAP)
+
+    strips = split_columns(acc, STRIP)
+    for i in tl.static_range(len(strips)):
+        columns = tile.column + i * STRIP + tl.arange(0, STRIP)[None, :]
+        finish_and_store(strips[i], out, epilogue, scalars, tile, rows, columns)
 
 
 @triton.jit(do_not_specialize=loop.SIZES)
 def pointer_gemm(
-    a: View, b: View, out: View, epilogue: Epilogue, alpha: tl.float64, beta: tl.float64,
+    a: View, b: View, out: View,
+    indices: Indices, epilogue: Epilogue, alpha: tl.float64, beta: tl.float64,
     batch: tl.tuple, span: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, planes: tl.tuple,
     LOAD_A: tl.constexpr, LOAD_B: tl.constexpr, ACCUMULATOR: tl.constexpr, PRECISION: tl.constexpr,
     INDEX: tl.constexpr, STRIP: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     m, n, k = m.to(INDEX), n.to(INDEX), k.to(INDEX)
-    schedule = Schedule(batch, span, m, n, k, planes, BLOCK_M, BLOCK_N, BLOCK_K)
-    tile = locate(schedule, tl.program_id(0))
-    rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
-    columns = tile.column + tl.arange(0, BLOCK_N)[None, :]
-    depth = tl.arange(0, BLOCK_K)
-
-    await_previous_kernel(OVERLAP)
-    pair = first_pair(schedule)
-    acc = tl.zeros((BLOCK_M, BLOCK_N), ACCUMULATOR)
-    for _ in range(count_passes(schedule)):
-        part = _one_pass(
-            a, b, schedule, tile, pair, rows, columns, depth, LOAD_A, LOAD_B, ACCUMULATOR, PRECISION
-        )
-        following = next_pair(schedule, pair)
-        # Each pass sums by itself, because `tl.dot` saturates where Horner's rule must wrap.
-        acc = part if planes is None else (acc + part) << doublings(pair, following)
-        pair = following
-    admit_next_kernel(OVERLAP)
-
-    scalars = make_scalars(alpha, beta)
-    strips = split_columns(acc, STRIP)
-    for i in tl.static_range(len(strips)):
-        columns = tile.column + i * STRIP + tl.arange(0, STRIP)[None, :]
-        finish_and_store(strips[i], out, epilogue, scalars, schedule, tile.batch, rows, columns)
+    for_each_tile(
+        _one_tile,
+        (a, b, out, indices, epilogue, make_scalars(alpha, beta)),
+        Schedule(
+            batch, span, m, n, k, planes, indices.row_ends, indices.k_ends,
+            BLOCK_M, BLOCK_N, BLOCK_K,
+        ),
+        (LOAD_A, LOAD_B, ACCUMULATOR, PRECISION, STRIP, OVERLAP),
+        OVERLAP,
+    )  # fmt: skip
 
 
 def _takes(problem: Problem, operand: Layout) -> bool:
@@ -171,7 +180,7 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
         problem.precision,
         tl.int64 if problem.needs_int64 else tl.int32,
         PACKED_STRIP.value if problem.out.packing else min(tile.block_n, 128),
-        programs=problem.count_tiles(tile.block_m, tile.block_n),
+        **loop.grid(problem, tile, _demands(problem, tile)),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
     )

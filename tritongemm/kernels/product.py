@@ -24,6 +24,8 @@ def as_taken(problem: Problem, tile: TileConfig) -> Problem:
 def demands(problem: Problem, tile: TileConfig) -> rules.Demands:
     loop = LOOPS[tile.loop]
     problem = copies.on_path(problem, loop, tile.path)
+    if problem.row_groups:
+        return loop.demands(problem, tile)._replace(split_k=(1, 1))
     if tile.split_k == 1:
         return loop.demands(problem, tile)
     spans = loop.demands(split_k.spans_problem(problem, tile.split_k), tile)

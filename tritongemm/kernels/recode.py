@@ -10,7 +10,7 @@ import triton.language as tl
 from tritongemm.device import quads
 from tritongemm.device.casts import cast_to_packed
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
-from tritongemm.device.scheduler import Schedule, locate
+from tritongemm.device.scheduler import locate_block
 from tritongemm.device.views import View, addresses
 from tritongemm.hardware import INTERPRETED, Gpu
 from tritongemm.kernels.binding import bind_view
@@ -57,7 +57,7 @@ def recode(
     BOOLEAN: tl.constexpr, CHECKED: tl.constexpr, INDEX: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     m, n = m.to(INDEX), n.to(INDEX)
-    tile = locate(Schedule(batch, 0, m, n, 0, None, BLOCK_M, BLOCK_N, 1), tl.program_id(0))
+    tile = locate_block(batch, m, n, BLOCK_M, BLOCK_N, tl.program_id(0))
     rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
     columns = tile.column + tl.arange(0, BLOCK_N)[None, :]
 

@@ -7,9 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tritongemm.device.epilogue import store
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
-from tritongemm.device.scheduler import Schedule, locate
+from tritongemm.device.scheduler import locate_block
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.binding import bind_view
 from tritongemm.launch import Launch
@@ -22,23 +21,26 @@ def repack(
     source: View, target: View, batch: tl.tuple, m: tl.tensor, n: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    schedule = Schedule(batch, 0, m, n, 0, None, BLOCK_M, BLOCK_N, 1)
-    tile = locate(schedule, tl.program_id(0))
+    tile = locate_block(batch, m, n, BLOCK_M, BLOCK_N, tl.program_id(0))
     rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
     columns = tile.column + tl.arange(0, BLOCK_N)[None, :]
     pointers, mask = addresses(source, tile.batch, rows, columns, m, n)
     await_previous_kernel(OVERLAP)
     values = tl.load(pointers, mask, other=0)
     admit_next_kernel(OVERLAP)
-    store(values, target, schedule, tile.batch, rows, columns)
+    pointers, mask = addresses(target, tile.batch, rows, columns, m, n)
+    tl.store(pointers, values, mask)
 
 
 def repays_copy(problem: Problem, operand: Layout) -> bool:
-    """The product is large, and uses each of the operand's elements often enough."""
+    """The product is large, and uses each of the operand's elements often enough.
+
+    An indexed product reads its operands where they lie.
+    """
     work_in_a_row = math.prod(problem.batch) * problem.n * problem.k
     large = side_bucket(problem.m) * work_in_a_row >= 2**26  # alike for all M that share a tile
     reused = problem.m * work_in_a_row > 64 * operand.count_elements(problem.batch)
-    return large and reused and not operand.repeats
+    return large and reused and not operand.repeats and not problem.is_indexed
 
 
 def packed_layout(operand: Layout, batch: tuple[int, ...]) -> Layout:

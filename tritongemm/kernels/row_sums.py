@@ -9,7 +9,7 @@ import triton.language as tl
 
 from tritongemm.device.bits import count_ones, low_bits
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
-from tritongemm.device.scheduler import Schedule, locate
+from tritongemm.device.scheduler import locate_block
 from tritongemm.device.views import View, addresses, with_plane
 from tritongemm.hardware import Gpu
 from tritongemm.kernels.binding import bind_view
@@ -43,7 +43,7 @@ def row_sums(
     PACKING: tl.constexpr = packed.packing
     PLANES: tl.constexpr = PACKING.planes
     m, n = m.to(INDEX), n.to(INDEX)
-    tile = locate(Schedule(batch, 0, m, 1, 0, None, BLOCK_M, 1, 1), tl.program_id(0))
+    tile = locate_block(batch, m, 1, BLOCK_M, 1, tl.program_id(0))
     rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
     count = tl.cdiv(n, PACKING.per_word)
 

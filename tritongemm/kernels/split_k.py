@@ -12,7 +12,7 @@ import triton.language as tl
 
 from tritongemm.device.epilogue import PACKED_STRIP, Epilogue, finish_and_store, make_scalars
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
-from tritongemm.device.scheduler import Schedule, locate
+from tritongemm.device.scheduler import locate_block
 from tritongemm.device.views import View, addresses, round_down
 from tritongemm.kernels.binding import bind_epilogue, bind_view
 from tritongemm.launch import Launch
@@ -25,8 +25,7 @@ def sum_spans(
     span_stride: tl.tensor, spans: tl.tensor, batch: tl.tuple, m: tl.tensor, n: tl.tensor,
     BLOCK_SPANS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    schedule = Schedule(batch, 0, m, n, 0, None, BLOCK_M, BLOCK_N, 1)
-    tile = locate(schedule, tl.program_id(0))
+    tile = locate_block(batch, m, n, BLOCK_M, BLOCK_N, tl.program_id(0))
     rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
     columns = tile.column + tl.arange(0, BLOCK_N)[None, :]
     pointers, mask = addresses(partials, tile.batch, rows, columns, m, n)
@@ -37,7 +36,7 @@ def sum_spans(
     await_previous_kernel(OVERLAP)
     total = tl.sum(tl.load(pointers, mask[None] & (span < spans), other=0), 0)
     scalars = make_scalars(alpha, beta)
-    finish_and_store(total, out, epilogue, scalars, schedule, tile.batch, rows, columns)
+    finish_and_store(total, out, epilogue, scalars, tile, rows, columns)
 
 
 def _partials(problem: Problem, spans: int) -> Layout:
@@ -58,7 +57,8 @@ def spans_problem(problem: Problem, spans: int) -> Problem:
     partials = _partials(problem, spans)
     batch = (*problem.batch, spans)
     bare = Problem(problem.gpu, batch, a, b, partials, problem.precision, partials.dtype)
-    return bare._replace(splits=spans, path=problem.path)
+    reads = problem.lookups._replace(out_rows=None, out_columns=None)
+    return bare._replace(splits=spans, path=problem.path, lookups=reads)
 
 
 def prepare(problem: Problem, spans: int, prepare_loop: Callable[[Problem], Runner]) -> Runner:
@@ -82,9 +82,9 @@ def prepare(problem: Problem, spans: int, prepare_loop: Callable[[Problem], Runn
     length = workspace_bytes(problem, spans) // inner.out.dtype.itemsize
 
     def run(arguments: Arguments) -> None:
-        a, b, out, _, alpha, beta, _ = arguments
+        a, b, out, _, alpha, beta, _, lookups = arguments
         partials = torch.empty(length, dtype=inner.out.dtype, device=out.device)
-        multiply(Arguments(a, b, partials))
+        multiply(Arguments(a, b, partials, lookups=lookups))
         launch((partials, out), bind_terms(arguments), alpha, beta)
 
     return run

@@ -14,6 +14,7 @@ from tritongemm.device.epilogue import (
     split_columns,
     store,
 )
+from tritongemm.device.indexing import Indices
 from tritongemm.device.loaders import load_tiled
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
 from tritongemm.device.scheduler import Schedule, Tile, count_steps, count_work, locate
@@ -36,15 +37,15 @@ _TILES = (
 
 
 @triton.jit
-def _write_tile(acc: tl.tensor, out: Output, schedule: Schedule, tile: Tile) -> None:
+def _write_tile(acc: tl.tensor, out: Output, tile: Tile) -> None:
     rows = tile.row + tl.arange(0, acc.shape[0])[:, None]
     strips = split_columns(acc, out.strip)
     for i in tl.static_range(len(strips)):
         left = tile.column + i * out.strip
         columns = left + tl.arange(0, out.strip)[None, :]
-        values = finish(strips[i], out.epilogue, out.scalars, schedule, tile.batch, rows, columns)
+        values = finish(strips[i], out.epilogue, out.scalars, tile, rows, columns)
         if out.matrices is None:
-            store(values, out.target, schedule, tile.batch, rows, columns)
+            store(values, out.target, out.epilogue, tile, rows, columns)
         else:
             corner = coordinates(Tiled(out.target, out.matrices, False), tile.batch, tile.row, left)
             tl.store_tensor_descriptor(
@@ -75,13 +76,13 @@ def _multiply(
             b_block = LOAD_B(b, tile.batch, tile.column, k)
             acc = tl.dot(a_block, b_block.T, acc, input_precision=PRECISION, out_dtype=tl.float32)
         finished += programs
-        _write_tile(acc, out, schedule, locate(schedule, finished))
+        _write_tile(acc, out, locate(schedule, finished))
 
 
 @triton.jit(do_not_specialize=loop.SIZES)
 def tma_gemm(
     a: tl.tensor_descriptor, b: tl.tensor_descriptor, out: Target,
-    epilogue: Epilogue, alpha: tl.float64, beta: tl.float64,
+    indices: Indices, epilogue: Epilogue, alpha: tl.float64, beta: tl.float64,
     batch: tl.tuple, span: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, planes: tl.tuple,
     a_matrices: tl.tuple, A_TRANSPOSED: tl.constexpr, LOAD_A: tl.constexpr,
@@ -93,7 +94,7 @@ def tma_gemm(
         Tiled(a, a_matrices, A_TRANSPOSED),
         Tiled(b, b_matrices, B_TRANSPOSED),
         Output(out, out_matrices, epilogue, make_scalars(alpha, beta), STRIP),
-        Schedule(batch, span, m, n, k, planes, BLOCK_M, BLOCK_N, BLOCK_K),
+        Schedule(batch, span, m, n, k, planes, None, None, BLOCK_M, BLOCK_N, BLOCK_K),
         LOAD_A,
         LOAD_B,
         PRECISION,
@@ -103,7 +104,8 @@ def tma_gemm(
 
 def _serves(problem: Problem) -> bool:
     typed = problem.a.dtype in (torch.float16, torch.bfloat16) or problem.precision != "ieee"
-    return problem.gpu.tma and typed and problem.k > 0 and not problem.needs_int64
+    sized = problem.k > 0 and not problem.needs_int64
+    return problem.gpu.tma and typed and sized and not problem.is_indexed
 
 
 def _demands(problem: Problem, tile: TileConfig) -> Demands:
@@ -152,7 +154,7 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
 
 LOOP = loop.Loop(
     serves=_serves,
-    needs="float16, bfloat16, TF32 or TF32x3 on sm_90 or later, and sizes from 1 to 2^30",
+    needs="float16, bfloat16, TF32 or TF32x3 on sm_90 or later, sizes from 1 to 2^30, no indices",
     takes=loop.tma_takes,
     tiles=lambda problem: loop.in_elements(_TILES, problem.a.bits),
     demands=_demands,

@@ -1,5 +1,6 @@
 """The warp-specialised Hopper loop, in Gluon: 1-bit planes, bytes, 16-bit floats and TF32."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -11,18 +12,22 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from tritongemm.device.barriers import make_barriers
 from tritongemm.device.epilogue import Epilogue, Output, Scalars, Target
-from tritongemm.device.loaders import fetch_tiled, fetch_tiled_bits
+from tritongemm.device.indexing import Indices
+from tritongemm.device.loaders import fetch_strided, fetch_tiled, fetch_tiled_bits
 from tritongemm.device.outbox import STACK, Outbox
-from tritongemm.device.ring import Ring
+from tritongemm.device.ring import Copied, Ring
 from tritongemm.device.scheduler import Schedule
 from tritongemm.device.views import Tiled
 from tritongemm.device.warpgroups import run_warps
+from tritongemm.hardware import WARP_THREADS, WGMMA
 from tritongemm.kernels import instructions, loop
 from tritongemm.kernels import wgmma_budget as budget
 from tritongemm.kernels.binding import TensorMap, bind_view, triton_dtype
 from tritongemm.problem import Layout, Problem, Runner, ceil_div
 from tritongemm.relaunch import Binder
 from tritongemm.tuning.tile import TileConfig
+
+_LANES_IN_A_LINE = 8  # 128 bytes. With more, a thread would keep the addresses of more rows
 
 # height, width, bytes of K, warps, stages
 _TILES: tuple[loop.TileRow, ...] = (
@@ -46,69 +51,106 @@ _TILES: tuple[loop.TileRow, ...] = (
 )
 
 
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """Holds one block of an operand."""
+
+    dtype: gl.dtype
+    lines: int
+    length: int
+    layout: gl.NVMMASharedLayout
+
+
 @gluon.jit
-def _allocate(
-    COUNT: gl.constexpr, descriptor: tma.tensor_descriptor
-) -> gl.shared_memory_descriptor:
+def _allocate(COUNT: gl.constexpr, BUFFER: gl.constexpr) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(
-        descriptor.dtype, [COUNT] + descriptor.block_type.shape, descriptor.layout
+        BUFFER.dtype, [COUNT, 1, BUFFER.lines, BUFFER.length], BUFFER.layout
     )
 
 
 @gluon.jit(do_not_specialize=loop.SIZES)
 def wgmma_gemm(
-    a: tma.tensor_descriptor, b: tma.tensor_descriptor, b_extra: tma.tensor_descriptor, out: Target,
-    epilogue: Epilogue, alpha: gl.float64, beta: gl.float64,
+    a: Target, b: Target, b_extra: tma.tensor_descriptor, out: Target,
+    indices: Indices, epilogue: Epilogue, alpha: gl.float64, beta: gl.float64,
     batch: gl.tuple, span: gl.tensor, m: gl.tensor, n: gl.tensor, k: gl.tensor,
     BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, BLOCK_K: gl.constexpr, planes: gl.tuple,
     a_matrices: gl.tuple, A_TRANSPOSED: gl.constexpr, FETCH_A: gl.constexpr,
+    A_LANES: gl.constexpr, A_BUFFER: gl.constexpr,
     b_matrices: gl.tuple, B_TRANSPOSED: gl.constexpr, FETCH_B: gl.constexpr,
+    B_LANES: gl.constexpr, B_BUFFER: gl.constexpr, EXTRA_BUFFER: gl.constexpr,
     out_matrices: gl.tuple, STRIP: gl.constexpr, OUTBOX: gl.constexpr,
-    OUTBOX_LAYOUT: gl.constexpr, HELD: gl.constexpr,
+    OUTBOX_LAYOUT: gl.constexpr, OUT_LANES: gl.constexpr, HELD: gl.constexpr,
     ACCUMULATOR: gl.constexpr, STAGES: gl.constexpr, WARPGROUPS: gl.constexpr, LAG: gl.constexpr,
-    WIDEST: gl.constexpr, ASM_TYPES: gl.constexpr, WARPS: gl.constexpr, REGISTERS: gl.constexpr,
-    OVERLAP: gl.constexpr,
+    WRITERS: gl.constexpr, WIDEST: gl.constexpr, ASM_TYPES: gl.constexpr, WARPS: gl.constexpr,
+    REGISTERS: gl.constexpr, OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
     PANELS: gl.constexpr = 1 if b_extra is None else 2
-    STACKED: gl.constexpr = (BLOCK_M + BLOCK_N) // a.block_type.shape[1]
+    STACKED: gl.constexpr = (BLOCK_M + BLOCK_N) // A_BUFFER.lines
+    DRAINED: gl.constexpr = len(WARPS) > WARPGROUPS
     run_warps(
         Ring(
-            a=_allocate(STAGES * (WARPGROUPS if ASM_TYPES is None else STACKED), a),
-            b=[_allocate(STAGES, panel) for panel in (b, b_extra)[: PANELS * (ASM_TYPES is None)]],
-            barriers=make_barriers(STAGES, WARPGROUPS),
+            a=_allocate(STAGES * (WARPGROUPS if ASM_TYPES is None else STACKED), A_BUFFER),
+            b=[
+                _allocate(STAGES, panel)
+                for panel in (B_BUFFER, EXTRA_BUFFER)[: PANELS * (ASM_TYPES is None)]
+            ],
+            barriers=make_barriers(STAGES, WRITERS, WARPGROUPS),
             stages=STAGES,
             warpgroups=WARPGROUPS,
             lag=LAG,
             accumulator=ACCUMULATOR,
             widest=WIDEST,
             asm_types=ASM_TYPES,
+            a_lanes=A_LANES,
+            b_lanes=B_LANES,
         ),
-        Tiled(a, a_matrices, A_TRANSPOSED),
-        [Tiled(panel, b_matrices, B_TRANSPOSED) for panel in (b, b_extra)[:PANELS]],
+        Tiled(a, a_matrices, A_TRANSPOSED)
+        if A_LANES is None
+        else Copied(a, indices.a, A_TRANSPOSED),
+        [Tiled(panel, b_matrices, B_TRANSPOSED) for panel in (b, b_extra)[:PANELS]]
+        if B_LANES is None
+        else (Copied(b, indices.b, B_TRANSPOSED),),
         Output(out, out_matrices, epilogue, Scalars(alpha, beta), STRIP),
         [
             Outbox(
-                gl.allocate_shared_memory(epilogue.out_dtype, OUTBOX, OUTBOX_LAYOUT),
-                make_barriers(OUTBOX[0], 1) if out_matrices is None else (),
+                ()
+                if OUTBOX_LAYOUT is None
+                else gl.allocate_shared_memory(epilogue.out_dtype, OUTBOX, OUTBOX_LAYOUT),
+                make_barriers(OUTBOX[0], 1, 1) if DRAINED and OUTBOX_LAYOUT is not None else (),
+                OUT_LANES,
             )
-            if OUTBOX_LAYOUT is not None
-            else ()
             for _ in (0, 1, 2)[:WARPGROUPS]
         ],
-        Schedule(batch, span, m, n, k, planes, BLOCK_M, BLOCK_N, BLOCK_K),
+        Schedule(
+            batch, span, m, n, k, planes, indices.row_ends, indices.k_ends,
+            BLOCK_M, BLOCK_N, BLOCK_K,
+        ),
         FETCH_A,
         FETCH_B,
         HELD,
         WARPS,
         REGISTERS,
         OVERLAP,
-    )
+    )  # fmt: skip
 
 
 def _serves(problem: Problem) -> bool:
     typed = problem.a.bits <= 16 or problem.precision == "tf32"
     typed &= problem.path in (None, "planes", "int8")
-    return problem.gpu.wgmma and typed and problem.k > 0 and not problem.needs_int64
+    sized = problem.k > 0 and not problem.needs_int64
+    return problem.gpu.wgmma and typed and sized and (not problem.is_indexed or _reads(problem))
+
+
+def _reads(problem: Problem) -> bool:
+    """An indexed product's operands are never repacked."""
+    a, b = problem.a, problem.b
+    in_vectors = [
+        x.rows_vectorized or (x.dtype.itemsize == 2 and x.transposed.rows_vectorized)
+        if copied
+        else loop.tma_takes(problem, x)
+        for x, copied in zip((a, b), budget.copied(problem), strict=True)
+    ]
+    return all(in_vectors) and not problem.lookups.k_weights
 
 
 def _tiles(problem: Problem) -> list[loop.TileRow]:
@@ -133,29 +175,35 @@ def _bind(tensor_map: TensorMap, dtype: torch.dtype) -> Binder:
 
 
 def _operand(
-    problem: Problem, layout: Layout, rows: int, block_k: int
+    problem: Problem, layout: Layout, rows: int, block_k: int, copied: bool = False
 ) -> tuple[Binder, tuple[Any, ...]]:
     """Its binder, and the kernel's constants for it."""
     tensor_map = TensorMap.of(layout, problem.batch, rows, block_k)
+    _, lines, length = tensor_map.block
+    buffer = Buffer(triton_dtype(layout.dtype), lines, length, _shared_layout(layout.dtype, length))
+    if copied:
+        lanes = loop.copy_layout(layout, rows, block_k, WGMMA.warps, _LANES_IN_A_LINE)
+        return bind_view(layout), (None, tensor_map.transposed, fetch_strided, lanes, buffer)
     fetch = fetch_tiled_bits if layout.packing else fetch_tiled
-    return _bind(tensor_map, layout.dtype), (
-        tensor_map.matrix_strides,
-        tensor_map.transposed,
-        fetch,
-    )
+    constants = (tensor_map.matrix_strides, tensor_map.transposed, fetch, None, buffer)
+    return _bind(tensor_map, layout.dtype), constants
 
 
 def _result(problem: Problem, tile: TileConfig) -> tuple[Binder, tuple[Any, ...]]:
     rows, strip = budget.warpgroup_rows(tile), budget.strip_width(problem, tile)
     buffers, out = budget.count_buffers(problem, tile), problem.out
     if out.packing:
-        return bind_view(out), (None, strip, (), None)
+        return bind_view(out), (None, strip, (), None, None)
     if budget.is_drained(problem):
         stacks = (buffers, rows * strip // STACK.value, STACK.value)
-        return bind_view(out), (None, strip, stacks, gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+        layout = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+        return bind_view(out), (None, strip, stacks, layout, None)
+    outbox = (buffers, 1, rows, strip), _shared_layout(out.dtype, strip)
+    if budget.is_scattered(problem):
+        lanes = loop.copy_layout(out, rows, strip, WGMMA.warps, WARP_THREADS)
+        return bind_view(out), (None, strip, *outbox, lanes)
     tensor_map = TensorMap.of(out, problem.batch, rows, strip)
-    outbox = (buffers, *tensor_map.block), _shared_layout(out.dtype, strip)
-    return _bind(tensor_map, out.dtype), (tensor_map.matrix_strides, strip, *outbox)
+    return _bind(tensor_map, out.dtype), (tensor_map.matrix_strides, strip, *outbox, None)
 
 
 def _prepare(problem: Problem, tile: TileConfig) -> Runner:
@@ -169,18 +217,20 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
         a_rows = b_rows = math.gcd(tile.block_m, tile.extra_m, tile.block_n, tile.extra_n)
         extra_rows = 0
 
-    bind_a, a = _operand(problem, problem.a, a_rows, tile.block_k)
-    bind_b, b = _operand(problem, problem.b, b_rows, tile.block_k)
-    bind_extra = extra_rows and _operand(problem, problem.b, extra_rows, tile.block_k)[0]
+    copied = budget.copied(problem)
+    writers = (not all(copied)) + any(copied) * WGMMA.warps * WARP_THREADS
+    bind_a, a = _operand(problem, problem.a, a_rows, tile.block_k, copied[0])
+    bind_b, b = _operand(problem, problem.b, b_rows, tile.block_k, copied[1])
+    bind_extra, extra = _operand(problem, problem.b, extra_rows or b_rows, tile.block_k)
     bind_out, out = _result(problem, tile)
     helpers = len(crew.helper_warps)
     return loop.bind_loop(
         wgmma_gemm,
         problem,
         tile,
-        (bind_a, bind_b, bind_extra or (lambda _: None), bind_out),
-        *(*a, *b, *out, budget.held_strips(problem, tile)),
-        *(triton_dtype(problem.accumulator), tile.num_stages, warpgroups, lag),
+        (bind_a, bind_b, bind_extra if extra_rows else lambda _: None, bind_out),
+        *(*a, *b, extra[-1], *out, budget.held_strips(problem, tile)),
+        *(triton_dtype(problem.accumulator), tile.num_stages, warpgroups, lag, writers),
         *(budget.widest_instruction(problem, tile), asm_types),
         (4,) * (warpgroups - 1) + crew.helper_warps,  # Gluon sees to the first warpgroup
         (crew.registers,) * (warpgroups - 1) + (crew.helper_registers,) * helpers,
@@ -191,8 +241,9 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
 
 LOOP = loop.Loop(
     serves=_serves,
-    needs="planes, bytes, float16, bfloat16 or TF32 on sm_90, and sizes from 1 to 2^30",
-    takes=loop.tma_takes,
+    needs="planes, bytes, float16, bfloat16 or TF32 on sm_90, and sizes from 1 to 2^30. With "
+    "indices: no k_weights, and aligned lines along K, or for 16-bit types along either axis",
+    takes=lambda problem, operand: problem.is_indexed or loop.tma_takes(problem, operand),
     tiles=_tiles,
     demands=budget.demands,
     prepare=_prepare,

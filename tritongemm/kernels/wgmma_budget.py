@@ -33,11 +33,26 @@ _CREWS = {
     (1, True): Crew(232, (4, 1), 56, 256),
     (2, True): Crew(216, (2, 2, 1), 40, 128),
 }
+_COPYING_CREW = Crew(216, (WGMMA.warps,), 72, 256)
+
+
+def copied(problem: Problem) -> tuple[bool, bool]:
+    """Which operands warps must copy: TMA neither gathers nor gives zeros past a group's end."""
+    cut = problem.k_groups > 0
+    return cut or bool(problem.lookups.a), cut or bool(problem.lookups.b)
+
+
+def _tma_stores(problem: Problem) -> bool:
+    out = problem.out  # Gluon has no float64 descriptor
+    return tma_can_store(out) and out.dtype != torch.float64 and not out.picked_rows
+
+
+def is_scattered(problem: Problem) -> bool:
+    return problem.is_indexed and not _tma_stores(problem)
 
 
 def is_drained(problem: Problem) -> bool:
-    # Gluon has no float64 descriptor.
-    return not tma_can_store(problem.out) or problem.out.dtype == torch.float64
+    return not problem.is_indexed and not _tma_stores(problem)
 
 
 def warpgroup_rows(tile: TileConfig) -> int:
@@ -79,13 +94,14 @@ def demands(problem: Problem, tile: TileConfig) -> Demands:
         min(tile.block_n, widest_instruction(problem, tile)),
     )
     warpgroups = 2 if tile.num_warps > WGMMA.warps else 1
-    third_warpgroup = warpgroups == 2 and tile.block_m == 2 * WGMMA.m
+    third_warpgroup = warpgroups == 2 and tile.block_m == 2 * WGMMA.m and not any(copied(problem))
     name, deepest, least_stages = WGMMA.spell(bits), 256, 2
     if instructions.is_beyond_triton(problem):
         name, deepest = instructions.spell(WGMMA, problem), 8 * ASM_LINE_BYTES // bits
         stage = max(1, loop.stage_bytes(problem, tile))  # the ring must be the largest allocation
         least_stages = max(2, _outbox_bytes(problem, tile, buffers=1) // stage + 1)
     narrowest = loop.least_width(problem, 2 * WGMMA.n)
+    panels = [width for width in (16, 32, 64, 128) if narrowest <= width < tile.block_n]
     return Demands(
         instruction=name.replace("N", str(columns)),
         block_m=(warpgroups * WGMMA.m, 256),
@@ -96,13 +112,15 @@ def demands(problem: Problem, tile: TileConfig) -> Demands:
         shared_bytes=_shared_bytes(problem, tile, buffers=1),
         accumulator_bytes=problem.accumulator.itemsize,
         extra_m=(WGMMA.m,) if third_warpgroup else (),
-        extra_n=[width for width in (16, 32, 64, 128) if narrowest <= width < tile.block_n],
-        stored_by_tma=problem.out if tile.extra_m else None,
+        extra_n=() if copied(problem)[1] else panels,
+        stored_by_tma=problem.out if tile.extra_m and not is_scattered(problem) else None,
         persistent=True,
     )
 
 
 def crew_of(problem: Problem, tile: TileConfig) -> Crew:
+    if any(copied(problem)):
+        return _COPYING_CREW
     return _CREWS[tile.height // warpgroup_rows(tile), is_drained(problem)]
 
 

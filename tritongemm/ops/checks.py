@@ -75,15 +75,42 @@ def _describe_packed(name: str, packed: PackedTensor) -> TensorInfo:
     return TensorInfo(shape, strides, torch.int32, packed.device, True, False, packing)
 
 
-def is_float_scalar(name: str, value: Any) -> bool:
+def describe_all(given: Mapping[str, Any]) -> dict[str, TensorInfo]:
+    return {
+        name: describe(name, tensor)
+        for name, tensor in given.items()
+        if tensor is not None or name in ("a", "b")
+    }
+
+
+def _is_float_scalar(name: str, value: Any) -> bool:
     if isinstance(value, float):
         return True
     if isinstance(value, int | numbers.Integral):
         return False
     if isinstance(value, numbers.Real):
         return True
-    hint = "; pass a tensor as a_scale or b_scale" if isinstance(value, torch.Tensor) else ""
+    hint = "; pass a tensor as a scale or as row weights" if isinstance(value, torch.Tensor) else ""
     raise TypeError(f"{name} must be a real number, got {type(value).__name__}{hint}")
+
+
+def has_floats(inputs: Mapping[str, TensorInfo], alpha: Any, beta: Any) -> bool:
+    float_alpha, float_beta = _is_float_scalar("alpha", alpha), _is_float_scalar("beta", beta)
+    tensors = any(info.dtype.is_floating_point for info in inputs.values())
+    return float_alpha or (float_beta and "c" in inputs) or tensors
+
+
+def check_integer_scalars(alpha: float, beta: float) -> None:
+    if max(abs(alpha), abs(beta)) >= 2**31:
+        raise ValueError(
+            f"alpha is {alpha} and beta is {beta}; an integer epilogue needs both within int32, "
+            "so pass larger ones as floats"
+        )
+
+
+def refuse_out_with_gradients(out: torch.Tensor | None) -> None:
+    if out is not None:
+        raise ValueError("out cannot record gradients; leave it out, or use torch.no_grad()")
 
 
 def check_options(activation: Any, out_dtype: Any, precision: Any, config: Any) -> None:
@@ -98,16 +125,17 @@ def check_options(activation: Any, out_dtype: Any, precision: Any, config: Any) 
 
 
 def common_device(tensors: Mapping[str, TensorInfo]) -> torch.device:
-    device = tensors["a"].device
+    first = next(iter(tensors))
+    device = tensors[first].device
     for name, tensor in tensors.items():
         if tensor.device != device:
             raise ValueError(
-                f"{name} is on {tensor.device} and a is on {device}; move both to one device"
+                f"{name} is on {tensor.device} and {first} is on {device}; move both to one device"
             )
     if device.type != "cuda" and not (device.type == "cpu" and INTERPRETED):
         raise ValueError(
-            f"a is on {device}; use CUDA tensors. CPU tensors run only when TRITON_INTERPRET=1 "
-            "was set before importing triton or tritongemm"
+            f"{first} is on {device}; use CUDA tensors. CPU tensors run only when "
+            "TRITON_INTERPRET=1 was set before importing triton or tritongemm"
         )
     return device
 

@@ -6,11 +6,16 @@ from typing import Any
 import torch
 
 from tritongemm.formats.tensor import cast_and_pack, data_and_sums, from_words
-from tritongemm.ops.call import Options, Tensors, call_for
+from tritongemm.ops import checks
+from tritongemm.ops.call import Call, Options, Tensors
 from tritongemm.ops.checks import Dtype, Operand
 from tritongemm.ops.gradients import DifferentiableGemm
-from tritongemm.problem import Arguments
+from tritongemm.ops.known import known_call
+from tritongemm.ops.tuned import run_on
+from tritongemm.problem import Arguments, Lookups
 from tritongemm.tuning.tile import TileConfig
+
+_NO_LOOKUPS = Lookups()
 
 
 def matmul(
@@ -37,7 +42,7 @@ def matmul(
     Example:
         >>> tg.matmul(x, weight.T)
     """
-    options = (1, 1, None, out_dtype, precision, config)
+    options = (1, 1, precision, out_dtype, config, None)
     return _multiply((a, b, None, None, None, None, out), options)
 
 
@@ -78,7 +83,7 @@ def gemm(
     if b_zero is not None or group_size is not None:
         name = "group_size" if b_zero is None else "b_zero"
         raise ValueError(f"{name} is for weights-only products; with these operands leave it out")
-    options = (alpha, beta, activation, out_dtype, precision, config)
+    options = (alpha, beta, precision, out_dtype, config, activation)
     return _multiply((a, b, a_scale, b_scale, bias, c, out), options)
 
 
@@ -86,39 +91,31 @@ def _multiply(given: Any, options: tuple[Any, ...]) -> Any:
     """Every call takes this path, and small products are bound by it: keep it short."""
     if torch.compiler.is_compiling():  # planning cannot be traced, so run between two graphs
         return torch.compiler.disable(_multiply)(given, options)
-    call = call_for(given, options)
+    call = known_call(Call, given, options)
     a, b, _, _, _, c, out = given
     alpha, beta = options[0], options[1] if c is not None else 0
-    if call.in_integers and max(abs(alpha), abs(beta)) >= 2**31:
-        raise ValueError(
-            f"alpha is {alpha} and beta is {beta}; an integer epilogue needs both within int32, "
-            "so pass larger ones as floats"
-        )
+    if call.in_integers:
+        checks.check_integer_scalars(alpha, beta)
     if call.requires_grad and torch.is_grad_enabled():
-        if out is not None:
-            raise ValueError("out cannot record gradients; leave it out, or use torch.no_grad()")
+        checks.refuse_out_with_gradients(out)
         return _recording_gradients(given[:-1], Options(*options))
 
+    sums: tuple[torch.Tensor | None, ...] = (None, None)
+    if call.has_packed_operand:
+        (a, b), sums = zip(data_and_sums(a), data_and_sums(b), strict=True)
     if out is None:
         out = torch.empty_strided(
             call.stored_shape, call.strides, dtype=call.stored_dtype, device=call.device
         )
     else:
-        call.check_overlap(given, out)
+        call.guard.check((a, b, *given[2:]), out)
         torch.autograd.graph.increment_version(out)
     if call.staged:
         result = _multiply(*call.stage(given, Options(*options)))
         return cast_and_pack(result, call.packing.dtype) if call.packing else out.copy_(result)
 
-    sums: tuple[torch.Tensor | None, ...] = (None, None)
-    if call.has_packed_operand:
-        (a, b), sums = zip(data_and_sums(a), data_and_sums(b), strict=True)
-    arguments = tuple.__new__(Arguments, (a, b, out, given[2:6], float(alpha), float(beta), sums))
-    if call.device_index is None or call.device_index == torch.cuda.current_device():
-        call.run(arguments)
-    else:
-        with torch.cuda.device(call.device):
-            call.run(arguments)
+    fields = (a, b, out, given[2:6], float(alpha), float(beta), sums, _NO_LOOKUPS)
+    run_on(call.device, call.product.run, tuple.__new__(Arguments, fields))
     return from_words(out, call.packing.dtype, call.shape[-1]) if call.packing else out
 
 

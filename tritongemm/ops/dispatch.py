@@ -61,6 +61,8 @@ def is_legal(problem: Problem, tile: TileConfig) -> bool:
 
 def _split_counts(problem: Problem, tile: TileConfig) -> list[int]:
     """No split, and the one that fills the GPU, if each span still has two steps."""
+    if problem.out.picked_rows or problem.out.picked_columns:
+        return [1]
     steps = problem.count_steps(tile.block_k)
     splits = min(problem.gpu.sm_count // problem.count_tiles(tile.height, tile.width), steps // 2)
     return [1, ceil_div(steps, ceil_div(steps, splits))] if splits > 1 else [1]
@@ -124,9 +126,9 @@ def _other_batch_sizes(problem: Problem) -> list[Problem]:
     ]
 
 
-def _updated(arguments: Arguments) -> torch.Tensor | None:
+def _updated(problem: Problem, arguments: Arguments) -> torch.Tensor | None:
     c, out = arguments.terms[-1], arguments.out
-    return out if c is not None and c.data_ptr() == out.data_ptr() else None
+    return out if problem.adds or (c is not None and c.data_ptr() == out.data_ptr()) else None
 
 
 def _routes_for(problem: Problem, tile: TileConfig) -> list[Route]:
@@ -171,4 +173,9 @@ DENSE = Space(
     siblings=_other_batch_sizes,
     binary=product.binary,
 )
-tuner = Tuner(DENSE)
+INDEXED = DENSE._replace(name="indexed", key=keys.indexed_key, siblings=lambda _: ())
+tuner, indexed_tuner = Tuner(DENSE), Tuner(INDEXED)
+
+
+def tuner_for(problem: Problem) -> Tuner:
+    return indexed_tuner if problem.is_indexed else tuner

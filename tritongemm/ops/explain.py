@@ -1,20 +1,29 @@
 """`explain` and `tile_configs`: what a product would run, without running it."""
 
 import dataclasses
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from tritongemm.hardware import gpu_named
 from tritongemm.kernels import product
-from tritongemm.ops import dispatch
-from tritongemm.ops.call import Call, Options, Tensors, call_for
+from tritongemm.ops import dispatch, index_checks, indexed_call
+from tritongemm.ops.call import INPUTS, Call, Options
 from tritongemm.ops.checks import Operand
+from tritongemm.ops.known import known_call
+from tritongemm.ops.tuned import TunedProduct
 from tritongemm.problem import Layout, Problem, type_name
 from tritongemm.tuning import cache
 from tritongemm.tuning.keys import layout_word
 from tritongemm.tuning.tile import TileConfig
 from tritongemm.tuning.tuner import Choice, Source
+
+_ALONG_K = ("a_cols", "b_rows", "k_weights")
+_ONLY_INDEXED = {*indexed_call.INDICES, "row_weights", "k_weights"}
+_ONLY_INDEXED |= {"out_shape", "unique", "check_indices"}
+_FOR_ROWS = [name for name in indexed_call.Given._fields if name not in _ALONG_K]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,30 +50,45 @@ class Plan:
         return self._report
 
 
-def _final_call(given: Tensors, options: Options, arch: str | None) -> tuple[Call, list[str]]:
-    """The call that reaches a kernel, and the copies that lead to it."""
-    call = call_for(given, options) if arch is None else Call(given, options, gpu_named(arch))
+def _final_product(
+    kind: Any, known: Any, given: Any, options: Any, arch: str | None
+) -> tuple[TunedProduct, list[str]]:
+    """The product that reaches a kernel, and the copies that lead to it."""
+    call = known(given, options) if arch is None else kind(given, options, gpu_named(arch))
     if not call.staged:
-        return call, []
+        return call.product, []
     copies = [f"{name}, into plain values of a type that kernels take" for name in call.staged]
-    return _final_call(*call.stage(given, options), arch)[0], copies
+    given, options = call.stage(given, options)
+    return _final_product(kind, known, given, options, arch)[0], copies
+
+
+def _is_along_k(b: Any, given: Mapping[str, Any]) -> bool:
+    one_matrix = "offsets" in given and getattr(b, "ndim", 0) == 2
+    only_for_rows = given.keys() - {*_ALONG_K, "offsets", "out_dtype", "precision", "config"}
+    return not only_for_rows and (one_matrix or not given.keys().isdisjoint(_ALONG_K))
 
 
 def _describe(
-    a: Operand,
-    b: Operand,
-    c: torch.Tensor | None = None,
-    *,
-    arch: str | None = None,
-    a_scale: torch.Tensor | None = None,
-    b_scale: torch.Tensor | None = None,
-    bias: torch.Tensor | None = None,
-    out: torch.Tensor | None = None,
-    **options: Any,
-) -> tuple[Call, list[str]]:
-    if unknown := options.keys() - Options._fields:
-        raise TypeError(f"unexpected argument {min(unknown)!r}; pass those of gemm, and arch")
-    return _final_call((a, b, a_scale, b_scale, bias, c, out), Options(**options), arch)
+    a: Operand, b: Operand, c: torch.Tensor | None = None, *, arch: str | None = None, **named: Any
+) -> tuple[TunedProduct, list[str]]:
+    named = {name: value for name, value in {"c": c, **named}.items() if value is not None}
+    if named.keys().isdisjoint(_ONLY_INDEXED):
+        given: Any = (a, b, *(named.pop(name, None) for name in (*INPUTS[2:], "out")))
+        kinds: Any = (Call, functools.partial(known_call, Call), Options)
+    else:
+        named.pop("check_indices", None)
+        along_k = _is_along_k(b, named)
+        names = indexed_call.Given._fields if along_k else _FOR_ROWS
+        given = indexed_call.Given(a, b, **{x: named.pop(x) for x in names if x in named})
+        named.update(along_k=along_k, out_shape=index_checks.as_shape(named.get("out_shape")))
+        kinds = (indexed_call.IndexedCall, indexed_call.indexed_call_for, indexed_call.Options)
+    kind, known, options = kinds
+    if unknown := named.keys() - options._fields:
+        raise TypeError(
+            f"unexpected argument {min(unknown)!r}; pass those of gemm, gather_scatter_gemm or "
+            "gather_k_gemm, and arch"
+        )
+    return _final_product(kind, known, given, options(**named), arch)
 
 
 def problem_of(a: Operand, b: Operand, **arguments: Any) -> Problem | None:
@@ -125,6 +149,8 @@ def explain(
 ) -> Plan:
     """What `gemm(a, b, c, **arguments)` would run, and why. Nothing is compiled or timed.
 
+    With any argument that only `gather_scatter_gemm` or `gather_k_gemm` has, the call is theirs.
+
     Args:
         arch: such as `"sm_80"`, for a typical card of that architecture, or `"native"` for the
             current GPU. The tensors may then be on any device, `"meta"` too.
@@ -132,10 +158,10 @@ def explain(
     Example:
         >>> print(tg.explain(x, weight.T))
     """
-    call, copies = _describe(a, b, c, arch=arch, **arguments)
-    if (problem := call.problem) is None:
+    tuned, copies = _describe(a, b, c, arch=arch, **arguments)
+    if (problem := tuned.problem) is None:
         return Plan("none", None, "none", "model")
-    tile, source, _ = choice = call.choice()
+    tile, source, _ = choice = tuned.choice()
     gpu, demands = problem.gpu, product.demands(problem, tile)
     copies += _copies(problem, tile)
     tiles = problem.count_tiles(tile.height, tile.width) * tile.split_k
@@ -147,7 +173,7 @@ def explain(
         "instruction": demands.instruction,
         "copies": "; ".join(copies) or "none",
         "source": f"{source}: {_origin(problem, choice, arguments.get('config') is not None)}",
-        "key": dispatch.tuner.key(problem),
+        "key": dispatch.tuner_for(problem).key(problem),
     }
     types = " by ".join(dict.fromkeys([type_name(a.dtype), type_name(b.dtype)]))
     sizes = f"{types} {problem.m}x{problem.n}x{problem.k}"
@@ -171,4 +197,4 @@ def tile_configs(
         ...     tg.matmul(a, b, config=tile)
     """
     problem = problem_of(a, b, c=c, arch=arch, **arguments)
-    return dispatch.tuner.whole_space(problem) if problem else []
+    return dispatch.tuner_for(problem).whole_space(problem) if problem else []

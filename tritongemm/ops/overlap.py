@@ -1,6 +1,8 @@
 """Decides exactly whether `out` shares elements with itself or with an input."""
 
 import types
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,10 +45,27 @@ def check_distinct_elements(out: TensorInfo) -> None:
         rest = rest[0, ...]
 
 
-def check_disjoint(
-    name: str, info: TensorInfo, tensor: torch.Tensor, out_info: TensorInfo, out: torch.Tensor
-) -> None:
-    if np.shares_memory(_stand_in(info, tensor.data_ptr()), _stand_in(out_info, out.data_ptr())):
-        raise ValueError(
-            f"out shares memory with {name}; it may only be c itself, or apart from every input"
-        )
+class Guard:
+    """Checks a call's `out` against its inputs, whose places among its tensors `names` gives."""
+
+    def __init__(
+        self,
+        out: TensorInfo,
+        inputs: Mapping[str, TensorInfo],
+        names: Sequence[str],
+        c_is_laid_as_out: bool,
+    ) -> None:
+        self._out, self._out_span, self._c_may_be_out = out, span_bytes(out), c_is_laid_as_out
+        self._inputs = [(names.index(name), name, x, span_bytes(x)) for name, x in inputs.items()]
+
+    def check(self, tensors: Sequence[Any], out: torch.Tensor) -> None:
+        start = out.data_ptr()
+        for place, name, info, span in self._inputs:
+            gap = tensors[place].data_ptr() - start
+            in_place = gap == 0 and name == "c" and self._c_may_be_out
+            near = -span < gap < self._out_span and not in_place
+            if near and np.shares_memory(_stand_in(info, start + gap), _stand_in(self._out, start)):
+                raise ValueError(
+                    f"out shares memory with {name}; it may only be c itself, or apart from every "
+                    "input"
+                )

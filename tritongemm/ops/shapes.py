@@ -21,13 +21,13 @@ def _with_axis(tensor: TensorInfo, from_end: int) -> TensorInfo:
     )
 
 
-def _check_broadcast(name: str, shape: Shape, target: Shape, given: Shape) -> None:
+def check_broadcast(name: str, shape: Shape, target: Shape, given: Shape) -> None:
     pairs = zip(reversed(shape), reversed(target), strict=False)
     if len(shape) > len(target) or any(size not in (1, wanted) for size, wanted in pairs):
         raise ValueError(f"{name} has shape {list(given)}, which must broadcast to {list(target)}")
 
 
-def _spread(tensor: TensorInfo, shape: Shape) -> Layout:
+def spread(tensor: TensorInfo, shape: Shape) -> Layout:
     own = [s if size > 1 else 0 for size, s in zip(tensor.shape, tensor.strides, strict=True)]
     *batch_strides, row_stride, column_stride = [0] * (len(shape) - len(own)) + own
     strides = (tuple(batch_strides), row_stride, column_stride)
@@ -64,13 +64,13 @@ def lay_out(tensors: Mapping[str, TensorInfo]) -> tuple[Shape, Layouts]:
         raise ValueError(f"out has shape {list(tensors['out'].shape)}; it must be {list(result)}")
 
     layouts = {
-        "a": _spread(a, (*batch, m, k)),
-        "b": _spread(b if len(b.shape) > 1 else _with_axis(b, 0), (*batch, k, n)).transposed,
+        "a": spread(a, (*batch, m, k)),
+        "b": spread(b if len(b.shape) > 1 else _with_axis(b, 0), (*batch, k, n)).transposed,
     }
     for name, given in tensors.items():
         tensor = given
         if name in ("out", "c"):
-            _check_broadcast(name, tensor.shape, result, given.shape)
+            check_broadcast(name, tensor.shape, result, given.shape)
             if len(b.shape) == 1:
                 tensor = _with_axis(tensor, 0)
             if len(a.shape) == 1:
@@ -78,12 +78,12 @@ def lay_out(tensors: Mapping[str, TensorInfo]) -> tuple[Shape, Layouts]:
         elif name == "a_scale":
             if len(tensor.shape) == 1:
                 tensor = _with_axis(tensor, 0)
-            _check_broadcast(name, tensor.shape, (*batch, m, 1), given.shape)
+            check_broadcast(name, tensor.shape, (*batch, m, 1), given.shape)
         elif name in ("b_scale", "bias"):
-            _check_broadcast(name, tensor.shape, (*batch, 1, n), given.shape)
+            check_broadcast(name, tensor.shape, (*batch, 1, n), given.shape)
         else:
             continue
-        layouts[name] = _spread(tensor, (*batch, m, n))
+        layouts[name] = spread(tensor, (*batch, m, n))
     # One packed value still lies in a run of words.
     return batch, {
         name: x._replace(column_stride=1) if x.packing else x for name, x in layouts.items()

@@ -28,13 +28,35 @@ def layout_word(layout: Layout) -> str:
     return f"{name}:{order}{VECTOR_BYTES if pitch % CACHE_LINE_BYTES else CACHE_LINE_BYTES}"
 
 
-def product_key(problem: Problem) -> str:
-    """Products with one key are alike enough to share a tile."""
+def _operand_words(problem: Problem) -> list[str]:
     layouts = {"a": problem.a, "b": problem.b.transposed, "out": problem.out}
     words = [f"{name}={layout_word(layout)}" for name, layout in layouts.items()]
     if problem.precision != "ieee":
         words.append(problem.precision)
+    return words
+
+
+def product_key(problem: Problem) -> str:
+    """Products with one key are alike enough to share a tile."""
+    words = _operand_words(problem)
     if (matrices := math.prod(problem.batch)) > 1:
         words.append(f"batch={round_up(matrices, max(1, next_power_of_2(matrices) // 8))}")
     sizes = side_bucket(problem.m), side_bucket(problem.n), next_power_of_2(problem.k)
     return " ".join([*words, "x".join(map(str, sizes))])
+
+
+def indexed_key(problem: Problem) -> str:
+    """The length of an index changes from call to call, so it rounds up to a power of two."""
+    a, b, ends, weights, out_rows, out_columns = problem.lookups
+    words = _operand_words(problem)
+    words += [f"joined={a.width}" if a.width else "a_cols" if a.along_k else "a_rows"] if a else []
+    words += ["b_rows" if b.along_k else "b_cols"] if b else []
+    present = {"k_weights": weights, "out_rows": out_rows, "out_cols": out_columns}
+    words += [name for name, used in {**present, "adds": problem.adds}.items() if used]
+    if ends:
+        words.append(f"{'spans' if ends.along_k else 'groups'}={next_power_of_2(problem.batch[0])}")
+    m, n = (
+        next_power_of_2(max(16, x.rows)) if x.picked_rows or scattered else side_bucket(x.rows)
+        for x, scattered in ((problem.a, out_rows), (problem.b, out_columns))
+    )
+    return " ".join([*words, f"{m}x{n}x{next_power_of_2(problem.k)}"])

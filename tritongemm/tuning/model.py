@@ -64,14 +64,14 @@ def _soft_max(*limits: float) -> float:
     return sum(limit**2.5 for limit in limits) ** 0.4
 
 
-def _residents(gpu: Gpu, tile: TileConfig, demands: Demands) -> int:
+def residents(gpu: Gpu, tile: TileConfig, demands: Demands) -> int:
     """Programs that fit one SM together, and so hide each other's waits."""
     accumulator = tile.height * tile.width * demands.accumulator_bytes // 4
     registers = accumulator + _OTHER_REGISTERS * WARP_THREADS * tile.num_warps
     return max(1, min(gpu.shared_bytes // demands.shared_bytes, gpu.registers // registers))
 
 
-def _widening_clocks(problem: Problem, tile: TileConfig, residents: int) -> float:
+def _widening_clocks(problem: Problem, tile: TileConfig, together: int) -> float:
     """One step's unpacking in registers."""
     sides = zip(
         (problem.a, problem.b), problem.bits_in_a_pass, (tile.height, tile.width), strict=True
@@ -82,11 +82,11 @@ def _widening_clocks(problem: Problem, tile: TileConfig, residents: int) -> floa
         return words * tile.block_k / _POINTER_WIDENING
     if tile.path == "widen":  # each warp widens its own fragments
         values = len(packed) * math.sqrt(tile.height * tile.width * tile.num_warps) * tile.block_k
-        return values / _WARP_WIDENING / min(_SCHEDULERS, tile.num_warps * residents)
+        return values / _WARP_WIDENING / min(_SCHEDULERS, tile.num_warps * together)
     return 0
 
 
-def _multiply_clocks(problem: Problem, tile: TileConfig, demands: Demands, residents: int) -> float:
+def _multiply_clocks(problem: Problem, tile: TileConfig, demands: Demands, together: int) -> float:
     """One step's arithmetic."""
     columns = tile.width + _PANEL_COLUMNS * bool(tile.extra_n)
     peak = tile.height * columns * tile.block_k / _rate(problem, tile)
@@ -97,9 +97,9 @@ def _multiply_clocks(problem: Problem, tile: TileConfig, demands: Demands, resid
         fragments = math.sqrt(tile.height * tile.width * tile.num_warps) * tile.block_k
         bits = max(*problem.bits_in_a_pass, 8 * (tile.loop == "pointer"))
         peak = _soft_max(peak, fragments * bits / 8 / _FRAGMENT_BYTES)
-        peak *= 1 + (_HIDING_WARPS / (tile.num_warps * residents)) ** 2
-    peak += _widening_clocks(problem, tile, residents)
-    return peak + (_POINTER_STEP if tile.loop == "pointer" else _STEP) / residents
+        peak *= 1 + (_HIDING_WARPS / (tile.num_warps * together)) ** 2
+    peak += _widening_clocks(problem, tile, together)
+    return peak + (_POINTER_STEP if tile.loop == "pointer" else _STEP) / together
 
 
 def clocks(problem: Problem, taken: Problem, tile: TileConfig, demands: Demands) -> float:
@@ -108,7 +108,7 @@ def clocks(problem: Problem, taken: Problem, tile: TileConfig, demands: Demands)
     tiles = problem.count_tiles(tile.height, tile.width) * tile.split_k
     idle = -tiles % gpu.sm_count / gpu.sm_count
     waves = ceil_div(tiles, gpu.sm_count) - _IDLE_GAIN * idle * (tiles > gpu.sm_count)
-    residents = 1 if persistent else min(math.ceil(waves), _residents(gpu, tile, demands))
+    together = 1 if persistent else min(math.ceil(waves), residents(gpu, tile, demands))
 
     a_bits, b_bits = taken.bits_in_a_pass
     loaded = _block_bytes(taken.a, a_bits, tile.height, tile.block_k)
@@ -117,16 +117,16 @@ def clocks(problem: Problem, taken: Problem, tile: TileConfig, demands: Demands)
     zero_fill = missing_rows * tile.block_k * a_bits / 8 / _ZERO_FILL_BYTES
     sm_bytes = min(_SM_BYTES, _L2_BYTES_PER_SM * gpu.sm_count / min(tiles, gpu.sm_count))
     step = _soft_max(
-        _multiply_clocks(taken, tile, demands, residents),
+        _multiply_clocks(taken, tile, demands, together),
         loaded / sm_bytes + zero_fill * persistent,
-        _LOAD_LATENCY / (tile.num_stages - 1) / residents,
+        _LOAD_LATENCY / (tile.num_stages - 1) / together,
     )
     step += _INTERPRETED_STEP * (gpu == INTERPRETER)
     out_size = problem.accumulator.itemsize if tile.split_k > 1 else problem.out.bits / 8
     stored = min(tile.height, problem.m) * min(tile.width, problem.n) * out_size
     between_tiles = _TILE + stored / _STORE_BYTES
     if not persistent:  # the pipeline starts empty, and nothing overlaps the stores
-        between_tiles += (_FILL + stored / _EXPOSED_STORE_BYTES) / residents
+        between_tiles += (_FILL + stored / _EXPOSED_STORE_BYTES) / together
     steps = ceil_div(problem.k, tile.block_k * tile.split_k) * math.prod(taken.planes)
     on_chip = waves * (steps * step + between_tiles) + _DESCRIPTORS * persistent
 

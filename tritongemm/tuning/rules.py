@@ -36,6 +36,7 @@ class Demands(NamedTuple):
     extra_m: Sequence[int] = ()  # the values besides 0
     extra_n: Sequence[int] = ()
     stored_by_tma: Layout | None = None  # the result, if this tile has no other way to write it
+    split_k: Bounds = (1, MAX_SPLITS)
     workspace_bytes: int = 0
     persistent: bool = False  # one program has an SM to itself, for tile after tile
 
@@ -91,7 +92,7 @@ def _alignment(_: Gpu, __: TileConfig, demands: Demands) -> Iterator[str]:
 
 
 def _split_k(_: Gpu, tile: TileConfig, demands: Demands) -> Iterator[str]:
-    yield from _within("split_k", tile.split_k, 1, MAX_SPLITS)
+    yield from _within("split_k", tile.split_k, *demands.split_k)
     if (needed := demands.workspace_bytes) > MAX_WORKSPACE_BYTES:
         yield f"the partial sums need {needed:,} bytes and may have {MAX_WORKSPACE_BYTES:,}"
 
@@ -134,8 +135,8 @@ RULES = (
     Rule(
         "split-K",
         _split_k,
-        f"`split_k` is at most {MAX_SPLITS}, and the partial sums take at most "
-        f"{MAX_WORKSPACE_BYTES // 2**20} MiB.",
+        f"`split_k` is at most {MAX_SPLITS}, and 1 for groups of rows. The partial sums take at "
+        f"most {MAX_WORKSPACE_BYTES // 2**20} MiB.",
     ),
 )
 

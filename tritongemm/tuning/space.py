@@ -24,7 +24,7 @@ class Space(NamedTuple):
     broken_rules: Callable[[Any, TileConfig], Iterable[str]]
     prepare: Callable[[Any, TileConfig], Callable[[Any], None]]  # gives a function of the arguments
     # The tensor among the arguments that is both read and written.
-    updated: Callable[[Any], torch.Tensor | None] = lambda _: None
+    updated: Callable[[Any, Any], torch.Tensor | None] = lambda *_: None
     # Problems that one program tends to meet together, and that should share compiled kernels.
     siblings: Callable[[Any], Sequence[Any]] = lambda _: ()
     # Equal wherever a problem and a tile need the same compiled kernel.

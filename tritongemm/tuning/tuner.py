@@ -37,7 +37,7 @@ def tune_mode() -> str:
     return mode
 
 
-def _capturing() -> bool:
+def is_capturing() -> bool:
     return not INTERPRETED and torch.cuda.is_current_stream_capturing()
 
 
@@ -98,14 +98,14 @@ class Tuner:
     def tune(self, problem: Any, arguments: Any, deterministic: bool = False) -> Choice:
         """`choose`, after any timing that is due and possible. It may write the result."""
         choice = self.choose(problem, deterministic)
-        if not choice.to_time or _capturing():
+        if not choice.to_time or is_capturing():
             return choice
         with _one_race_at_a_time:
             choice = self.choose(problem)  # the race that this thread waited for may have told
             if not choice.to_time:
                 return choice
             runners = {tile: self.space.prepare(problem, tile) for tile in choice.to_time}
-            with _restoring(self.space.updated(arguments)):
+            with _restoring(self.space.updated(problem, arguments)):
                 compile_in_parallel(functools.partial(run, arguments) for run in runners.values())
                 times = self.race(problem, runners, [arguments])
             if not times:

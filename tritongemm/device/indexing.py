@@ -1,0 +1,125 @@
+"""Indices that a kernel reads from memory.
+
+An index is taken as unsigned, so the one comparison that masks a matrix's edge also masks -1 and
+every other bad value. Gathering therefore changes a block's coordinates, and no loader.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritongemm.device.views import View
+
+
+class Index(NamedTuple):
+    base: tl.tensor
+    stride: tl.tensor
+    slot_stride: tl.tensor
+    coded_limit: tl.tensor  # from `code_limit`
+    width: tl.constexpr  # unless 0, each position has several slots, for rows of this length
+    along_k: tl.constexpr
+
+
+class Indices(NamedTuple):
+    """All that a loop reads besides its operands and its epilogue."""
+
+    a: Index | None
+    b: Index | None
+    row_ends: Index | None
+    k_ends: Index | None
+    k_weights: View | None
+    grouped: tl.constexpr
+
+
+class Block(NamedTuple):
+    """An operand's elements at (`outer`, `k + depth`). They exist below the two sizes."""
+
+    outer: tl.tensor
+    depth: tl.tensor
+    k: tl.tensor
+    outer_size: tl.tensor
+    k_size: tl.tensor
+
+
+def code_limit(limit: int) -> int:
+    """Inside a tuple, Triton would compile apart for 1 and for multiples of 16."""
+    return 2 * limit + 3
+
+
+@triton.jit
+def limit_of(index: Index) -> tl.tensor:
+    return (index.coded_limit >> 1) - 1
+
+
+@triton.jit
+def entries(index: Index, positions: tl.tensor) -> tl.tensor:
+    return index.base + tl.cast(positions, tl.int64) * index.stride
+
+
+@triton.jit
+def _read(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    found = tl.load(pointers, mask, other=-1)
+    return found.to(tl.uint32 if found.dtype == tl.int32 else tl.uint64, bitcast=True)
+
+
+@triton.jit
+def follow(index: Index | None, positions: tl.tensor, count: tl.tensor) -> tl.tuple:
+    """The lines that these of `count` positions stand for, and how many lines there are."""
+    if index is None:
+        return positions, count
+    else:
+        return _read(entries(index, positions), positions < count), limit_of(index)
+
+
+@triton.jit
+def last_end(ends: Index | None, groups: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Where the last group ends, as the scheduler reads the offsets."""
+    if ends is None:
+        return size
+    else:
+        lanes = tl.arange(0, 256)
+        most = tl.zeros_like(lanes).to(ends.base.dtype.element_ty)
+        for first in range(0, groups, lanes.numel):
+            found = tl.load(entries(ends, first + lanes), first + lanes < groups, other=0)
+            most = tl.maximum(most, found)
+        return tl.minimum(tl.max(most), size).to(size.dtype)
+
+
+@triton.jit
+def first_block(
+    index: Index | None,
+    outer: tl.tensor,
+    depth: tl.tensor,
+    outer_size: tl.tensor,
+    k_size: tl.tensor,
+) -> Block:
+    """What a tile's steps share. An index that does not change along K is read here, once."""
+    if index is not None and not index.along_k and not index.width:
+        outer, outer_size = follow(index, outer, outer_size)
+    return Block(outer, depth, 0, outer_size, k_size)
+
+
+@triton.jit
+def _joined(index: Index, first: Block, k: tl.tensor) -> Block:
+    slots = entries(index, first.outer)
+    if index.width % first.depth.numel == 0:  # a step lies within one slot
+        slots += (k // index.width).to(tl.int64) * index.slot_stride
+        outer = _read(slots, first.outer < tl.where(k < first.k_size, first.outer_size, 0))
+        return Block(outer, first.depth, k % index.width, limit_of(index), index.width)
+    else:
+        along = k + first.depth
+        slots += (along // index.width).to(tl.int64) * index.slot_stride
+        outer = _read(slots, (first.outer < first.outer_size) & (along < first.k_size))
+        return Block(outer, along % index.width, 0, limit_of(index), index.width)
+
+
+@triton.jit
+def block_at(index: Index | None, first: Block, k: tl.tensor) -> Block:
+    if index is not None and index.width:
+        return _joined(index, first, k)
+    elif index is not None and index.along_k:
+        depth, k_size = follow(index, k + first.depth, first.k_size)
+        return Block(first.outer, depth, 0, first.outer_size, k_size)
+    else:
+        return Block(first.outer, first.depth, k, first.outer_size, first.k_size)

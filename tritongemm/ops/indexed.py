@@ -1,0 +1,141 @@
+"""`gather_scatter_gemm`, `gather_k_gemm` and `sort_groups`."""
+
+from collections.abc import Sequence
+
+import torch
+
+from tritongemm.kernels.sorting import sort_ids
+from tritongemm.ops import checks, index_checks
+from tritongemm.ops.indexed_call import Given, Options, arguments_of, indexed_call_for
+from tritongemm.ops.indexed_gradients import DifferentiableIndexed
+from tritongemm.ops.tuned import run_on
+from tritongemm.tuning.tile import TileConfig
+from tritongemm.tuning.tuner import is_capturing
+
+
+def gather_scatter_gemm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    c: torch.Tensor | None = None,
+    *,
+    a_rows: torch.Tensor | None = None,
+    b_cols: torch.Tensor | None = None,
+    out_rows: torch.Tensor | None = None,
+    out_cols: torch.Tensor | None = None,
+    offsets: torch.Tensor | None = None,
+    row_weights: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    alpha: float = 1,
+    beta: float = 1,
+    out_shape: Sequence[int] | None = None,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    unique: bool = False,
+    check_indices: bool = True,
+    precision: str | None = None,
+    config: TileConfig | None = None,
+) -> torch.Tensor:
+    """Gather, multiply and scatter, with no gathered copy and no dense product in between.
+
+    Product row i is `row_weights[i] * (alpha * a[a_rows[i]] @ b[:, b_cols] + bias)`, and its
+    element j goes to `(out_rows[i], out_cols[j])`. A destination that is hit becomes `beta * c`
+    plus the sum of all that hit it. Any other is `c`'s, else keeps `out`'s value, else is zero.
+    Types, `precision` and `config` are as for `gemm`, with real floats or int8.
+
+    Args:
+        a_rows, b_cols, out_rows, out_cols: int32 or int64; None is the identity. -1 reads as
+            zeros and drops a write. An `a_rows` of shape `[M, V]` joins V rows into one.
+        offsets: `[G]`, where each group of product rows ends. `b` is then `[G, K, N]`, and rows
+            past the last offset hit nothing.
+        bias: `[N]`, or with `offsets` also `[G, N]`.
+        out_shape: the result's, where it is scattered and neither `out` nor `c` is given.
+        unique: promises that no destination is hit twice, which is faster.
+        check_indices: raise `IndexError` for a bad index or offset, which waits for the GPU.
+            Unchecked, a bad index acts as -1, and offsets count as their running maximum.
+
+    Example:
+        >>> tg.gather_scatter_gemm(x, w, a_rows=sources, out_rows=targets, out_shape=(9, 64))
+    """
+    given = Given(
+        a, b, c, bias, row_weights, None, a_rows, b_cols, None, None, offsets,
+        out_rows, out_cols, out,
+    )  # fmt: skip
+    shape = index_checks.as_shape(out_shape)
+    options = Options(alpha, beta, precision, out_dtype, config, shape, bool(unique))
+    return _multiply(given, options, check_indices)
+
+
+def gather_k_gemm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *,
+    a_cols: torch.Tensor | None = None,
+    b_rows: torch.Tensor | None = None,
+    offsets: torch.Tensor | None = None,
+    k_weights: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    check_indices: bool = True,
+    precision: str | None = None,
+    config: TileConfig | None = None,
+) -> torch.Tensor:
+    """`(a[:, a_cols] * k_weights) @ b[b_rows]`, with the indices read inside the kernel.
+
+    Indices, types and the other arguments follow `gather_scatter_gemm`.
+
+    Args:
+        offsets: `[G]`, where each span of the contraction ends. The result is then `[G, M, N]`,
+            and zero for an empty span.
+        k_weights: `[K]`. A weighted float is rounded to `a`'s dtype before it is multiplied.
+
+    Example:
+        >>> tg.gather_k_gemm(x.T, grad, a_cols=tokens, offsets=offsets)  # each expert's gradient
+    """
+    given = Given(a, b, k_weights=k_weights, a_cols=a_cols, b_rows=b_rows, offsets=offsets)
+    options = Options(precision=precision, out_dtype=out_dtype, config=config, along_k=True)
+    return _multiply(given, options, check_indices)
+
+
+def sort_groups(ids: torch.Tensor, num_groups: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The stable order of the flattened `ids`, and each group's end in it, both int32.
+
+    It never waits for the GPU. Ids outside `[0, num_groups)` come last, past the last offset.
+
+    Example:
+        >>> order, offsets = tg.sort_groups(experts, 8)  # experts is [tokens, top_k]
+        >>> tg.gather_scatter_gemm(x, w, a_rows=order // top_k, offsets=offsets)
+    """
+    info = checks.describe("ids", ids)
+    index_checks.check_dtype("ids", info)
+    index_checks.check_group_count(num_groups)
+    checks.common_device({"ids": info})
+    if ids.numel() >= 2**31:
+        raise ValueError(f"ids has {ids.numel():,} elements; int32 positions need fewer than 2^31")
+    return sort_ids(ids.flatten(), int(num_groups))
+
+
+def _multiply(given: Given, options: Options, check_indices: bool = False) -> torch.Tensor:
+    if torch.compiler.is_compiling():  # planning cannot be traced, so run between two graphs
+        return torch.compiler.disable(_multiply)(given, options, False)
+    call, out = indexed_call_for(given, options), given.out
+    if call.in_integers:
+        checks.check_integer_scalars(options.alpha, 0 if given.c is None else options.beta)
+    if recording := call.requires_grad and torch.is_grad_enabled():
+        checks.refuse_out_with_gradients(out)
+    if out is not None:
+        call.guard.check(given, out)
+    if check_indices and not is_capturing():
+        index_checks.check_values({name: getattr(given, name) for name in call.limits}, call.limits)
+    if recording:
+        return DifferentiableIndexed.apply(_multiply, options, *given)
+
+    if out is not None:
+        torch.autograd.graph.increment_version(out)
+    if call.staged:
+        result = _multiply(*call.stage(given, options))
+        if out is None:
+            return result.to(call.dtype)
+        return out.copy_(result) if "out" in call.staged else out
+    if out is None:
+        out = torch.empty(call.shape, dtype=call.dtype, device=call.device)
+    run_on(call.device, call.run, arguments_of(given, options, out))
+    return out

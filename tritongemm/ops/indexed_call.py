@@ -1,0 +1,184 @@
+"""Everything about an indexed call that follows from its tensors' descriptions, worked out once."""
+
+from typing import Any, NamedTuple, cast
+
+import torch
+
+from tritongemm.hardware import Gpu, gpu_of
+from tritongemm.kernels import scatter
+from tritongemm.kernels.settle import Target
+from tritongemm.ops import checks, index_checks, indexed_shapes, overlap, shapes
+from tritongemm.ops.checks import TensorInfo
+from tritongemm.ops.known import known_call
+from tritongemm.ops.staging import Staging
+from tritongemm.ops.tuned import TunedProduct
+from tritongemm.problem import Arguments, Layout, Problem, Runner
+from tritongemm.tuning.tile import TileConfig
+from tritongemm.tuning.tuner import tune_mode
+
+INDICES = ("a_rows", "b_cols", "a_cols", "b_rows", "offsets", "out_rows", "out_cols")
+
+
+class Given(NamedTuple):
+    """The tensors of both operations."""
+
+    a: Any
+    b: Any
+    c: Any = None
+    bias: Any = None
+    row_weights: Any = None
+    k_weights: Any = None
+    a_rows: Any = None
+    b_cols: Any = None
+    a_cols: Any = None
+    b_rows: Any = None
+    offsets: Any = None
+    out_rows: Any = None
+    out_cols: Any = None
+    out: Any = None
+
+    @property
+    def in_place(self) -> bool:
+        c, out = self.c, self.out
+        dense = all(isinstance(x, torch.Tensor) and x.layout is torch.strided for x in (c, out))
+        return dense and c.data_ptr() == out.data_ptr()
+
+
+class Options(NamedTuple):
+    alpha: float = 1
+    beta: float = 1
+    precision: str | None = None
+    out_dtype: torch.dtype | None = None
+    config: TileConfig | None = None
+    out_shape: tuple[int, ...] | None = None
+    unique: bool = False
+    along_k: bool = False  # the operation is `gather_k_gemm`
+
+
+def _check_types(infos: dict[str, TensorInfo], out_dtype: Any) -> None:
+    a, b = infos["a"].value_type, infos["b"].value_type
+    if a != b or a not in (*checks.FLOAT_DTYPES, torch.int8):
+        raise TypeError(
+            f"a is {a} and b is {b}; both must be the same one of float16, bfloat16, float32, "
+            "float64, int8"
+        )
+    if not isinstance(out_dtype, torch.dtype | None):
+        raise TypeError(f"out_dtype is {out_dtype}; an indexed product needs a torch.dtype")
+    for name in infos.keys() & INDICES:
+        index_checks.check_dtype(name, infos[name])
+    checks.check_dtypes(infos)
+
+
+class IndexedCall:
+    """Making one checks all but the indices' values. With a `gpu` it is only for looking at."""
+
+    def __init__(self, given: Given, options: Options, gpu: Gpu | None = None) -> None:
+        checks.check_options(None, options.out_dtype, options.precision, options.config)
+        tune_mode()
+        infos = checks.describe_all(given._asdict())
+        out = infos.get("out")
+        inputs = {name: info for name, info in infos.items() if name != "out"}
+        has_floats = checks.has_floats(inputs, options.alpha, options.beta)
+        _check_types(infos, options.out_dtype)
+        self.device = infos["a"].device if gpu else checks.common_device(infos)
+        dtype = infos["a"].dtype
+        precision = checks.check_precision(dtype, options.precision)
+        self.dtype = cast(
+            torch.dtype, checks.result_dtype(dtype, has_floats, out, options.out_dtype)
+        )
+        self.in_integers = not has_floats
+        self.requires_grad = any(getattr(tensor, "requires_grad", False) for tensor in given)
+        if options.along_k:
+            operands = indexed_shapes.gather_k(infos)
+        else:
+            operands = indexed_shapes.gather_scatter(infos, options.out_shape)
+        batch, a, b, terms, lookups, self.shape = operands
+        self.limits = _limits(infos, operands, options.along_k)
+
+        strides = shapes.contiguous_strides(self.shape)
+        result = out or TensorInfo(self.shape, strides, self.dtype, self.device, True, False)
+        self._staging = Staging.on(gpu)
+        self.staged = self._staging.needed_by({**inputs, "out": result})
+        whole = shapes.spread(result, (*batch, *self.shape[-2:]))
+        if out:
+            overlap.check_distinct_elements(out)
+        self.guard = overlap.Guard(result, inputs, Given._fields, terms.c == whole)
+
+        self.product = TunedProduct(None, None)
+        self.run: Runner = self.product.run
+        if 0 in self.shape:
+            return
+        scatters = bool(lookups.out_rows or lookups.out_columns)
+        target = Target(
+            out=_alone(whole),
+            c=terms.c and _alone(terms.c),
+            keeps=bool(out) and (not terms.c or given.in_place),
+            unit_beta=options.beta == 1,
+            repeats=scatters and not options.unique,
+            in_order=torch.are_deterministic_algorithms_enabled(),
+        )
+        grouped = bool(lookups.offsets) and not options.along_k
+        picked: dict[str, Any] = {
+            "picked_rows": grouped or bool(lookups.out_rows),
+            "picked_columns": bool(lookups.out_columns),
+        }
+        terms = terms._replace(
+            a_scale=terms.a_scale and terms.a_scale._replace(picked_rows=grouped),
+            c=terms.c._replace(**picked) if terms.c and options.beta != 0 else None,
+        )
+        scaled = bool(options.alpha != 1)
+        if lookups.k_weights and has_floats and dtype == torch.int8:
+            precision = "tf32x3"  # the weighted values are float32
+        problem = Problem(
+            gpu=gpu or gpu_of(self.device),
+            batch=batch,
+            a=a,
+            b=b,
+            out=whole._replace(rows=a.rows, columns=b.rows, **picked),
+            precision=precision,
+            epilogue_dtype=checks.epilogue_dtype(dtype, has_floats, scaled or any(operands.terms)),
+            terms=terms,
+            scaled=scaled,
+            lookups=lookups,
+            scales_bias=bool(terms.a_scale),
+        )
+        self.product = product = TunedProduct(scatter.loop_problem(problem, target), options.config)
+        self.run = scatter.prepare(problem, target, lambda arguments: product.run(arguments))
+
+    def stage(self, given: Given, options: Options) -> tuple[Given, Options]:
+        """The same product on copies that kernels can take."""
+        precision = self._staging.precision(given.a.dtype, options.precision)
+        options = options._replace(precision=precision, out_dtype=self._staging.dtype(self.dtype))
+        return Given._make(map(self._staging.readable, given)), options
+
+
+def _alone(layout: Layout) -> Layout:
+    """Without the batch axis, unless the matrices differ along it."""
+    return layout if any(layout.batch_strides) else layout._replace(batch_strides=())
+
+
+def _limits(
+    infos: dict[str, TensorInfo], operands: indexed_shapes.Operands, along_k: bool
+) -> dict[str, int]:
+    """How many lines each index that is given picks from."""
+    (a_rows, a_cols), (b_rows, b_cols) = infos["a"].shape, infos["b"].shape[-2:]
+    cut = operands.a.columns if along_k else operands.a.rows
+    limits = (a_rows, b_cols, a_cols, b_rows, cut, *operands.shape[-2:])
+    return {name: limit for name, limit in zip(INDICES, limits, strict=True) if name in infos}
+
+
+def arguments_of(given: Given, options: Options, out: torch.Tensor) -> Arguments:
+    gathers = (given.a_cols, given.b_rows) if options.along_k else (given.a_rows, given.b_cols)
+    return Arguments(
+        given.a,
+        given.b,
+        out,
+        (given.row_weights, None, given.bias, given.c),
+        float(options.alpha),
+        float(options.beta),
+        lookups=(*gathers, given.offsets, given.k_weights, given.out_rows, given.out_cols),
+    )
+
+
+def indexed_call_for(given: Given, options: Options) -> IndexedCall:
+    return known_call(IndexedCall, given, options, given.in_place)

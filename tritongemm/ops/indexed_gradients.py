@@ -1,0 +1,195 @@
+"""Gradients of the indexed operations. Their products are these same two operations."""
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import torch
+
+from tritongemm.kernels.weigh import weigh
+from tritongemm.ops.indexed_call import Given, Options
+from tritongemm.ops.staging import Staging
+from tritongemm.reference import places, take
+
+Tensor = torch.Tensor
+Multiply = Callable[[Given, Options], Tensor]
+Gradients = dict[str, Tensor]
+
+
+class Products(NamedTuple):
+    """Both operations, unchecked."""
+
+    multiply: Multiply
+    precision: str | None
+
+    def _run(self, a: Tensor, b: Tensor, arguments: dict[str, Any]) -> Tensor:
+        options = {name: arguments.pop(name) for name in Options._fields if name in arguments}
+        precision = self.precision if a.dtype == torch.float32 else None
+        return self.multiply(Given(a, b, **arguments), Options(precision=precision, **options))
+
+    def rows(self, a: Tensor, b: Tensor, **arguments: Any) -> Tensor:
+        return self._run(a, b, arguments)
+
+    def along_k(self, a: Tensor, b: Tensor, **arguments: Any) -> Tensor:
+        return self._run(a, b, {**arguments, "along_k": True})
+
+    def to_rows_of(self, like: Tensor, a: Tensor, b: Tensor, **arguments: Any) -> Tensor:
+        return self.rows(a, b, out_shape=tuple(like.shape), **arguments)
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def _row_dots(product: Tensor, other: Tensor) -> Tensor:
+    """A line that an index drops is zero in one of them, and the other may hold anything."""
+    other = other.to(product.dtype)
+    if not torch.is_grad_enabled():
+        return torch.where((product == 0) | (other == 0), 0, product * other).sum(1)
+    return (product * other).sum(1)
+
+
+def _as_groups(x: Given) -> Given:
+    """Joined rows, as a group of single rows for each slot, with repeated destinations."""
+    (m, slots), device = x.a_rows.shape, x.a.device
+    rows = torch.arange(m, device=device)
+    ends = rows.new_full((1,), m) if x.offsets is None else x.offsets.cummax(0).values.clamp(0, m)
+    live = rows < ends[-1]  # the others would fall into the next slot's first group
+    out_rows = torch.where(live, rows if x.out_rows is None else x.out_rows, -1)
+    b = x.b.reshape(len(ends), slots, x.a.shape[1], x.b.shape[-1])
+    return x._replace(
+        b=b.transpose(0, 1).flatten(0, 1),
+        a_rows=torch.where(live, x.a_rows.T, -1).flatten(),
+        out_rows=out_rows.repeat(slots),
+        offsets=(m * torch.arange(slots, device=device)[:, None] + ends).flatten(),
+        row_weights=None if x.row_weights is None else x.row_weights.where(live, 0).repeat(slots),
+    )
+
+
+def _b_gradient(products: Products, x: Given, grad: Tensor, alpha: float) -> Tensor:
+    a, weights = x.a, x.row_weights
+    if weights is not None and x.a_rows is None:  # so that the fastest loop can run
+        a, weights = (a * weights.to(_wide(a.dtype))[:, None]).to(a.dtype), None
+    exact = alpha == 1 and x.b_cols is None
+    shared = {
+        "offsets": x.offsets,
+        "k_weights": weights,
+        "out_dtype": a.dtype if exact else _wide(a.dtype),
+    }
+    if x.b.stride(-2) == 1:  # in b's own layout, or autograd would copy it
+        found = products.along_k(grad.T, a, a_cols=x.out_rows, b_rows=x.a_rows, **shared).mT
+    else:
+        found = products.along_k(a.T, grad, a_cols=x.a_rows, b_rows=x.out_rows, **shared)
+    if x.b_cols is not None:
+        count = x.b.shape[-1]
+        with_spare = found.new_zeros((*found.shape[:-1], count + 1))
+        found = with_spare.index_add(-1, places(x.b_cols, count), found)[..., :count]
+    return found if alpha == 1 else alpha * found
+
+
+def _can_weigh_at_once(x: Given, wanted: Collection[str]) -> bool:
+    """The second product of a mixture of experts."""
+    plain = x.a_rows is None and x.bias is None and x.a.numel() > 0
+    if not plain or "row_weights" not in wanted or torch.is_grad_enabled():
+        return False
+    staging = Staging.on(None)
+    readable = all(
+        t.dtype == staging.dtype(t.dtype) and not t.is_neg() for t in (x.a, x.row_weights)
+    )
+    return readable and x.a.is_floating_point()
+
+
+def _operand_gradients(
+    products: Products, x: Given, grad: Tensor, alpha: float, wanted: Collection[str]
+) -> Gradients:
+    """Of a and b, and of the weights where that comes cheaply. `grad` has the product's columns."""
+    grads, given_b = {}, x.b
+    if joined := x.a_rows is not None and x.a_rows.ndim == 2:
+        slots, x = x.a_rows.shape[1], _as_groups(x)
+    back = {"a_rows": x.out_rows, "offsets": x.offsets, "alpha": alpha}
+    if _can_weigh_at_once(x, wanted):
+        grads["a"] = products.rows(grad, take(x.b, -1, x.b_cols).mT, **back)
+        weighted, grads["row_weights"] = weigh(grads["a"], x.a, x.row_weights)
+        x = x._replace(a=weighted, row_weights=None)
+    elif "a" in wanted:
+        back |= {"out_rows": x.a_rows, "row_weights": x.row_weights}
+        grads["a"] = products.to_rows_of(x.a, grad, take(x.b, -1, x.b_cols).mT, **back)
+    if "b" in wanted:
+        grads["b"] = _b_gradient(products, x, grad, alpha)
+        if joined:
+            grads["b"] = grads["b"].unflatten(0, (slots, -1)).transpose(0, 1).reshape(given_b.shape)
+    return grads
+
+
+def _gather_scatter(
+    products: Products, x: Given, options: Options, grad: Tensor, wanted: Collection[str]
+) -> Gradients:
+    grads: Gradients = {}
+    m = len(x.a if x.a_rows is None else x.a_rows)
+    n = x.b.shape[-1] if x.b_cols is None else len(x.b_cols)
+    if "c" in wanted:
+        grads["c"] = grad
+        if options.beta != 1:  # with K = 0, the operation only scales what it hits
+            a, b = (
+                grad.new_empty(s, dtype=_wide(grad.dtype))
+                for s in ((m, 0), (*x.b.shape[:-2], 0, n))
+            )
+            where = {"out_rows": x.out_rows, "out_cols": x.out_cols, "offsets": x.offsets}
+            grads["c"] = products.rows(a, b, c=grad, beta=options.beta, **where)
+
+    if x.out_cols is not None:
+        grad = take(take(grad, 0, x.out_rows), 1, x.out_cols)
+        x = x._replace(out_rows=None)
+    grad = grad.to(x.a.dtype if x.a.is_floating_point() else _wide(grad.dtype))
+    if x.a.numel() and x.b.numel() and m:
+        grads |= _operand_gradients(products, x, grad, options.alpha, wanted)
+    else:
+        grads |= {name: torch.zeros_like(getattr(x, name)) for name in "ab" if name in wanted}
+    if "bias" in wanted:
+        row = grad.new_ones(1, m) if x.row_weights is None else x.row_weights.to(grad.dtype)[None]
+        summed = {"b_rows": x.out_rows, "offsets": x.offsets, "out_dtype": _wide(grad.dtype)}
+        grads["bias"] = products.along_k(row, grad, **summed).squeeze(-2)
+    if "row_weights" in wanted and "row_weights" not in grads:
+        read = {"a_rows": x.a_rows, "b_cols": x.b_cols, "offsets": x.offsets, "bias": x.bias}
+        unweighted = products.rows(
+            x.a, x.b, alpha=float(options.alpha), out_dtype=_wide(grad.dtype), **read
+        )
+        grads["row_weights"] = _row_dots(unweighted, take(grad, 0, x.out_rows))
+    return grads
+
+
+def _gather_k(products: Products, x: Given, grad: Tensor, wanted: Collection[str]) -> Gradients:
+    grads: Gradients = {}
+    dtype = x.a.dtype if x.a.is_floating_point() else _wide(grad.dtype)
+    a, grad = x.a.T.to(dtype), grad.to(dtype)
+    shared = {"offsets": x.offsets, "row_weights": x.k_weights}
+    if "a" in wanted:
+        grads["a"] = products.to_rows_of(
+            a, x.b, grad.mT, a_rows=x.b_rows, out_rows=x.a_cols, **shared
+        ).T
+    if "b" in wanted:
+        grads["b"] = products.to_rows_of(x.b, a, grad, a_rows=x.a_cols, out_rows=x.b_rows, **shared)
+    if "k_weights" in wanted:
+        terms = products.rows(a, grad, a_rows=x.a_cols, offsets=x.offsets, out_dtype=_wide(dtype))
+        grads["k_weights"] = _row_dots(terms, take(x.b, 0, x.b_rows))
+    return grads
+
+
+class DifferentiableIndexed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, multiply: Multiply, options: Options, *tensors: Any) -> Tensor:
+        ctx.products, ctx.options = Products(multiply, options.precision), options
+        given = Given(*tensors)
+        ctx.save_for_backward(*given._replace(c=None))  # which the caller may then overwrite
+        return multiply(given, options)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        given = Given(*ctx.saved_tensors)
+        needs = zip(Given._fields, ctx.needs_input_grad[2:], strict=True)
+        wanted = [name for name, needed in needs if needed]
+        if ctx.options.along_k:
+            grads = _gather_k(ctx.products, given, grad, wanted)
+        else:
+            grads = _gather_scatter(ctx.products, given, ctx.options, grad, wanted)
+        # Autograd casts each to its tensor's dtype, and sums a bias that groups share.
+        return None, None, *(grads[name] if name in wanted else None for name in Given._fields)
