@@ -74,7 +74,7 @@ def test_tile_configs_is_for_the_operands_device():
     [
         ({"arch": "sm_75"}, ValueError, "arch is 'sm_75'; arch can be sm_80, sm_86"),
         ({"arch": 90}, TypeError, "arch must be a string"),
-        ({"tile": None}, TypeError, "unexpected argument 'tile'"),
+        ({"tile": 64}, TypeError, "unexpected argument 'tile'"),
         ({"bias": ones(3)}, ValueError, "bias has shape"),
     ],
 )

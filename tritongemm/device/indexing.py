@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tritongemm.device.views import View
+from tritongemm.device.views import View, round_down
 
 
 class Index(NamedTuple):
@@ -102,16 +102,13 @@ def first_block(
 
 @triton.jit
 def _joined(index: Index, first: Block, k: tl.tensor) -> Block:
-    slots = entries(index, first.outer)
-    if index.width % first.depth.numel == 0:  # a step lies within one slot
-        slots += (k // index.width).to(tl.int64) * index.slot_stride
-        outer = _read(slots, first.outer < tl.where(k < first.k_size, first.outer_size, 0))
-        return Block(outer, first.depth, k % index.width, limit_of(index), index.width)
-    else:
-        along = k + first.depth
-        slots += (along // index.width).to(tl.int64) * index.slot_stride
-        outer = _read(slots, (first.outer < first.outer_size) & (along < first.k_size))
-        return Block(outer, along % index.width, 0, limit_of(index), index.width)
+    """Spelled so that Triton sees that a vector's elements share a slot, and are aligned."""
+    WIDTH: tl.constexpr = index.width
+    along = k if WIDTH % first.depth.numel == 0 else k + first.depth
+    slots = entries(index, first.outer) + (along // WIDTH).to(tl.int64) * index.slot_stride
+    within = round_down(along, min(WIDTH & -WIDTH, 16)) < first.k_size
+    outer = _read(slots, first.outer < tl.where(within, first.outer_size, 0))
+    return Block(outer, first.depth, k - round_down(along, WIDTH), limit_of(index), WIDTH)
 
 
 @triton.jit

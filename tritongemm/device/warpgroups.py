@@ -48,17 +48,16 @@ def _fill_ring(
         await_previous_kernel(OVERLAP)
         if COPIES:
             firsts = first_blocks(ring, a, b, schedule, tile)
-            blocks = blocks_at(ring, a, b, firsts, tile.k)
         pair = first_pair(schedule)
         for _ in range(count_passes(schedule)):
             for step in range(tile.steps):
                 k = tile.k + step * schedule.block_k
+                if COPIES:  # the indices load during the wait
+                    blocks = blocks_at(ring, a, b, tile, firsts, k)
                 mbarrier.wait(ring.barriers.empty.index(stage), phase)
                 fill_stage(ring, stage, a, b, schedule, tile, pair, k, FETCH_A, FETCH_B)
-                if COPIES:  # indices load a step ahead, or they would queue behind these copies
-                    following = blocks_at(ring, a, b, firsts, k + schedule.block_k)
+                if COPIES:
                     copy_stage(ring, stage, a, b, tile, blocks, FETCH_A, FETCH_B)
-                    blocks = following
                 stage, phase = advance(stage, phase, ring.stages)
             pair = next_pair(schedule, pair)
         cursor = next_work(schedule, cursor)
@@ -103,6 +102,16 @@ def _accumulate(
 
 
 @gluon.jit
+def _sit_out(ring: Ring, stage: gl.tensor, phase: gl.tensor, steps: gl.tensor) -> gl.tuple:
+    """Hand the next `steps` stages back unread."""
+    for _ in range(steps):
+        mbarrier.wait(ring.barriers.full.index(stage), phase)
+        mbarrier.arrive(ring.barriers.empty.index(stage))
+        stage, phase = advance(stage, phase, ring.stages)
+    return stage, phase
+
+
+@gluon.jit
 def _multiply(
     ring: Ring,
     a: Tiled,
@@ -130,6 +139,10 @@ def _multiply(
     while cursor.work < cursor.end_work:
         following = tile_at(schedule, cursor)
         steps = following.steps
+        if schedule.row_ends is not None and GROUP > 0:  # a group may end above these rows
+            idle = gl.where(following.row + GROUP * ROWS < following.m, 0, steps)
+            stage, phase = _sit_out(ring, stage, phase, idle)
+            steps -= idle
         interval = steps // (HELD + 1)
         acc = empty
         for i in gl.static_range(HELD):

@@ -33,7 +33,8 @@ _CREWS = {
     (1, True): Crew(232, (4, 1), 56, 256),
     (2, True): Crew(216, (2, 2, 1), 40, 128),
 }
-_COPYING_CREW = Crew(216, (WGMMA.warps,), 72, 256)
+# By whether a thread's accumulator takes over 64 registers. The copiers keep rows' addresses.
+_COPYING_CREWS = {True: Crew(216, (4,), 72, 256), False: Crew(168, (4,), 168, 256)}
 
 
 def copied(problem: Problem) -> tuple[bool, bool]:
@@ -120,7 +121,7 @@ def demands(problem: Problem, tile: TileConfig) -> Demands:
 
 def crew_of(problem: Problem, tile: TileConfig) -> Crew:
     if any(copied(problem)):
-        return _COPYING_CREW
+        return _COPYING_CREWS[warpgroup_rows(tile) * tile.width // 128 > 64]
     return _CREWS[tile.height // warpgroup_rows(tile), is_drained(problem)]
 
 
@@ -143,5 +144,6 @@ def held_strips(problem: Problem, tile: TileConfig) -> int:
     rows, strip = warpgroup_rows(tile), strip_width(problem, tile)
     reserved = 24 + 16 * sum(map(bool, (*problem.terms, *problem.sums)))  # for each one's loads
     spare = max(0, crew_of(problem, tile).registers - reserved - rows * tile.width // 128)
-    held = min(tile.width // strip - count_buffers(problem, tile), spare // (rows * strip // 128))
+    buffered = 1 if is_scattered(problem) else count_buffers(problem, tile)
+    held = min(tile.width // strip - buffered, spare // (rows * strip // 128))
     return held if problem.count_steps(tile.block_k) > held else 0
