@@ -1,6 +1,7 @@
 """Test data, and outputs that show every stray or missing write."""
 
 import contextlib
+import mmap
 import os
 import subprocess
 import sys
@@ -37,6 +38,13 @@ def ones(*shape, dtype=torch.float32):
 
 def tensor(values, dtype=torch.float32):
     return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+
+def sparse_zeros(count, dtype):
+    """On a CPU, only the pages that get touched take memory."""
+    if DEVICE == "cuda":
+        return torch.zeros(count, dtype=dtype, device=DEVICE)
+    return torch.frombuffer(mmap.mmap(-1, count * dtype.itemsize, mmap.MAP_PRIVATE), dtype=dtype)
 
 
 def result_dtype(dtype):

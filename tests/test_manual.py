@@ -50,7 +50,22 @@ def test_the_tiles_page():
     assert made["plan"].config in made["tiles"]
 
 
-@pytest.mark.parametrize(("name", "bound"), [("int8_layer", 0.02), ("blocked_cholesky", 1e-14)])
+@pytest.mark.sweep
+def test_the_moe_example_learns_as_plain_torch_does():
+    made = runpy.run_path(str(ROOT / "examples" / "moe_layer.py"))
+    torch.testing.assert_close(made["losses"], made["expected"], rtol=1e-5, atol=0)
+    assert made["losses"][-1] < made["losses"][0] / 2
+
+
+@pytest.mark.parametrize(
+    ("name", "bound"),
+    [
+        ("int8_layer", 0.02),
+        ("blocked_cholesky", 1e-14),
+        ("sparse_conv3d", 2**-11),
+        ("schur_update", 1e-15),
+    ],
+)
 def test_examples(name, bound, capsys):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
     assert float(capsys.readouterr().out.split()[-1]) < bound

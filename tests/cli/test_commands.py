@@ -15,8 +15,11 @@ def test_the_demo_restarts_in_the_interpreter_without_a_gpu():
         pytest.skip("this Triton's interpreter cannot run with this numpy")
     assert done.returncode == 0, done.stderr
     assert "restarting under Triton's interpreter" in done.stdout
-    rows = [line.split() for line in done.stdout.splitlines() if "pointer" in line]
+    table, _, indexed = done.stdout.partition("Gather and scatter")
+    rows = [line.split() for line in table.splitlines() if "pointer" in line]
     assert [(row[0], row[-1]) for row in rows] == [(kind, "ok") for kind in DEMO_KINDS]
+    for said in ("no tile: ok", "128x128x16: ok", "block_k is 8", "The nearest legal tile"):
+        assert said in indexed
 
 
 @pytest.mark.parametrize(

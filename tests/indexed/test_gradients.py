@@ -71,20 +71,37 @@ def everything_along_k():
     }
 
 
-@pytest.mark.parametrize(
+with_everything = pytest.mark.parametrize(
     ("operation", "make"),
     [(tg.gather_scatter_gemm, everything), (tg.gather_k_gemm, everything_along_k)],
     ids=["rows", "k"],
 )
-@pytest.mark.parametrize("checker", [torch.autograd.gradcheck, torch.autograd.gradgradcheck])
-def test_finite_differences(operation, make, checker):
+
+
+@pytest.mark.sweep
+@with_everything
+def test_finite_differences(operation, make):
     call = make()
     inputs = leaves(call)
 
     def function(*values):
         return operation(**call | dict(zip(inputs, values, strict=True)))
 
-    assert checker(function, [*inputs.values()], fast_mode=True, nondet_tol=1e-13)
+    assert torch.autograd.gradcheck(function, [*inputs.values()], fast_mode=True, nondet_tol=1e-13)
+
+
+@with_everything
+def test_second_derivatives_are_the_references(operation, make):
+    call = make()
+
+    def second(function):
+        inputs = leaves(call)
+        loss = function(**call | inputs).sin().sum()
+        first = torch.autograd.grad(loss, [*inputs.values()], create_graph=True)
+        return torch.autograd.grad(sum(x.square().sum() for x in first), [*inputs.values()])
+
+    expected = second(operation_of(operation))
+    torch.testing.assert_close(second(operation), expected, rtol=1e-12, atol=1e-12)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)

@@ -78,6 +78,13 @@ def binaries(*arguments, **options):
     return [_inspect(binary) for _, binary in compiled]
 
 
+def indexed_binaries(capability, operation, arguments):
+    _use(capability)
+    with compile_only() as compiled:
+        operation(**arguments, check_indices=False)
+    return [_inspect(binary) for _, binary in compiled]
+
+
 class _Allocated(Exception):
     """Carries a module whose shared memory has been laid out."""
 

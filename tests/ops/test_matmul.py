@@ -1,7 +1,6 @@
 """Shapes, views and sizes."""
 
 import itertools
-import mmap
 
 import pytest
 import torch
@@ -18,6 +17,7 @@ from tests.support import (
     random,
     relaid,
     result_dtype,
+    sparse_zeros,
 )
 from tritongemm import reference
 from tritongemm.cli.measure import _torch_precision
@@ -137,13 +137,6 @@ def test_whole_number_fp64_grid_is_exact(m, n, affine):
         tg.gemm(*map(embed, (a, b, c), strides), beta=2, out=out)
         assert torch.equal(out, a @ b + 2 * c)
         assert_surroundings_intact(out)
-
-
-def sparse_zeros(count, dtype):
-    """On a CPU, only the pages that get touched take memory."""
-    if DEVICE == "cuda":
-        return torch.zeros(count, dtype=dtype, device=DEVICE)
-    return torch.frombuffer(mmap.mmap(-1, count * dtype.itemsize, mmap.MAP_PRIVATE), dtype=dtype)
 
 
 @pytest.mark.parametrize("axis", range(3), ids=["batch", "rows", "columns"])

@@ -15,6 +15,8 @@ from tritongemm.cli.measure import measure
 from tritongemm.hardware import INTERPRETED, gpu_of
 from tritongemm.ops.dense import matmul
 from tritongemm.ops.explain import explain
+from tritongemm.ops.indexed import gather_scatter_gemm
+from tritongemm.tuning.tile import TileConfig
 
 DEMO_KINDS = (*TYPES, "uint8", "int4", "w2a2", "w1a2", "int1", "uint1")
 
@@ -32,6 +34,25 @@ def _row(case: Case, device: str) -> tuple[list[str], bool]:
         times = (timed.microseconds, min(timed.peers.values()))
         cells += [f"{1e-6 * case.operations / time:.0f}" for time in times]
     return cells, right
+
+
+def _show_gather_scatter(console: Console, device: str) -> bool:
+    """The smallest indexed product, with no tile, with one far larger, and with an illegal one."""
+    a, b, c = torch.randn(3, 4, 4, dtype=torch.float64, device=device)
+    rows, right = torch.tensor([3, 1], device=device), True
+    exact = c.index_add(0, rows, a[rows] @ b)
+    console.print("Gather and scatter, c[rows] + a[rows] @ b: fp64 4x4x4, with two indices")
+    for tile in (None, *(TileConfig(128, 128, depth, num_warps=8) for depth in (16, 8))):
+        label = f"{tile.block_m}x{tile.block_n}x{tile.block_k}" if tile else "no tile"
+        try:
+            got = gather_scatter_gemm(a, b, c, a_rows=rows, out_rows=rows, config=tile)
+        except ValueError as refusal:
+            console.print(f"  {label}: " + str(refusal).replace("\n", "\n    "), soft_wrap=True)
+            continue
+        close = torch.allclose(got, exact, rtol=0, atol=1e-14)
+        console.print(f"  {label}: {'ok' if close else '[red]WRONG'}")
+        right &= close
+    return right
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -63,4 +84,5 @@ def run(arguments: argparse.Namespace) -> int:
         table.add_row(*cells)
         all_right &= right
     console.print(table)
+    all_right &= _show_gather_scatter(console, device)
     return int(not all_right)

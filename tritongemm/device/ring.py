@@ -20,7 +20,7 @@ from tritongemm.device import ptx
 from tritongemm.device.barriers import Barriers
 from tritongemm.device.compat import barrier
 from tritongemm.device.epilogue import Target
-from tritongemm.device.indexing import Block, Index, block_at, entries, first_block
+from tritongemm.device.indexing import Block, Index, block_at, first_block
 from tritongemm.device.scheduler import Schedule, Tile
 from tritongemm.device.views import Tiled, as_matrix, positions, with_plane
 from tritongemm.problem import floor_power_of_2
@@ -130,17 +130,7 @@ def first_blocks(ring: Ring, a: Copied, b: gl.tuple, schedule: Schedule, tile: T
 
 
 @gluon.jit
-def _prefetch_picks(picks: Index | None, k: gl.tensor, k_end: gl.tensor) -> None:
-    """Or each step would wait for L2 before it could start its copies."""
-    if picks is not None and picks.along_k:
-        ahead = 2 * gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
-        ptx.prefetch(entries(picks, gl.minimum(k + ahead, k_end - 1)))
-
-
-@gluon.jit
-def blocks_at(
-    ring: Ring, a: Copied, b: gl.tuple, tile: Tile, firsts: gl.tuple, k: gl.tensor
-) -> gl.tuple:
+def blocks_at(ring: Ring, a: Copied, b: gl.tuple, firsts: gl.tuple, k: gl.tensor) -> gl.tuple:
     blocks: gl.tuple = ()
     for i in gl.static_range(len(firsts)):
         first = Block(*firsts[i])  # inside a tuple, Triton 3.6 forgets the fields' names
@@ -148,10 +138,6 @@ def blocks_at(
             blocks += (block_at(b[0].picks, first, k),)
         else:
             blocks += (block_at(a.picks, first, k),)
-    if ring.a_lanes is not None:
-        _prefetch_picks(a.picks, k, tile.k_end)
-    if ring.b_lanes is not None:
-        _prefetch_picks(b[0].picks, k, tile.k_end)
     return blocks
 
 

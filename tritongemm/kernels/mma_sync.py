@@ -56,6 +56,7 @@ _FP64_TILES = (
     (16, 64, 256, 4, 4),
     (16, 32, 256, 2, 4),
 )
+_INDEXED_FP64_TILES = ((64, 64, 128, 4, 3),)  # one more program for each SM hides a slow scatter
 _INTEGER_TILES = (
     (128, 256, 128, 8, 3),
     (128, 128, 128, 4, 3),
@@ -210,7 +211,7 @@ def mma_sync_gemm(
         _one_tile,
         (a, b, out, indices, epilogue, Scalars(alpha, beta)),
         Schedule(
-            batch, span, m, n, k, planes, indices.row_ends, indices.k_ends,
+            batch, span, m, n, k, planes, indices.row_ends, indices.k_ends, indices.slab,
             BLOCK_M, BLOCK_N, BLOCK_K,
         ),
         (
@@ -238,7 +239,7 @@ def _takes(problem: Problem, operand: Layout) -> bool:
 
 def _tiles(problem: Problem) -> list[loop.TileRow]:
     if not _is_integer(problem):
-        return loop.in_elements(_FP64_TILES, 64)
+        return loop.in_elements(_FP64_TILES + _INDEXED_FP64_TILES * problem.is_indexed, 64)
     return loop.in_elements(_INTEGER_TILES, min(problem.bits_in_a_pass))
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 
 from tritongemm.hardware import INTERPRETER, WARP_THREADS, Gpu
-from tritongemm.problem import Layout, Problem, ceil_div
+from tritongemm.problem import Layout, Problem, ceil_div, floor_power_of_2
 from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig
 
@@ -35,6 +35,7 @@ _EMULATION = 40  # times slower than int8
 _POINTER_WIDENING = 10  # values a clock, from nibbles or from each plane
 _WARP_WIDENING = 28
 _SCHEDULERS = 4
+_SUMS_SHARE = 0.35  # of L2, while the operands stream through the rest
 _INTERPRETED_STEP = 2000  # its time goes into steps, whatever their size
 
 
@@ -69,6 +70,19 @@ def residents(gpu: Gpu, tile: TileConfig, demands: Demands) -> int:
     accumulator = tile.height * tile.width * demands.accumulator_bytes // 4
     registers = accumulator + _OTHER_REGISTERS * WARP_THREADS * tile.num_warps
     return max(1, min(gpu.shared_bytes // demands.shared_bytes, gpu.registers // registers))
+
+
+def slab_width(problem: Problem, tile: TileConfig) -> int:
+    """Columns whose sums stay in L2 while all groups add to them, if that repays rereading a."""
+    targets, size = problem.lookups.out_rows, problem.out.dtype.itemsize
+    if not (problem.adds and problem.row_groups and targets and targets.limit):
+        return 0
+    fitting = int(_SUMS_SHARE * problem.gpu.l2_bytes) // (targets.limit * size * tile.width)
+    width = fitting and floor_power_of_2(fitting) * tile.width
+    if not 0 < width < problem.n:
+        return 0
+    reread = (ceil_div(problem.n, width) - 1) * problem.k * problem.a.dtype.itemsize
+    return width if reread < 2 * (problem.n - width) * size else 0
 
 
 def _widening_clocks(problem: Problem, tile: TileConfig, together: int) -> float:
@@ -127,7 +141,7 @@ def clocks(problem: Problem, taken: Problem, tile: TileConfig, demands: Demands)
     between_tiles = _TILE + stored / _STORE_BYTES
     if not persistent:  # the pipeline starts empty, and nothing overlaps the stores
         between_tiles += (_FILL + stored / _EXPOSED_STORE_BYTES) / together
-    steps = ceil_div(problem.k, tile.block_k * tile.split_k) * math.prod(taken.planes)
+    steps = problem.count_steps(tile.block_k * tile.split_k) * math.prod(taken.planes)
     on_chip = waves * (steps * step + between_tiles) + _DESCRIPTORS * persistent
 
     moved = sum(x.count_bytes(problem.batch) for x in (taken.a, taken.b, problem.out))

@@ -1,0 +1,45 @@
+"""Indexed products build for each GPU, and move whole vectors."""
+
+import re
+from random import Random
+
+import pytest
+import torch
+
+import tritongemm as tg
+from tests.indexed.large_calls import KINDS, adding, along_k, gathering
+from tests.kernels import offline
+
+pytestmark = pytest.mark.offline
+
+
+def loop_of(build, capability, kind, dtype, config=None):
+    operation, call = kind(dtype, Random(0))
+    call = {name: x.cpu() if torch.is_tensor(x) else x for name, x in call.items()}
+    found = build(capability, operation, {**call, "config": config}, using=offline.indexed_binaries)
+    (main,) = [binary for binary in found if binary.name.endswith("_gemm")]
+    return main
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_loop_compiles_with_indices_on_hopper(build, kind):
+    tile = tg.TileConfig(128, 128, 64, num_warps=8, num_stages=4, loop="wgmma")
+    main = loop_of(build, 90, kind, torch.bfloat16, tile)
+    assert "HGMMA" in main.sass
+    assert re.search(r"RED\S*F32x4" if kind is adding else r"LDGSTS\S*\.128 ", main.sass)
+    assert main.stack_bytes == 0
+
+
+@pytest.mark.parametrize("kind", [gathering, along_k])
+def test_each_loop_compiles_with_indices_in_float64(build, kind):
+    tile = tg.TileConfig(64, 64, 16, loop="mma_sync")
+    assert "DMMA.16x8" in loop_of(build, 90, kind, torch.float64, tile).sass
+
+
+@pytest.mark.parametrize(
+    ("capability", "kind"), list(zip([80, 86, 89, 100, 120], KINDS, strict=True))
+)
+def test_other_gpus(build, capability, kind):
+    main = loop_of(build, capability, kind, torch.float16)
+    assert re.search(r"HMMA", main.sass)
+    assert re.search(r"LDGSTS\S*\.128 ", main.sass)
