@@ -44,6 +44,18 @@ def test_the_packed_page():
     assert made["again"].unpack().tolist() == [1, -2, 3]
 
 
+def test_the_gather_scatter_page():
+    made = run_page("docs/gather-scatter.md")
+    a, b, y = made["a"], made["b"], made["y"]
+    torch.testing.assert_close(y[1], (a[3] + a[0]) @ b)
+    assert not y[[0, 2, 3]].any()
+    tokens, experts = made["x"][made["order"] // 2], made["experts"].flatten()[made["order"]]
+    torch.testing.assert_close(made["h"], torch.einsum("tk,tkn->tn", tokens, made["w"][experts]))
+    torch.testing.assert_close(
+        made["per_expert"][1], tokens[experts == 1].T @ made["h"][experts == 1]
+    )
+
+
 def test_the_tiles_page():
     made = run_page("docs/tiles.md")
     torch.testing.assert_close(made["forced"], made["a"] @ made["b"])
