@@ -7,7 +7,6 @@ import tritongemm as tg
 from tests.indexed.calls import check, index
 from tests.support import (
     DEVICE,
-    GPU,
     deterministic_algorithms,
     every_dtype,
     ones,
@@ -132,13 +131,33 @@ def test_other_index_lengths_share_a_tuned_tile():
     assert len(keys) == 1
 
 
-def test_groups_that_add_slab_by_slab(monkeypatch, cold_cache):
-    monkeypatch.setattr(model, "_SUMS_SHARE", 2.5 * 9 * 32 * 4 / GPU.l2_bytes)
-    call = {"a": random(70, 16, dtype=HALF), "b": random(4, 16, 168, dtype=HALF)}
-    call |= {"offsets": index([3, 3, 68, 69]), "out_rows": index([i % 9 for i in range(70)])}
-    call |= {"out_shape": (9, 168), "config": tg.TileConfig(64, 32, 16)}
-    assert model.slab_width(problem_of(**call), call["config"]) == 64
+@pytest.mark.parametrize("kept", [False, True])
+def test_experts_that_hold_their_product(monkeypatch, cold_cache, kept):
+    monkeypatch.setattr(model, "holding_pays", lambda *_: True)
+    call = {"a": random(300, 16, dtype=HALF), "b": random(4, 16, 24, dtype=HALF)}
+    call |= {"offsets": index([3, 3, 268, 290]), "row_weights": random(300)}
+    call["out_rows"] = index([i * i % 23 - 1 for i in range(300)])
+    call |= {"out": random(22, 24, dtype=HALF)} if kept else {"out_shape": (22, 24)}
+    call["a"][290:] = torch.nan
+    assert not problem_of(**call).adds
     check(scatter, **call)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "inner", "weighted", "holds"),
+    [
+        (8192, 768, True, True),
+        (8192, 768, False, False),
+        (512, 768, True, False),
+        (8192, 14336, True, False),
+    ],
+)
+def test_only_experts_whose_atomics_would_wait_for_memory_hold(tokens, inner, weighted, holds):
+    with torch.device("meta"):
+        a, b = torch.empty(8 * tokens, inner, dtype=HALF), torch.empty(64, inner, 4096, dtype=HALF)
+        rows, offsets = (torch.empty(size, dtype=torch.int32) for size in (len(a), 64))
+    call = {"out_rows": rows, "offsets": offsets, "row_weights": a[:, 0] if weighted else None}
+    assert problem_of(a, b, **call, out_shape=(tokens, 4096), arch="sm_90").adds != holds
 
 
 def test_explain_knows_both_operations():

@@ -100,3 +100,13 @@ def test_out_may_not_overlap_an_operand():
 def test_bad_sorts(ids, groups, error):
     with pytest.raises(error, match=r"ids|num_groups"):
         tg.sort_groups(ids, groups)
+
+
+def test_compiled_calls_skip_the_check():
+    def layer(x, w, ids, rows):
+        _, offsets = tg.sort_groups(ids, 2)
+        return scatter(x, w, a_rows=rows, offsets=offsets) + 1
+
+    compiled = torch.compile(layer, backend="eager")
+    got = compiled(ones(4, 4), ones(2, 4, 1), index([1, 0, 0]), index([0, -1, 4]))
+    assert got.tolist() == [[5], [1], [1]]

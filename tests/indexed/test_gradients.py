@@ -8,6 +8,7 @@ import torch
 import tritongemm as tg
 from tests.indexed.calls import DRAWS, check, index, mathematical, operation_of
 from tests.support import DEVICE, ones, random
+from tritongemm.tuning import model
 
 DOUBLE = torch.float64
 each_operation = pytest.mark.parametrize("operation", DRAWS, ids=lambda f: f.__name__)
@@ -105,11 +106,12 @@ def test_second_derivatives_are_the_references(operation, make):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("product", ["up", "down"])
-def test_an_expert_layers_gradients(dtype, product):
+@pytest.mark.parametrize("product", ["up", "up, held", "down"])
+def test_an_expert_layers_gradients(dtype, product, monkeypatch, cold_cache):
+    monkeypatch.setattr(model, "holding_pays", lambda *_: "held" in product)
     order, offsets = tg.sort_groups(torch.randint(4, (48, 2), device=DEVICE), 4)
     call = {"b": random(4, 64, 32, dtype=dtype).mT, "offsets": offsets}
-    if product == "up":
+    if product != "down":
         call |= {"a": random(48, 32, dtype=dtype), "a_rows": order // 2}
     else:
         call |= {"a": random(96, 32, dtype=dtype), "out_rows": order // 2, "out_shape": (48, 64)}

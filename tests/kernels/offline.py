@@ -21,6 +21,7 @@ from tritongemm.ops import call, checks, indexed_call, known
 from tritongemm.ops.dispatch import indexed_tuner, tuner
 from tritongemm.ops.explain import problem_of
 from tritongemm.packing import Packing
+from tritongemm.tuning import model
 from tritongemm.tuning.space import shortlist
 
 
@@ -78,10 +79,13 @@ def binaries(*arguments, **options):
     return [_inspect(binary) for _, binary in compiled]
 
 
-def indexed_binaries(capability, operation, arguments):
+def indexed_binaries(capability, operation, arguments, holds=False, in_order=False):
     _use(capability)
-    with compile_only() as compiled:
+    torch.use_deterministic_algorithms(in_order)
+    with pytest.MonkeyPatch.context() as patch, compile_only() as compiled:
+        patch.setattr(model, "holding_pays", lambda *_: holds)
         operation(**arguments, check_indices=False)
+    torch.use_deterministic_algorithms(False)
     return [_inspect(binary) for _, binary in compiled]
 
 

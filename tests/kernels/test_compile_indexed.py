@@ -13,12 +13,24 @@ from tests.kernels import offline
 pytestmark = pytest.mark.offline
 
 
-def loop_of(build, capability, kind, dtype, config=None):
+def binaries_of(build, capability, kind, dtype, config=None, **options):
     operation, call = kind(dtype, Random(0))
     call = {name: x.cpu() if torch.is_tensor(x) else x for name, x in call.items()}
-    found = build(capability, operation, {**call, "config": config}, using=offline.indexed_binaries)
-    (main,) = [binary for binary in found if binary.name.endswith("_gemm")]
+    call["config"] = config
+    return build(capability, operation, call, using=offline.indexed_binaries, **options)
+
+
+def loop_of(*arguments):
+    (main,) = [binary for binary in binaries_of(*arguments) if binary.name.endswith("_gemm")]
     return main
+
+
+@pytest.mark.parametrize("reason", ["holds", "in_order"])
+def test_each_loop_compiles_with_a_held_product(build, reason):
+    loop, *sort, last = binaries_of(build, 90, adding, torch.float16, **{reason: True})
+    assert "REDG" not in loop.sass
+    assert len(sort) == 2 * (reason == "holds")
+    assert "LDG.E.128" in last.sass
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -30,7 +30,6 @@ class Indices(NamedTuple):
     k_ends: Index | None
     k_weights: View | None
     grouped: tl.constexpr
-    slab: tl.constexpr  # the schedule's
 
 
 class Block(NamedTuple):

@@ -2,7 +2,6 @@
 
 Offsets in memory may cut the rows, or K, into groups. The first batch axis then counts the groups,
 and each program walks through them once as its work items rise, so nothing is prepared for it.
-Groups that add to the same rows may go slab by slab of columns, which keeps the sums in L2.
 """
 
 from typing import NamedTuple
@@ -12,7 +11,6 @@ import triton.language as tl
 
 from tritongemm.device.indexing import Index, entries
 from tritongemm.device.ptx import await_previous_kernel, prefetch
-from tritongemm.device.views import round_down
 
 BAND_ROWS = tl.constexpr(2048)
 _PREFETCHED_GROUPS = tl.constexpr(512)
@@ -28,7 +26,6 @@ class Schedule(NamedTuple):
     planes: tl.tuple | None  # how many a and b have, if either has several
     row_ends: Index | None
     k_ends: Index | None
-    slab: tl.constexpr  # unless 0, all groups finish this many columns before any starts the next
     block_m: tl.constexpr
     block_n: tl.constexpr
     block_k: tl.constexpr
@@ -54,7 +51,6 @@ class Cursor(NamedTuple):
     end: tl.tensor
     first_work: tl.tensor
     end_work: tl.tensor  # once `work` reaches this, the program has finished
-    left: tl.tensor  # the slab's first column
 
 
 @triton.jit
@@ -68,10 +64,8 @@ def _divide(count: tl.tensor, size: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _count_tiles(
-    schedule: Schedule, rows: tl.tensor, columns: tl.tensor, batch: tl.tuple
-) -> tl.tensor:
-    count = tl.cdiv(rows, schedule.block_m) * tl.cdiv(columns, schedule.block_n)
+def _count_tiles(schedule: Schedule, rows: tl.tensor, batch: tl.tuple) -> tl.tensor:
+    count = tl.cdiv(rows, schedule.block_m) * tl.cdiv(schedule.n, schedule.block_n)
     for axis in tl.static_range(len(batch)):
         count *= batch[axis]
     return count.to(tl.int32)
@@ -80,7 +74,7 @@ def _count_tiles(
 @triton.jit
 def count_work(schedule: Schedule) -> tl.tensor:
     """Without offsets."""
-    return _count_tiles(schedule, schedule.m, schedule.n, schedule.batch)
+    return _count_tiles(schedule, schedule.m, schedule.batch)
 
 
 @triton.jit
@@ -91,11 +85,11 @@ def count_steps(schedule: Schedule) -> tl.tensor:
 
 @triton.jit
 def _corner(
-    schedule: Schedule, rows: tl.tensor, columns: tl.tensor, batch_sizes: tl.tuple, work: tl.tensor
+    schedule: Schedule, rows: tl.tensor, batch_sizes: tl.tuple, work: tl.tensor
 ) -> tl.tuple:
     """Walk each matrix in bands, column by column, so that tiles in flight share operands in L2."""
     tiles_m = tl.cdiv(rows, schedule.block_m)
-    tiles_n = tl.cdiv(columns, schedule.block_n)
+    tiles_n = tl.cdiv(schedule.n, schedule.block_n)
     full_height = tl.minimum(tiles_m, (BAND_ROWS + schedule.block_m - 1) // schedule.block_m)
 
     matrix, index = _divide(work, tiles_m * tiles_n)
@@ -113,7 +107,7 @@ def _corner(
 @triton.jit
 def locate(schedule: Schedule, work: tl.tensor) -> Tile:
     """Without offsets."""
-    batch, row, column = _corner(schedule, schedule.m, schedule.n, schedule.batch, work)
+    batch, row, column = _corner(schedule, schedule.m, schedule.batch, work)
     k = batch[len(batch) - 1].to(column.dtype) * schedule.span * schedule.block_k
     return Tile(batch, row, column, k, schedule.m, schedule.n, schedule.k, count_steps(schedule))
 
@@ -124,38 +118,27 @@ def locate_block(
     work: tl.tensor,
 ) -> Tile:  # fmt: skip
     """For a kernel that only passes over matrices."""
-    return locate(Schedule(batch, 0, m, n, 0, None, None, None, 0, BLOCK_M, BLOCK_N, 1), work)
-
-
-@triton.jit
-def _slab_columns(schedule: Schedule, left: tl.tensor) -> tl.tensor:
-    return tl.minimum(schedule.n - left, schedule.slab) if schedule.slab else schedule.n
+    return locate(Schedule(batch, 0, m, n, 0, None, None, None, BLOCK_M, BLOCK_N, 1), work)
 
 
 @triton.jit
 def _seek(schedule: Schedule, cursor: Cursor, ends: Index, size: tl.tensor) -> Cursor:
     """On to the group of `cursor.work`. Offsets count as their running maximum, within `size`."""
-    work, group, start, end, first_work, end_work, left = cursor
-    last = schedule.batch[0] - 1
-    while (work >= end_work) & (
-        (group < last) | (left + _slab_columns(schedule, left) < schedule.n)
-    ):
-        if schedule.slab:
-            wraps = group == last
-            left += tl.where(wraps, schedule.slab, 0)
-            group, end = tl.where(wraps, -1, group), tl.where(wraps, 0, end)
+    work, group, start, end, first_work, end_work = cursor
+    while (work >= end_work) & (group < schedule.batch[0] - 1):
         group += 1
         start, first_work = end, end_work
         end = tl.minimum(tl.maximum(tl.load(entries(ends, group)), start), size).to(size.dtype)
         rows = schedule.m if schedule.row_ends is None else end - start
-        end_work += _count_tiles(schedule, rows, _slab_columns(schedule, left), schedule.batch[1:])
-    return Cursor(work, group, start, end, first_work, end_work, left)
+        end_work += _count_tiles(schedule, rows, schedule.batch[1:])
+    return Cursor(work, group, start, end, first_work, end_work)
 
 
 @triton.jit
 def _moved(schedule: Schedule, cursor: Cursor, work: tl.tensor) -> Cursor:
-    _, group, start, end, first_work, end_work, left = cursor
-    cursor = Cursor(work, group, start, end, first_work, end_work, left)
+    cursor = Cursor(
+        work, cursor.group, cursor.start, cursor.end, cursor.first_work, cursor.end_work
+    )
     if schedule.row_ends is not None:
         cursor = _seek(schedule, cursor, schedule.row_ends, schedule.m)
     elif schedule.k_ends is not None:
@@ -168,15 +151,14 @@ def first_work(schedule: Schedule, OVERLAP: tl.constexpr) -> Cursor:
     """A persistent program's loop starts here, and runs while `work < end_work`."""
     none = tl.cast(0, tl.int32)
     if schedule.row_ends is None and schedule.k_ends is None:
-        return Cursor(tl.program_id(0), none, none, none, none, count_work(schedule), none)
+        return Cursor(tl.program_id(0), none, none, none, none, count_work(schedule))
     else:
         await_previous_kernel(OVERLAP)
         ends = schedule.k_ends if schedule.row_ends is None else schedule.row_ends
         for group in range(0, tl.minimum(schedule.batch[0], _PREFETCHED_GROUPS), _ENDS_IN_A_SECTOR):
             prefetch(entries(ends, group))  # or the walk would wait for each sector in turn
         top = tl.cast(0, schedule.m.dtype)
-        before_all = Cursor(none, none - 1, top, top, none, none, top)
-        return _moved(schedule, before_all, tl.program_id(0))
+        return _moved(schedule, Cursor(none, none - 1, top, top, none, none), tl.program_id(0))
 
 
 @triton.jit
@@ -191,10 +173,9 @@ def tile_at(schedule: Schedule, cursor: Cursor) -> Tile:
     else:
         start, end, n = cursor.start, cursor.end, schedule.n
         rows = schedule.m if schedule.row_ends is None else end - start
-        columns, work = _slab_columns(schedule, cursor.left), cursor.work - cursor.first_work
-        spans, row, column = _corner(schedule, rows, columns, schedule.batch[1:], work)
-        if schedule.slab:
-            column += round_down(cursor.left, schedule.block_n)
+        spans, row, column = _corner(
+            schedule, rows, schedule.batch[1:], cursor.work - cursor.first_work
+        )
         batch = (cursor.group,) + spans
         if schedule.row_ends is not None:
             k = tl.cast(0, end.dtype)

@@ -86,7 +86,7 @@ def _bundle(kind: Any, binders: Sequence[Any], fixed: list[Any]) -> Callable[[Se
     )
 
 
-def bind_indices(problem: Problem, slab: int) -> Callable[[Arguments], Indices]:
+def bind_indices(problem: Problem) -> Callable[[Arguments], Indices]:
     a, b, ends, weights, *_ = problem.lookups
     row_ends, k_ends = (None, ends) if problem.k_groups else (ends, None)
     binders = [lookup and bind_index(lookup) for lookup in (a, b, row_ends, k_ends)]
@@ -94,7 +94,7 @@ def bind_indices(problem: Problem, slab: int) -> Callable[[Arguments], Indices]:
         weights.dtype, 1, problem.k, (), 0, weights.strides[0], picked_columns=True
     )
     binders.append(row and bind_view(row))
-    bind = _bundle(Indices, binders, [tl.constexpr(bool(ends)), tl.constexpr(slab)])
+    bind = _bundle(Indices, binders, [tl.constexpr(bool(ends))])
     return lambda arguments: bind(arguments.lookups[:3] + arguments.lookups[2:4])
 
 

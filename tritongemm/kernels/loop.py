@@ -84,8 +84,7 @@ def bind_loop(
     **options: Any,
 ) -> Runner:
     """A loop takes a, b's panels, out, indices, epilogue and schedule, then its `constants`."""
-    indices = bind_indices(problem, model.slab_width(problem, tile))
-    epilogue, panels = bind_epilogue(problem), len(binders) - 2
+    indices, epilogue, panels = bind_indices(problem), bind_epilogue(problem), len(binders) - 2
     span = problem.count_steps(tile.block_k) if problem.splits > 1 else 0
     sizes = (problem.batch, span, problem.m, problem.n, problem.k)
     planes = None if problem.planes == (1, 1) else problem.planes

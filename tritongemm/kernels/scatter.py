@@ -1,28 +1,36 @@
 """A whole scattered product: the loop, and what must come before or after it.
 
-| destinations              | before the loop       | the loop            | after it             |
-|---------------------------|-----------------------|---------------------|----------------------|
-| each hit once             | fill those it misses  | stores              |                      |
-| repeated, a wide result   | fill, and `beta * c`  | adds to the result  |                      |
-| repeated, a narrow result | clear wide sums       | adds to the sums    | add `beta * c`, cast |
-| repeated, in order        |                       | stores the product  | sort and sum, too    |
+| destinations               | before the loop      | the loop           | after it             |
+|----------------------------|----------------------|--------------------|----------------------|
+| each hit once              | fill those it misses | stores             |                      |
+| repeated, a wide result    | fill, and `beta * c` | adds to the result |                      |
+| repeated, a narrow result  | clear wide sums      | adds to the sums   | add `beta * c`, cast |
+| repeated, the product held |                      | stores the product | sort and sum, too    |
 """
 
 import torch
 
-from tritongemm.kernels import ordered_sum, settle
+from tritongemm.kernels import settle, sorting
 from tritongemm.kernels.settle import Target
 from tritongemm.problem import Arguments, Layout, Problem, Runner
+from tritongemm.tuning import model
 
 
-def _in_order(problem: Problem, target: Target) -> bool:
-    return target.in_order and problem.epilogue_dtype.is_floating_point  # integers commute
+def _held_product(problem: Problem, target: Target) -> Layout | None:
+    """For a fixed order, or where memory is well spent: in a backward, and on experts' sums."""
+    if not problem.epilogue_dtype.is_floating_point:  # integers commute
+        return None
+    dtype = target.out.dtype if target.is_gradient else problem.epilogue_dtype  # as autograd does
+    may_hold = target.is_gradient or (problem.row_groups and problem.terms.a_scale)
+    if not target.in_order and not (may_hold and model.holding_pays(problem, dtype.itemsize)):
+        return None
+    return Layout(dtype, problem.m, problem.n, (), problem.n, 1, picked_rows=problem.row_groups > 0)
 
 
-def _wide(problem: Problem, target: Target) -> Layout | None:
-    """The buffer for the sums, unless the result can hold them."""
+def _wide_sums(problem: Problem, target: Target) -> Layout | None:
+    """Unless the result can hold them."""
     out, dtype = target.out, problem.epilogue_dtype
-    if out.dtype in (dtype, torch.float64) and not _in_order(problem, target):
+    if out.dtype in (dtype, torch.float64):
         return None
     return Layout(dtype, out.rows, out.columns, (), out.columns, 1)
 
@@ -33,17 +41,16 @@ def loop_problem(problem: Problem, target: Target) -> Problem | None:
         return None
     if not target.repeats:
         return problem
-    out, lookups = problem.out, problem.lookups
-    if sums := _wide(problem, target):
+    out, problem = problem.out, problem._replace(terms=problem.terms._replace(c=None))
+    if product := _held_product(problem, target):
+        lookups = problem.lookups._replace(out_rows=None, out_columns=None)
+        out = product._replace(batch_strides=out.batch_strides)
+        return problem._replace(out=out, lookups=lookups)
+    if sums := _wide_sums(problem, target):
         out = out._replace(
             dtype=sums.dtype, row_stride=sums.row_stride, column_stride=1, base_aligned=True
         )
-    if in_order := _in_order(problem, target):
-        lookups = lookups._replace(out_rows=None, out_columns=None)
-        picked = problem.row_groups > 0
-        out = out._replace(row_stride=problem.n, picked_rows=picked, picked_columns=False)
-    terms = problem.terms._replace(c=None)
-    return problem._replace(out=out, terms=terms, lookups=lookups, adds=not in_order)
+    return problem._replace(out=out, adds=True)
 
 
 def _after_filling(problem: Problem, target: Target, multiply: Runner | None) -> Runner:
@@ -64,27 +71,28 @@ def _after_filling(problem: Problem, target: Target, multiply: Runner | None) ->
     return run
 
 
-def prepare(problem: Problem, target: Target, multiply: Runner) -> Runner:
-    """`multiply` runs `loop_problem`."""
-    if not (inner := loop_problem(problem, target)):
-        return _after_filling(problem, target, None)
-    if not target.repeats or not (wide := _wide(problem, target)):
-        return _after_filling(problem, target, multiply)
-
-    finish = settle.prepare(problem, target, hits=True, sums=wide)
-    sum_in_order = None if inner.adds else ordered_sum.prepare(problem, inner.out, wide)
-
+def _through(buffer: Layout, cleared: bool, multiply: Runner, finish: settle.Settler) -> Runner:
     def run(arguments: Arguments) -> None:
-        out, shape = arguments.out, (wide.rows, wide.columns)
-        if sum_in_order:  # the loop leaves the rows past the last offset as they are
-            allocate = out.new_zeros if problem.row_groups else out.new_empty
-            product = allocate((problem.m, problem.n), dtype=wide.dtype)
-            multiply(arguments._replace(out=product))
-            sums = out.new_empty(shape, dtype=wide.dtype)
-            sum_in_order(product, sums, arguments.lookups[-2:])
-        else:
-            sums = out.new_zeros(shape, dtype=wide.dtype)
-            multiply(arguments._replace(out=sums))
-        finish(arguments, sums)
+        allocate = arguments.out.new_zeros if cleared else arguments.out.new_empty
+        written = allocate((buffer.rows, buffer.columns), dtype=buffer.dtype)
+        multiply(arguments._replace(out=written))
+        finish(arguments, written)
 
     return run
+
+
+def prepare(problem: Problem, target: Target, multiply: Runner) -> Runner:
+    """`multiply` runs `loop_problem`."""
+    if not loop_problem(problem, target):
+        return _after_filling(problem, target, None)
+    if target.repeats and (product := _held_product(problem, target)):
+        if target.in_order:
+            sort = sorting.stable_hits(problem, target.out.rows, target.out.columns)
+        else:
+            sort = sorting.unordered_hits(problem)
+        picked = product._replace(picked_rows=True, picked_columns=problem.out.picked_columns)
+        finish = settle.prepare(problem, target, hits=True, sums=picked, sort=sort)
+        return _through(product, False, multiply, finish)
+    if target.repeats and (sums := _wide_sums(problem, target)):
+        return _through(sums, True, multiply, settle.prepare(problem, target, hits=True, sums=sums))
+    return _after_filling(problem, target, multiply)

@@ -12,13 +12,17 @@ import triton.language as tl
 
 from tritongemm.device.casts import cast
 from tritongemm.device.epilogue import Epilogue, finish, make_scalars
+from tritongemm.device.hits import Hits, sum_hits
 from tritongemm.device.indexing import Index, follow, last_end
 from tritongemm.device.ptx import await_previous_kernel
 from tritongemm.device.scheduler import locate_block
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.binding import bind_epilogue, bind_index, bind_optional, bind_view
+from tritongemm.kernels.sorting import Sorter
 from tritongemm.launch import Launch
 from tritongemm.problem import Arguments, Layout, Lookup, Lookups, Problem, Terms, ceil_div
+
+Settler = Callable[[Arguments, torch.Tensor | None], None]
 
 _BLOCK = 2048  # elements
 _TAIL_PROGRAMS = 4  # for each SM. Mostly there is no tail, and more would only take time to start
@@ -33,6 +37,7 @@ class Target(NamedTuple):
     unit_beta: bool
     repeats: bool  # one may be hit twice
     in_order: bool  # and then sums in a fixed order
+    is_gradient: bool
 
 
 @triton.jit(do_not_specialize=("groups", "count"))
@@ -63,8 +68,9 @@ def _missed(
 
 @triton.jit(do_not_specialize=("groups", "m", "n"))
 def settle(
-    out: View, sums: View | None, c: View | None, row_marks: tl.tensor | None,
-    column_marks: tl.tensor | None, ends: Index | None, epilogue: Epilogue, beta: tl.float64,
+    out: View, sums: View | None, row_hits: Hits | None, column_hits: Hits | None,
+    c: View | None, row_marks: tl.tensor | None, column_marks: tl.tensor | None,
+    ends: Index | None, epilogue: Epilogue, beta: tl.float64,
     groups: tl.tensor, m: tl.tensor, n: tl.tensor, HITS: tl.constexpr, MISSES: tl.constexpr,
     INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -85,7 +91,7 @@ def settle(
 
         total = tl.zeros((BLOCK_M, BLOCK_N), epilogue.dtype)
         if sums is not None:
-            total = tl.load(addresses(sums, (), rows, columns, m, n)[0], mask)
+            total = sum_hits(total, sums, row_hits, column_hits, rows, columns, m, n)
         values = finish(total, epilogue, make_scalars(1.0, beta), tile, rows, columns)
         if MISSES:
             missed = _missed(c, epilogue, rows, columns, m, n)
@@ -94,10 +100,10 @@ def settle(
             tl.store(pointers, values, mask & hit)
 
 
-def block_for(layout: Layout) -> tuple[int, int]:
+def _block_for(layout: Layout) -> tuple[int, int]:
     """Rows and columns, with the longer side along the contiguous axis."""
     if layout.row_stride == 1 and layout.column_stride != 1:
-        return block_for(layout.transposed)[::-1]
+        return _block_for(layout.transposed)[::-1]
     width = min(_BLOCK // 4, max(16, triton.next_power_of_2(layout.columns)))
     return _BLOCK // width, width
 
@@ -129,9 +135,10 @@ def prepare(
     *,
     hits: bool,
     sums: Layout | None = None,
+    sort: Sorter = lambda _: (None, None),
     tail: bool = False,
-) -> Callable[[Arguments, torch.Tensor | None], None]:
-    """Gives a function of the product's arguments and the sums.
+) -> Settler:
+    """Gives a function of the product's arguments and the sums, or with `sort` the product.
 
     With `hits`, each destination that is hit becomes `beta * c` plus any sum. Without, all count as
     missed, and with `tail` only those past the last offset are written.
@@ -145,7 +152,7 @@ def prepare(
     mark_rows = _marker(problem, marked.out_rows, marked.offsets, problem.m, out.rows)
     mark_columns = _marker(problem, marked.out_columns, None, problem.n, out.columns)
 
-    block_m, block_n = block_for(out)
+    block_m, block_n = _block_for(out)
     programs = ceil_div(out.rows, block_m) * ceil_div(out.columns, block_n)
     ends = lookups.offsets if tail else None
     bind_ends = bind_optional(ends and bind_index(ends))
@@ -163,6 +170,7 @@ def prepare(
         launch(
             (result,),
             bind_sums(summed),
+            *sort(arguments),
             bind_c(c),
             mark_rows(result, out_rows, offsets),
             mark_columns(result, out_columns, None),

@@ -122,7 +122,7 @@ def wgmma_gemm(
             for _ in (0, 1, 2)[:WARPGROUPS]
         ],
         Schedule(
-            batch, span, m, n, k, planes, indices.row_ends, indices.k_ends, indices.slab,
+            batch, span, m, n, k, planes, indices.row_ends, indices.k_ends,
             BLOCK_M, BLOCK_N, BLOCK_K,
         ),
         FETCH_A,

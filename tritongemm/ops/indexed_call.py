@@ -53,6 +53,7 @@ class Options(NamedTuple):
     out_shape: tuple[int, ...] | None = None
     unique: bool = False
     along_k: bool = False  # the operation is `gather_k_gemm`
+    is_gradient: bool = False
 
 
 def _check_types(infos: dict[str, TensorInfo], out_dtype: Any) -> None:
@@ -116,6 +117,7 @@ class IndexedCall:
             unit_beta=options.beta == 1,
             repeats=scatters and not options.unique,
             in_order=torch.are_deterministic_algorithms_enabled(),
+            is_gradient=options.is_gradient,
         )
         grouped = bool(lookups.offsets) and not options.along_k
         picked: dict[str, Any] = {

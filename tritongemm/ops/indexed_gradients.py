@@ -33,7 +33,7 @@ class Products(NamedTuple):
         return self._run(a, b, {**arguments, "along_k": True})
 
     def to_rows_of(self, like: Tensor, a: Tensor, b: Tensor, **arguments: Any) -> Tensor:
-        return self.rows(a, b, out_shape=tuple(like.shape), **arguments)
+        return self.rows(a, b, out_shape=tuple(like.shape), is_gradient=True, **arguments)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

@@ -5,7 +5,7 @@ import math
 import torch
 
 from tritongemm.hardware import INTERPRETER, WARP_THREADS, Gpu
-from tritongemm.problem import Layout, Problem, ceil_div, floor_power_of_2
+from tritongemm.problem import Layout, Problem, ceil_div
 from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig
 
@@ -35,7 +35,10 @@ _EMULATION = 40  # times slower than int8
 _POINTER_WIDENING = 10  # values a clock, from nibbles or from each plane
 _WARP_WIDENING = 28
 _SCHEDULERS = 4
-_SUMS_SHARE = 0.35  # of L2, while the operands stream through the rest
+_GROUPED_SHARE = 0.75  # of the tensor cores' rate
+_ATOMIC_SHARE = 0.65  # of memory's bandwidth, once atomics miss L2
+_SORT_LAUNCHES = 8
+_LONG_ROW_BYTES = 1024  # with shorter rows, the sort costs what it saves
 _INTERPRETED_STEP = 2000  # its time goes into steps, whatever their size
 
 
@@ -70,19 +73,6 @@ def residents(gpu: Gpu, tile: TileConfig, demands: Demands) -> int:
     accumulator = tile.height * tile.width * demands.accumulator_bytes // 4
     registers = accumulator + _OTHER_REGISTERS * WARP_THREADS * tile.num_warps
     return max(1, min(gpu.shared_bytes // demands.shared_bytes, gpu.registers // registers))
-
-
-def slab_width(problem: Problem, tile: TileConfig) -> int:
-    """Columns whose sums stay in L2 while all groups add to them, if that repays rereading a."""
-    targets, size = problem.lookups.out_rows, problem.out.dtype.itemsize
-    if not (problem.adds and problem.row_groups and targets and targets.limit):
-        return 0
-    fitting = int(_SUMS_SHARE * problem.gpu.l2_bytes) // (targets.limit * size * tile.width)
-    width = fitting and floor_power_of_2(fitting) * tile.width
-    if not 0 < width < problem.n:
-        return 0
-    reread = (ceil_div(problem.n, width) - 1) * problem.k * problem.a.dtype.itemsize
-    return width if reread < 2 * (problem.n - width) * size else 0
 
 
 def _widening_clocks(problem: Problem, tile: TileConfig, together: int) -> float:
@@ -153,3 +143,24 @@ def clocks(problem: Problem, taken: Problem, tile: TileConfig, demands: Demands)
             copied = source.count_bytes(problem.batch) + target.count_bytes(problem.batch)
             total += LAUNCH + copied / gpu.memory_bytes_per_clock
     return total
+
+
+def holding_pays(problem: Problem, product_size: int) -> bool:
+    """Storing a product and then summing its rows, against adding them to sums that outgrow L2."""
+    gpu, (*_, targets, columns), sum_size = (
+        problem.gpu,
+        problem.lookups,
+        problem.accumulator.itemsize,
+    )
+    if not targets or columns or problem.n * sum_size < _LONG_ROW_BYTES or problem.needs_int64:
+        return False
+    elements, sums = problem.m * problem.n, targets.limit * problem.n * sum_size
+    if not gpu.l2_bytes / 2 < sums < elements * sum_size:
+        return False
+    rate = _GROUPED_SHARE * gpu.sm_count * _rate(problem, TileConfig(128, 128, 64))
+    multiplying = elements * problem.k / rate * gpu.memory_bytes_per_clock  # all in bytes' time
+    operands = sum(x.count_bytes(problem.batch) for x in (problem.a, problem.b))
+    missed = 2 * elements * sum_size * (1 - gpu.l2_bytes / 2 / sums)
+    adding = max(multiplying, (operands + missed) / _ATOMIC_SHARE) + 2 * sums
+    product, sort = elements * product_size, _SORT_LAUNCHES * LAUNCH * gpu.memory_bytes_per_clock
+    return 1.1 * (max(multiplying, operands + product) + product + sort) < adding
