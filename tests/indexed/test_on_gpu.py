@@ -10,7 +10,7 @@ from tests.indexed.calls import check
 from tests.indexed.large_calls import KINDS, adding, along_k, gathering, joining
 from tests.support import bytes_beside_result, deterministic_algorithms, random
 from tritongemm import reference
-from tritongemm.cli import measure_indexed, workloads
+from tritongemm.cli import measure_indexed, timing, workloads
 
 pytestmark = pytest.mark.gpu
 HALF = torch.float16
@@ -90,6 +90,17 @@ def test_only_narrow_repeats_take_a_buffer(kind, out_dtype, expected):
     call |= {"out_dtype": out_dtype, "check_indices": False}
     call["config"] = tg.TileConfig(128, 128, 64)
     assert bytes_beside_result(lambda: operation(**call)) == expected
+
+
+def test_the_benchmark_calls_every_input_set_before_it_captures():
+    x, first_captured = random(4), {}
+
+    def call(which):
+        first_captured.setdefault(which, torch.cuda.is_current_stream_capturing())
+        return x + 1
+
+    timing.race({"ours": [lambda: call(0), lambda: call(1)]}, rounds=1)
+    assert first_captured == {0: False, 1: False}
 
 
 def test_the_benchmark_checks_and_weighs_a_backward():

@@ -47,7 +47,8 @@ def race(contenders: Mapping[str, Calls], rounds: int) -> dict[str, float]:
     pool = torch.cuda.graph_pool_handle()
 
     def timer(calls: Calls) -> Callable[[], float]:
-        calls[0]()  # compiles and tunes
+        for call in calls:  # compiles and tunes, which no capture allows
+            call()
         once = _capture(calls, pool)
         for_length = _GRAPH_MICROSECONDS / _replay_microseconds(once)
         repeats = math.ceil(max(for_length, _GRAPH_CALLS / len(calls)))

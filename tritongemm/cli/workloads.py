@@ -151,9 +151,10 @@ def _edge_forms(
 
 
 def _convolution(voxels: int, channels: int) -> Workload:
-    """Half of a cube's cells are filled, at random."""
+    """Half of a cube's cells are filled, the same in each draw, so torch compiles for one size."""
     side = round((2 * voxels) ** (1 / 3))
-    cells = torch.stack(torch.unravel_index(_some(voxels, side**3).sort()[0], [side] * 3))
+    filled = torch.randperm(side**3, generator=torch.Generator().manual_seed(0))[:voxels]
+    cells = torch.stack(torch.unravel_index(filled.to(_DEVICE).sort()[0], [side] * 3))
     grid = torch.full([side + 2] * 3, -1, dtype=torch.int32, device=_DEVICE)
     grid[tuple(cells + 1)] = torch.arange(voxels, dtype=torch.int32, device=_DEVICE)
     shifts = cells.new_tensor(list(itertools.product(range(3), repeat=3)))
