@@ -41,7 +41,7 @@ def _show_gather_scatter(console: Console, device: str) -> bool:
     a, b, c = torch.randn(3, 4, 4, dtype=torch.float64, device=device)
     rows, right = torch.tensor([3, 1], device=device), True
     exact = c.index_add(0, rows, a[rows] @ b)
-    console.print("Gather and scatter, c[rows] + a[rows] @ b: fp64 4x4x4, with two indices")
+    console.print("Gather and scatter: fp64 4x4x4, with two indices")
     for tile in (None, *(TileConfig(128, 128, depth, num_warps=8) for depth in (16, 8))):
         label = f"{tile.block_m}x{tile.block_n}x{tile.block_k}" if tile else "no tile"
         try:
