@@ -104,16 +104,6 @@ def _accumulate(
 
 
 @gluon.jit
-def _sit_out(ring: Ring, stage: gl.tensor, phase: gl.tensor, steps: gl.tensor) -> gl.tuple:
-    """Hand the next `steps` stages back unread."""
-    for _ in range(steps):
-        mbarrier.wait(ring.barriers.full.index(stage), phase)
-        mbarrier.arrive(ring.barriers.empty.index(stage))
-        stage, phase = advance(stage, phase, ring.stages)
-    return stage, phase
-
-
-@gluon.jit
 def _multiply(
     ring: Ring,
     a: Tiled,
@@ -141,10 +131,6 @@ def _multiply(
     while cursor.work < cursor.end_work:
         following = tile_at(schedule, cursor)
         steps = following.steps
-        if schedule.row_ends is not None and GROUP > 0:  # a group may end above these rows
-            idle = gl.where(following.row + GROUP * ROWS < following.m, 0, steps)
-            stage, phase = _sit_out(ring, stage, phase, idle)
-            steps -= idle
         interval = steps // (HELD + 1)
         acc = empty
         for i in gl.static_range(HELD):
