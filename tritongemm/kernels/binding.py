@@ -76,13 +76,15 @@ def bind_index(lookup: Lookup) -> Binder:
     return lambda tensor: Index(tensor, *fields)
 
 
-def _bundle(kind: Any, binders: Sequence[Any], fixed: list[Any]) -> Callable[[Sequence[Any]], Any]:
+def _bundle(
+    kind: Any, binders: Sequence[Any], fixed: list[Any], pick: Callable[[Arguments], Sequence[Any]]
+) -> Callable[[Arguments], Any]:
     """Makes a NamedTuple of what each binder, if there is one, makes of its tensor."""
     if not any(binders):
         empty = kind._make([*binders, *fixed])
         return lambda _: empty
-    return lambda tensors: kind._make(
-        [bind and bind(tensor) for bind, tensor in zip(binders, tensors, strict=True)] + fixed
+    return lambda arguments: kind._make(
+        [bind and bind(x) for bind, x in zip(binders, pick(arguments), strict=True)] + fixed
     )
 
 
@@ -94,8 +96,8 @@ def bind_indices(problem: Problem) -> Callable[[Arguments], Indices]:
         weights.dtype, 1, problem.k, (), 0, weights.strides[0], picked_columns=True
     )
     binders.append(row and bind_view(row))
-    bind = _bundle(Indices, binders, [tl.constexpr(bool(ends))])
-    return lambda arguments: bind(arguments.lookups[:3] + arguments.lookups[2:4])
+    fixed = [tl.constexpr(bool(ends))]
+    return _bundle(Indices, binders, fixed, lambda x: x.lookups[:3] + x.lookups[2:4])
 
 
 def bind_epilogue(problem: Problem) -> Callable[[Arguments], Epilogue]:
@@ -105,8 +107,8 @@ def bind_epilogue(problem: Problem) -> Callable[[Arguments], Epilogue]:
     dtypes = [triton_dtype(dtype) for dtype in (problem.epilogue_dtype, problem.out.dtype)]
     options = (problem.scaled, problem.scales_bias, problem.adds, problem.activation)
     fixed = [_encoding(problem), *map(tl.constexpr, options)]
-    bind = _bundle(Epilogue, binders, [*fixed, *map(constant, (*dtypes, problem.out.packing))])
-    return lambda arguments: bind(arguments.terms + arguments.sums + arguments.lookups[-2:])
+    fixed += map(constant, (*dtypes, problem.out.packing))
+    return _bundle(Epilogue, binders, fixed, lambda x: x.terms + x.sums + x.lookups[-2:])
 
 
 def tma_can_store(layout: Layout) -> bool:

@@ -22,10 +22,10 @@ def _packed_key(packed: PackedTensor) -> tuple[Any, ...]:
 
 
 def known_call(
-    prepare: Callable[[Any, Any], Prepared], given: Any, options: tuple[Any, ...], *more: Any
+    prepare: Callable[[Any, Any], Prepared], given: Any, options: tuple[Any, ...], more: Any = None
 ) -> Prepared:
     """One lookup for a repeated call. `options` starts with alpha, beta and the precision."""
-    alpha, beta, precision, *others = options
+    alpha, beta, precision = options[:3]
     try:
         described: Iterable[Any] = [
             None if t is None else _packed_key(t) if type(t) is PackedTensor else (
@@ -38,7 +38,7 @@ def known_call(
             precision = checks.torch_precision()
         key = (
             *described, type(alpha), alpha == 1, type(beta), beta == 0, beta == 1, precision,
-            *others, *more, torch.are_deterministic_algorithms_enabled(),
+            options[3:], more, torch.are_deterministic_algorithms_enabled(),
         )  # fmt: skip
         return known_calls[key]
     except KeyError:
