@@ -107,6 +107,7 @@ def test_second_derivatives_are_the_references(operation, make):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("product", ["up", "up, held", "down"])
+@pytest.mark.sweep
 def test_an_expert_layers_gradients(dtype, product, monkeypatch, cold_cache):
     monkeypatch.setattr(model, "holding_pays", lambda *_: "held" in product)
     order, offsets = tg.sort_groups(torch.randint(4, (48, 2), device=DEVICE), 4)

@@ -86,6 +86,7 @@ EXPECTED = {
 
 @pytest.mark.parametrize("kind", TYPES)
 @pytest.mark.parametrize(("column", "capability"), list(enumerate([80, 89, 90, 120])))
+@pytest.mark.sweep
 def test_large_products_on_each_gpu(build, column, capability, kind):
     loop, instruction = EXPECTED[kind][column].split()
     main = build(capability, large(kind))[-1]
@@ -99,6 +100,7 @@ def test_large_products_on_each_gpu(build, column, capability, kind):
     [Case("fp16", 1, 4096, 4096), Case("fp16", 64, 64, 65536), Case("int8", 1001, 1001, 1001)],
     ids=str,
 )
+@pytest.mark.sweep
 def test_skinny_and_odd_products_on_each_gpu(build, capability, case):
     (main,) = [binary for binary in build(capability, case) if binary.name.endswith("_gemm")]
     assert "MMA" in main.sass
@@ -127,6 +129,7 @@ def space_of(capability, case, terms):
 @pytest.mark.parametrize(
     ("capability", "case", "terms", "tile"), [row for each in SAMPLE for row in space_of(*each)]
 )
+@pytest.mark.sweep
 def test_every_legal_tile_compiles_and_fits(build, capability, case, terms, tile):
     found = build(capability, case, tile, terms)
     (main,) = [binary for binary in found if binary.name == f"{tile.loop}_gemm"]

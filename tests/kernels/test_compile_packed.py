@@ -40,6 +40,7 @@ def main_loop(binaries):
     ],
     ids=str,
 )
+@pytest.mark.sweep
 def test_the_instruction_on_each_gpu(build, capability, case, instruction):
     main = main_loop(build(capability, case))
     assert instruction in main.sass

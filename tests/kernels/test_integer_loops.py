@@ -62,6 +62,7 @@ def test_every_pair_of_types_at_ragged_sizes(tile, a_type):
 
 
 @every_route
+@pytest.mark.sweep
 def test_batches_and_split_k(tile):
     split = dataclasses.replace(tile, split_k=3)
     check_product(tg.int2, tg.int4, 5, 36, 1100, a_batch=(2, 1), b_batch=(2,), config=split)
@@ -69,6 +70,7 @@ def test_batches_and_split_k(tile):
 
 @every_route
 @pytest.mark.parametrize("out_dtype", [tg.int1, tg.uint3, tg.int4, torch.int16], ids=str)
+@pytest.mark.sweep
 def test_narrow_results(tile, out_dtype):
     x, w = draw(tg.int2, 2, 35, 200), draw(tg.int1, 77, 200)
     terms = {"b_scale": random(77) / 4, "bias": random(77)}
