@@ -1,6 +1,8 @@
 """Matrix products for PyTorch, as Triton kernels."""
 
+from tritongemm import integrations, nn
 from tritongemm.formats.tensor import PackedTensor, pack
+from tritongemm.formats.tensor import _blank_packed_tensor as _blank_packed_tensor
 from tritongemm.ops.dense import gemm, matmul
 from tritongemm.ops.explain import Plan, explain, tile_configs
 from tritongemm.ops.indexed import gather_k_gemm, gather_scatter_gemm, sort_groups
@@ -14,6 +16,6 @@ __all__ = [
     "PackedTensor", "Plan", "TileConfig", "explain",
     "gather_k_gemm", "gather_scatter_gemm", "gemm",
     "int1", "int2", "int3", "int4", "int5", "int6", "int7",
-    "matmul", "pack", "sort_groups", "tile_configs",
+    "integrations", "matmul", "nn", "pack", "sort_groups", "tile_configs",
     "uint1", "uint2", "uint3", "uint4", "uint5", "uint6", "uint7",
 ]  # fmt: skip

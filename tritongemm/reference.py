@@ -76,10 +76,10 @@ def take(matrix: torch.Tensor, axis: int, index: torch.Tensor | None) -> torch.T
     if index is None:
         return matrix
     lines = matrix.movedim(axis, 0)
-    if not len(lines):
-        return lines.new_zeros((len(index), *lines.shape[1:])).movedim(0, axis)
-    found = places(index, len(lines))
-    present = (found < len(lines)).reshape(-1, *[1] * (matrix.ndim - 1))
+    if (count := lines.shape[0]) == 0:  # `len` would specialise a traced size
+        return lines.new_zeros((index.shape[0], *lines.shape[1:])).movedim(0, axis)
+    found = places(index, count)
+    present = (found < count).reshape(-1, *[1] * (matrix.ndim - 1))
     return torch.where(present, lines[found * present.flatten()], 0).movedim(0, axis)
 
 

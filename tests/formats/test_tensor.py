@@ -13,8 +13,7 @@ import torch
 import tritongemm as tg
 from tests.integers import PACKED, draw, values_of
 from tests.support import DEVICE, embed, relaid, run_python
-from tritongemm.formats import on_device, on_host
-from tritongemm.formats import tensor as tensor_module
+from tritongemm.formats import conversions, on_device, on_host
 from tritongemm.formats.tensor import content_of
 
 every_type = pytest.mark.parametrize("dtype", PACKED, ids=str)
@@ -26,7 +25,7 @@ def device(request, monkeypatch):
     """Without a GPU, the interpreter runs the kernels."""
     if request.param == "numpy":
         return "cpu"
-    monkeypatch.setattr(tensor_module, "_worker", lambda _: on_device)
+    monkeypatch.setattr(conversions, "_worker", lambda _: on_device)
     return DEVICE
 
 
@@ -73,7 +72,7 @@ def test_from_bytes_ignores_spare_bits(device, dtype, bit_order):
 def test_kernels_and_numpy_lay_words_alike(monkeypatch, dtype):
     x = draw(dtype, 2, 70, 333)
     on_cpu = tg.pack(x.cpu(), dtype).to(DEVICE)
-    monkeypatch.setattr(tensor_module, "_worker", lambda _: on_device)
+    monkeypatch.setattr(conversions, "_worker", lambda _: on_device)
     for got, expected in zip(content_of(on_cpu), content_of(tg.pack(x, dtype)), strict=True):
         assert torch.equal(got, expected)
 
@@ -229,6 +228,10 @@ def test_saving(zipped):
             assert loaded[name].device.type == (location or DEVICE)
             assert (loaded[name].dtype, loaded[name].shape) == (packed.dtype, packed.shape)
             assert torch.equal(loaded[name].unpack().to(DEVICE), packed.unpack())
+
+
+def test_the_name_that_saved_files_hold():
+    assert b"ctritongemm\n_blank_packed_tensor\n" in pickle.dumps(tg.pack(BYTES, tg.uint1), 2)
 
 
 def test_copying_and_pickling():

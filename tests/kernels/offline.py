@@ -14,13 +14,12 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 import tritongemm as tg
 from tests.kernel_cache import forget_kernels
-from tritongemm.formats import on_device, tensor
+from tritongemm.formats import conversions, on_device, tensor
 from tritongemm.hardware import GPUS
 from tritongemm.launch import OfflineDriver, compile_in_parallel, compile_only
 from tritongemm.ops import call, checks, indexed_call, known
 from tritongemm.ops.dispatch import indexed_tuner, tuner
 from tritongemm.ops.explain import problem_of
-from tritongemm.packing import Packing
 from tritongemm.tuning import model
 from tritongemm.tuning.space import shortlist
 
@@ -48,8 +47,8 @@ def _empty(dtype, rows, columns, letter):
         return _empty(dtype, columns, rows, "n").T
     if isinstance(dtype, torch.dtype):
         return torch.empty(rows, columns, dtype=dtype)
-    words = torch.empty(rows, Packing.of(dtype).row_size(columns), dtype=torch.int32)
-    return tg.PackedTensor._of(tensor.Content(words, words.new_empty(rows)), dtype, columns)
+    content = conversions.Content.empty(torch.empty(()), (rows, columns), dtype)
+    return tensor.from_content(*content, dtype, columns)
 
 
 def _use(capability):
@@ -121,7 +120,7 @@ def packing_binaries(capability, dtype):
     """All that pack, to_bytes, from_bytes and unpack launch."""
     _use(capability)
     with pytest.MonkeyPatch.context() as patch, compile_only() as compiled:
-        patch.setattr(tensor, "_worker", lambda _: on_device)
+        patch.setattr(conversions, "_worker", lambda _: on_device)
         packed = tg.pack(torch.empty(70, 333, dtype=torch.int64), dtype)
         tg.PackedTensor.from_bytes(packed.to_bytes(), dtype, bit_order="big").unpack()
     return [_inspect(binary) for _, binary in compiled]

@@ -14,6 +14,11 @@ _INTEGERS = {
 } | {torch.bool}
 
 
+def as_int(size: Any) -> Any:
+    """numpy's integers become Python's, and a traced one stays symbolic."""
+    return size if isinstance(size, (int, torch.SymInt)) else int(size)
+
+
 def dense_tensor(name: str, tensor: Any) -> None:
     if not isinstance(tensor, torch.Tensor):
         kind = type(tensor)
@@ -55,16 +60,16 @@ def stream(data: Any, dtype: Any, length: Any, bit_order: Any) -> Rows:
     packing, size = Packing(dtype, bit_order), data.shape[-1]
     if length is None:
         length = 8 * size // dtype.bits
-    elif not isinstance(length, numbers.Integral) or isinstance(length, bool):
+    elif not isinstance(length, (int, torch.SymInt, numbers.Integral)) or isinstance(length, bool):
         raise TypeError(f"length must be an int or None, got {length!r}")
     elif length < 0:
         raise ValueError(f"length is {length}; it must be at least 0")
-    if (needed := packing.row_size(int(length))) != size:
+    if (needed := packing.row_size(length := as_int(length))) != size:
         raise ValueError(
             f"length is {length}, which as {dtype.name} needs {needed} bytes a row, and data has "
             f"{size}: it is {'cut short' if size < needed else 'too long'}"
         )
-    return Rows(data.resolve_neg(), int(length), packing)
+    return Rows(data.resolve_neg(), length, packing)
 
 
 def refuse_range(x: torch.Tensor, dtype: PackedDtype) -> NoReturn:

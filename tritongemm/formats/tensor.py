@@ -1,82 +1,25 @@
 """`PackedTensor` and `pack`."""
 
-from types import ModuleType
-from typing import Any, Literal, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, Literal, Self
 
 import torch
 
-from tritongemm.formats import checks, on_device, on_host
+from tritongemm.formats import checks, conversions, on_device
+from tritongemm.formats.conversions import Content
+from tritongemm.formats.member import Member
 from tritongemm.formats.rows import Rows
+from tritongemm.operators import PLAIN_TYPES, is_plain
 from tritongemm.packing import PACKED_DTYPES, PackedDtype, Packing
-from tritongemm.problem import VECTOR_BYTES
 
 FORMAT_VERSION = 1
 
 
-class Content(NamedTuple):
-    """What a product reads."""
-
-    words: torch.Tensor
-    sums: torch.Tensor  # of each row's values, contiguous
-
-
-def _worker(data: torch.Tensor) -> ModuleType:
-    return on_device if data.is_cuda else on_host
-
-
-def _has_values(rows: Rows) -> bool:
-    return rows.data.numel() > 0 and not rows.data.is_meta
-
-
-def _capturing(data: torch.Tensor) -> bool:
-    return data.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
-def _converted(source: Rows, packing: Packing | None, fault: torch.Tensor | None = None) -> Rows:
-    target = source.new(packing)
-    if _has_values(target):
-        _worker(source.data).convert(source, target, fault)
-    return target
-
-
-def _summed(packed: Rows, sums: torch.Tensor, worker: ModuleType | None = None) -> Content:
-    if _has_values(packed):
-        (worker or _worker(sums)).add_up(packed, sums)
-    else:
-        sums.zero_()
-    return Content(packed.data, sums)
-
-
-def _new_sums(data: torch.Tensor) -> torch.Tensor:
-    return torch.empty(data.shape[:-1], dtype=torch.int32, device=data.device)
-
-
-def _can_share(stream: Rows) -> bool:
-    """Little-order bits are a plane as they stand, if their rows are whole aligned vectors."""
-    data, packing = stream.data, stream.packing
-    assert packing
-    if (packing.dtype.bits, packing.order) != (1, "little") or not _has_values(stream):
-        return False
-    *strides, unit = data.stride()
-    starts = (data.data_ptr(), data.storage_offset(), *strides)
-    whole = stream.length % (8 * VECTOR_BYTES) == 0
-    return whole and unit == 1 and all(strides) and not any(s % VECTOR_BYTES for s in starts)
-
-
-def _read(stream: Rows) -> Content:
-    assert stream.packing
-    packing = Packing.of(stream.packing.dtype)
-    if _can_share(stream):
-        packed = Rows(stream.data.view(torch.int32), stream.length, packing)
-    else:
-        packed = _converted(stream, packing)
-    return _summed(packed, _new_sums(stream.data))
-
-
-class PackedTensor:
+class PackedTensor(Member):
     """Integers of 1 to 7 bits, packed along one axis. `pack` and `from_bytes` make one.
 
-    It never changes. `torch.save` stores it as `to_bytes()`, whatever its layout in memory.
+    Its values never change. As an attribute of a module, it moves with that module and is in its
+    `state_dict`. `torch.save` stores it as `to_bytes()`, whatever its layout in memory.
     """
 
     __module__ = "tritongemm"  # saved files hold this name
@@ -104,16 +47,15 @@ class PackedTensor:
         if isinstance(held := self._held, Content):
             return held
         # Loaded bytes are read on first use: torch's older file format fills them in last.
-        content = _read(held)
-        if not _capturing(held.data):
+        content = conversions.read(held)
+        if is_plain(content) and not conversions.is_capturing(held.data):
             self._held = content
         return content
 
-    def _rows(self) -> Rows:
-        return Rows(self._content().words, self._length, Packing.of(self._dtype))
+    def _unpacked(self, as_bytes: bool) -> torch.Tensor:
+        return conversions.unpack(self._content().words, self._dtype.name, self._length, as_bytes)
 
     @classmethod
-    @torch.compiler.disable
     def from_bytes(
         cls,
         data: torch.Tensor,
@@ -134,20 +76,18 @@ class PackedTensor:
                 from each value's.
         """
         stream = checks.stream(data, dtype, length, bit_order)
-        return cls._of(_read(stream), dtype, stream.length)
+        return cls._of(conversions.read(stream), dtype, stream.length)
 
-    @torch.compiler.disable
     def to_bytes(self) -> torch.Tensor:
         """uint8. Each row is one stream of bits, first value lowest. `.T` makes no difference."""
-        return _converted(self._rows(), Packing(self._dtype, "little")).data
+        return self._unpacked(as_bytes=True)
 
-    @torch.compiler.disable
     def unpack(self) -> torch.Tensor:
         """The values, as int8."""
-        values = _converted(self._rows(), None).data
+        values = self._unpacked(as_bytes=False)
         return values.mT if self._transposed else values
 
-    def to(self, device: torch.device | str | int) -> Self:
+    def to(self, device: torch.device | str | int) -> Self:  # type: ignore[override]
         """The same values on another device."""
         if isinstance(device, torch.dtype | PackedDtype):
             raise TypeError(f"to takes a device, got {device}; for another type, unpack and pack")
@@ -157,9 +97,26 @@ class PackedTensor:
         content = Content(words.to(moved.device, memory_format=torch.contiguous_format), moved)
         return self._of(content, self._dtype, self._length, self._transposed)
 
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Its owner is moving."""
+        self._held = Content(*map(fn, self._content()))
+        return self
+
+    def _take_bytes(self, data: torch.Tensor, assign: bool) -> None:
+        shape = self._held[0].shape[:-1]
+        stream = checks.stream(data, self._dtype, self._length, "little")
+        if data.shape[:-1] != shape:
+            raise ValueError(f"data has {list(data.shape[:-1])} rows; it must have {list(shape)}")
+        copy = data.to(data.device if assign else self.device, copy=True)
+        self._held = conversions.read(stream._replace(data=copy))
+
     @property
     def shape(self) -> torch.Size:
         return self._shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
 
     @property
     def dtype(self) -> PackedDtype:
@@ -177,6 +134,10 @@ class PackedTensor:
     def __repr__(self) -> str:
         fields = f"shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}'"
         return f"PackedTensor({fields}, packed along axis {-1 - self._transposed})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Not by the class: torch's older file format stores a module's in a way that it distrusts.
+        return _blank_packed_tensor, (), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -198,7 +159,13 @@ class PackedTensor:
         self._fill(stream, dtype, stream.length, state["transposed"])
 
 
-torch.serialization.add_safe_globals([PackedTensor])
+def _blank_packed_tensor() -> PackedTensor:
+    return object.__new__(PackedTensor)
+
+
+_blank_packed_tensor.__module__ = "tritongemm"  # saved files hold this name
+torch.serialization.add_safe_globals([PackedTensor, _blank_packed_tensor])
+PLAIN_TYPES.add(PackedTensor)
 
 
 def content_of(packed: PackedTensor) -> Content:
@@ -213,25 +180,27 @@ def is_transposed(packed: PackedTensor) -> bool:
     return packed._transposed
 
 
+def from_content(
+    words: torch.Tensor,
+    sums: torch.Tensor,
+    dtype: PackedDtype,
+    length: int,
+    transposed: bool = False,
+) -> PackedTensor:
+    return PackedTensor._of(Content(words, sums), dtype, length, transposed)
+
+
 def from_words(words: torch.Tensor, dtype: PackedDtype, length: int) -> PackedTensor:
     """A product's result, whose bits past each row's end are not yet cleared."""
-    content = _summed(Rows(words, length, Packing.of(dtype)), _new_sums(words), on_device)
+    content = conversions.summed(Rows(words, length, Packing.of(dtype)), worker=on_device)
     return PackedTensor._of(content, dtype, length)
 
 
 def cast_and_pack(x: torch.Tensor, dtype: PackedDtype, check_range: bool = False) -> PackedTensor:
-    count = x.shape[:-1].numel()
-    # The flag for a value out of range lies behind the sums, so that it needs no allocation.
-    sums = torch.empty(count + check_range, dtype=torch.int32, device=x.device)
-    fault = sums[count:].zero_() if check_range else None
-    packed = _converted(Rows(x, x.shape[-1]), Packing.of(dtype), fault)
-    content = _summed(packed, sums[:count].view(x.shape[:-1]))
-    if fault is not None and fault.item():
-        checks.refuse_range(x, dtype)
-    return PackedTensor._of(content, dtype, x.shape[-1])
+    words, sums = conversions.pack(x, dtype.name, check_range)
+    return from_content(words, sums, dtype, x.shape[-1])
 
 
-@torch.compiler.disable
 def pack(x: torch.Tensor, dtype: PackedDtype, *, check_range: bool = True) -> PackedTensor:
     """Pack integers or bools along their last axis. As `int1`, False is -1.
 
@@ -245,5 +214,4 @@ def pack(x: torch.Tensor, dtype: PackedDtype, *, check_range: bool = True) -> Pa
         >>> tg.matmul(tg.pack(x, tg.uint2), tg.pack(w, tg.int1).T)
     """
     checks.integers(x, dtype)
-    needless = x.dtype == torch.bool or x.is_meta or _capturing(x)
-    return cast_and_pack(x.resolve_neg(), dtype, bool(check_range) and not needless)
+    return cast_and_pack(x.resolve_neg(), dtype, bool(check_range))

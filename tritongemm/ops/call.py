@@ -1,5 +1,6 @@
 """Everything about a dense call that follows from its tensors' descriptions, worked out once."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from tritongemm.problem import Problem, Terms
 from tritongemm.tuning.tile import TileConfig
 from tritongemm.tuning.tuner import tune_mode
 
-INPUTS = ("a", "b", *Terms._fields)
+INPUTS = ("a", "b", *Terms._fields, "b_zero")
 
 Tensors = tuple[Any, ...]  # the inputs, then out: tensors, None, and for a and b PackedTensors
 
@@ -27,16 +28,29 @@ class Options(NamedTuple):
     out_dtype: Dtype | None = None
     config: TileConfig | None = None
     activation: str | None = None
+    group_size: int | None = None
 
 
 def _stored(shape: shapes.Shape, dtype: Dtype) -> tuple[shapes.Shape, torch.dtype]:
     if isinstance(dtype, torch.dtype):
         return shape, dtype
-    if not shape:
-        raise ValueError(
-            f"out_dtype is {dtype}, but the product of two vectors has no axis to pack"
-        )
+    shapes.check_packable(shape, dtype)
     return (*shape[:-1], Packing.of(dtype).row_size(shape[-1])), torch.int32
+
+
+def result_type(infos: Mapping[str, TensorInfo], options: Options) -> tuple[Dtype, bool]:
+    """Checks every type. Gives the result's, and whether any float takes part."""
+    inputs = {name: info for name, info in infos.items() if name != "out"}
+    has_floats = checks.has_floats(inputs, options.alpha, options.beta)
+    has_floats |= options.activation not in (None, "relu")
+    checks.check_dtypes(infos)
+    if "b_zero" in infos or options.group_size is not None:
+        name = "b_zero" if "b_zero" in infos else "group_size"
+        raise ValueError(f"{name} is for weights-only products; with these operands leave it out")
+    dtype = checks.result_dtype(
+        infos["a"].value_type, has_floats, infos.get("out"), options.out_dtype
+    )
+    return dtype, has_floats
 
 
 class Call:
@@ -47,22 +61,20 @@ class Call:
         checks.check_options(
             options.activation, options.out_dtype, options.precision, options.config
         )
+        checks.check_group_size(options.group_size)
         tune_mode()
         infos = checks.describe_all(dict(zip((*INPUTS, "out"), given, strict=True)))
         inputs = {name: info for name, info in infos.items() if name != "out"}
         out, operands = infos.get("out"), inputs["a"].value_type
-        has_floats = checks.has_floats(inputs, options.alpha, options.beta)
-        has_floats |= options.activation not in (None, "relu")
-        checks.check_dtypes(infos)
+        self.dtype, has_floats = result_type(infos, options)
         self.device = inputs["a"].device if gpu else checks.common_device(infos)
         precision = checks.check_precision(operands, options.precision)
-        self.dtype = checks.result_dtype(operands, has_floats, out, options.out_dtype)
         self.shape = shapes.result_shape(inputs["a"], inputs["b"])
         self.in_integers = not has_floats
         self.has_packed_operand = bool(inputs["a"].packing or inputs["b"].packing)
         self.packing = Packing.of(self.dtype) if isinstance(self.dtype, PackedDtype) else None
         needs_grad = any(getattr(tensor, "requires_grad", False) for tensor in given)
-        self.requires_grad = needs_grad and not self.packing
+        self.requires_grad = needs_grad and self.dtype.is_floating_point
 
         # What a new result allocates.
         self.stored_shape, self.stored_dtype = _stored(self.shape, self.dtype)
@@ -84,7 +96,8 @@ class Call:
         self.guard = overlap.Guard(result, stored, INPUTS, layouts.get("c") == layouts["out"])
 
         self.product = TunedProduct(None, None)
-        if 0 in self.shape:
+        self.is_meta = not gpu and self.device.type == "meta"
+        if 0 in self.shape or self.is_meta:
             return
         if options.beta == 0:
             layouts.pop("c", None)

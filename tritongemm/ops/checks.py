@@ -29,6 +29,8 @@ _PRECISIONS: dict[object, tuple[str, ...]] = {
     torch.float64: ("ieee",),
 }
 
+SYMBOLIC = (torch.SymInt, torch.SymFloat)
+
 Dtype = torch.dtype | PackedDtype
 Operand = torch.Tensor | PackedTensor
 
@@ -49,20 +51,27 @@ class TensorInfo(NamedTuple):
         return self.packing.dtype if self.packing else self.dtype
 
 
-def describe(name: str, tensor: Any) -> TensorInfo:
+def check_tensors(given: Mapping[str, Any]) -> None:
+    """All that can be checked of a traced call's tensors before it reaches an operator."""
+    for name, tensor in given.items():
+        if isinstance(tensor, PackedTensor) and name in ("a", "b"):
+            _check_packed_along_k(name, tensor)
+        elif tensor is not None or name in ("a", "b"):
+            dense_tensor(name, tensor)
+
+
+def describe(name: str, tensor: Any, fake: bool = False) -> TensorInfo:
     if isinstance(tensor, PackedTensor) and name in ("a", "b"):
         return _describe_packed(name, tensor)
     dense_tensor(name, tensor)
-    aligned = tensor.data_ptr() % VECTOR_BYTES == 0
+    aligned = fake or tensor.data_ptr() % VECTOR_BYTES == 0
     return TensorInfo(
         tensor.shape, tensor.stride(), tensor.dtype, tensor.device, aligned, tensor.is_neg()
     )
 
 
-def _describe_packed(name: str, packed: PackedTensor) -> TensorInfo:
-    shape, strides = packed.shape, content_of(packed).words.stride()
-    if is_transposed(packed):
-        strides = (*strides[:-2], strides[-1], strides[-2])
+def _check_packed_along_k(name: str, packed: PackedTensor) -> None:
+    shape = packed.shape
     if len(shape) > 1 and is_transposed(packed) != (name == "b"):
         axis, right = (
             ("M", "pack(x, dtype) for x") if name == "a" else ("N", "pack(w, dtype).T for w")
@@ -71,22 +80,29 @@ def _describe_packed(name: str, packed: PackedTensor) -> TensorInfo:
             f"{name} has shape {list(shape)} and is packed along {axis}; it must be packed along "
             f"K, as {right} of shape [{axis}, K]"
         )
+
+
+def _describe_packed(name: str, packed: PackedTensor) -> TensorInfo:
+    _check_packed_along_k(name, packed)
+    shape, strides = packed.shape, content_of(packed).words.stride()
+    if is_transposed(packed):
+        strides = (*strides[:-2], strides[-1], strides[-2])
     packing = Packing.of(packed.dtype)
     return TensorInfo(shape, strides, torch.int32, packed.device, True, False, packing)
 
 
-def describe_all(given: Mapping[str, Any]) -> dict[str, TensorInfo]:
+def describe_all(given: Mapping[str, Any], fake: bool = False) -> dict[str, TensorInfo]:
     return {
-        name: describe(name, tensor)
+        name: describe(name, tensor, fake)
         for name, tensor in given.items()
         if tensor is not None or name in ("a", "b")
     }
 
 
-def _is_float_scalar(name: str, value: Any) -> bool:
-    if isinstance(value, float):
+def is_float_scalar(name: str, value: Any) -> bool:
+    if isinstance(value, float | torch.SymFloat):
         return True
-    if isinstance(value, int | numbers.Integral):
+    if isinstance(value, int | torch.SymInt | numbers.Integral):
         return False
     if isinstance(value, numbers.Real):
         return True
@@ -95,7 +111,7 @@ def _is_float_scalar(name: str, value: Any) -> bool:
 
 
 def has_floats(inputs: Mapping[str, TensorInfo], alpha: Any, beta: Any) -> bool:
-    float_alpha, float_beta = _is_float_scalar("alpha", alpha), _is_float_scalar("beta", beta)
+    float_alpha, float_beta = is_float_scalar("alpha", alpha), is_float_scalar("beta", beta)
     tensors = any(info.dtype.is_floating_point for info in inputs.values())
     return float_alpha or (float_beta and "c" in inputs) or tensors
 
@@ -116,12 +132,21 @@ def refuse_out_with_gradients(out: torch.Tensor | None) -> None:
 def check_options(activation: Any, out_dtype: Any, precision: Any, config: Any) -> None:
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {ACTIVATIONS}, got {activation!r}")
-    if out_dtype is not None and not isinstance(out_dtype, Dtype):
+    if out_dtype is not None and not isinstance(out_dtype, (torch.dtype, PackedDtype)):
         raise TypeError(f"out_dtype must be a torch.dtype or a packed type, got {out_dtype!r}")
     if precision is not None and not isinstance(precision, str):
         raise TypeError(f"precision must be a string such as 'ieee', got {precision!r}")
     if config is not None and not isinstance(config, TileConfig):
         raise TypeError(f"config must be a tritongemm.TileConfig, got {config!r}")
+
+
+def check_group_size(group_size: Any) -> None:
+    if group_size is None:
+        return
+    if not isinstance(group_size, int) or isinstance(group_size, bool):
+        raise TypeError(f"group_size must be an int or None, got {group_size!r}")
+    if group_size <= 0 or group_size % 32:
+        raise ValueError(f"group_size is {group_size}; it must be a positive multiple of 32")
 
 
 def common_device(tensors: Mapping[str, TensorInfo]) -> torch.device:
@@ -132,7 +157,7 @@ def common_device(tensors: Mapping[str, TensorInfo]) -> torch.device:
             raise ValueError(
                 f"{name} is on {tensor.device} and {first} is on {device}; move both to one device"
             )
-    if device.type != "cuda" and not (device.type == "cpu" and INTERPRETED):
+    if device.type not in ("cuda", "meta") and not (device.type == "cpu" and INTERPRETED):
         raise ValueError(
             f"{first} is on {device}; use CUDA tensors. CPU tensors run only when "
             "TRITON_INTERPRET=1 was set before importing triton or tritongemm"
@@ -165,16 +190,20 @@ def epilogue_dtype(operands: torch.dtype, has_floats: bool, has_arithmetic: bool
     return torch.int64 if has_arithmetic else torch.int32  # wide, so that the cast can saturate
 
 
+def dtype_of_out(dtype: torch.dtype, out_dtype: Dtype | None) -> torch.dtype:
+    if out_dtype is not None and out_dtype != dtype:
+        raise TypeError(f"out is {dtype} but out_dtype is {out_dtype}; leave out_dtype out")
+    return dtype
+
+
 def result_dtype(
     operands: Dtype, has_floats: bool, out: TensorInfo | None, out_dtype: Dtype | None
 ) -> Dtype:
-    if out and out_dtype not in (None, out.dtype):
-        raise TypeError(f"out is {out.dtype} but out_dtype is {out_dtype}; leave out_dtype out")
     allowed: tuple[torch.dtype, ...] = FLOAT_RESULTS
     default = operands
     if not operands.is_floating_point:
         allowed, default = INTEGER_RESULTS + allowed, torch.float32 if has_floats else torch.int32
-    chosen = out.dtype if out else out_dtype or default
+    chosen = dtype_of_out(out.dtype, out_dtype) if out else out_dtype or default
     packable = not operands.is_floating_point
     if chosen not in allowed and not (packable and isinstance(chosen, PackedDtype)):
         name, others = "out" if out else "out_dtype", ", or a packed type" * packable

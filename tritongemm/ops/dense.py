@@ -1,15 +1,15 @@
 """`matmul` and `gemm`."""
 
-import functools
 from typing import Any
 
 import torch
 
 from tritongemm.formats.tensor import cast_and_pack, data_and_sums, from_words
-from tritongemm.ops import checks
-from tritongemm.ops.call import Call, Options, Tensors
+from tritongemm.operators import is_plain
+from tritongemm.ops import autocast, checks, dense_operator, gradients
+from tritongemm.ops.autograd import Operation
+from tritongemm.ops.call import INPUTS, Call, Options
 from tritongemm.ops.checks import Dtype, Operand
-from tritongemm.ops.gradients import DifferentiableGemm
 from tritongemm.ops.known import known_call
 from tritongemm.ops.tuned import run_on
 from tritongemm.problem import Arguments, Lookups
@@ -42,8 +42,9 @@ def matmul(
     Example:
         >>> tg.matmul(x, weight.T)
     """
-    options = (1, 1, precision, out_dtype, config, None)
-    return _multiply((a, b, None, None, None, None, out), options)
+    a, b = autocast.operands(a, b, out, precision)
+    options = (1, 1, precision, out_dtype, config, None, None)
+    return _multiply((a, b, None, None, None, None, None, out), options)
 
 
 def gemm(
@@ -80,25 +81,29 @@ def gemm(
     Example:
         >>> tg.gemm(x, weight.T, bias=bias, activation="gelu")
     """
-    if b_zero is not None or group_size is not None:
-        name = "group_size" if b_zero is None else "b_zero"
-        raise ValueError(f"{name} is for weights-only products; with these operands leave it out")
-    options = (alpha, beta, precision, out_dtype, config, activation)
-    return _multiply((a, b, a_scale, b_scale, bias, c, out), options)
+    a, b = autocast.operands(a, b, out, precision)
+    options = (alpha, beta, precision, out_dtype, config, activation, group_size)
+    return _multiply((a, b, a_scale, b_scale, bias, c, b_zero, out), options)
 
 
 def _multiply(given: Any, options: tuple[Any, ...]) -> Any:
+    if is_plain(given):
+        return _run(given, options)
+    return dense_operator.dispatch(_OPERATION, given, Options(*options))
+
+
+def _run(given: Any, options: tuple[Any, ...]) -> Any:
     """Every call takes this path, and small products are bound by it: keep it short."""
-    if torch.compiler.is_compiling():  # planning cannot be traced, so run between two graphs
-        return torch.compiler.disable(_multiply)(given, options)
     call = known_call(Call, given, options)
-    a, b, _, _, _, c, out = given
+    if call.is_meta:
+        return dense_operator.dispatch(_OPERATION, given, Options(*options))
+    a, b, _, _, _, c, _, out = given
     alpha, beta = options[0], options[1] if c is not None else 0
     if call.in_integers:
         checks.check_integer_scalars(alpha, beta)
     if call.requires_grad and torch.is_grad_enabled():
         checks.refuse_out_with_gradients(out)
-        return _recording_gradients(given[:-1], Options(*options))
+        return _OPERATION.record(given, Options(*options))
 
     sums: tuple[torch.Tensor | None, ...] = (None, None)
     if call.has_packed_operand:
@@ -111,7 +116,7 @@ def _multiply(given: Any, options: tuple[Any, ...]) -> Any:
         call.guard.check((a, b, *given[2:]), out)
         torch.autograd.graph.increment_version(out)
     if call.staged:
-        result = _multiply(*call.stage(given, Options(*options)))
+        result = _run(*call.stage(given, Options(*options)))
         return cast_and_pack(result, call.packing.dtype) if call.packing else out.copy_(result)
 
     fields = (a, b, out, given[2:6], float(alpha), float(beta), sums, _NO_LOOKUPS)
@@ -119,8 +124,12 @@ def _multiply(given: Any, options: tuple[Any, ...]) -> Any:
     return from_words(out, call.packing.dtype, call.shape[-1]) if call.packing else out
 
 
-def _recording_gradients(inputs: Tensors, options: Options) -> torch.Tensor:
-    epilogue = {"alpha": options.alpha, "beta": options.beta, "activation": options.activation}
-    forward = functools.partial(gemm, **options._asdict())
-    backward = functools.partial(matmul, precision=options.precision)
-    return DifferentiableGemm.apply(forward, backward, epilogue, *inputs)
+_OPERATION = Operation(
+    names=(*INPUTS, "out"),
+    multiply=_multiply,
+    through_operator=dense_operator.call,
+    needed=gradients.needed,
+    gradients=gradients.gradients,
+    tangent=gradients.tangent,
+)
+dense_operator.register(_OPERATION, _run)

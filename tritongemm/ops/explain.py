@@ -55,6 +55,8 @@ def _final_product(
 ) -> tuple[TunedProduct, list[str]]:
     """The product that reaches a kernel, and the copies that lead to it."""
     call = known(given, options) if arch is None else kind(given, options, gpu_named(arch))
+    if call.is_meta:
+        raise ValueError("a is on meta, which names no GPU; pass arch, such as 'sm_90' or 'native'")
     if not call.staged:
         return call.product, []
     copies = [f"{name}, into plain values of a type that kernels take" for name in call.staged]

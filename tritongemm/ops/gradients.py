@@ -1,63 +1,130 @@
-"""Gradients of `gemm`. The products run on its own kernels, the epilogue's derivative in torch."""
+"""Derivatives of `gemm`. Their products are `gemm` again, so they can be differentiated in turn."""
 
-from collections.abc import Callable
+import functools
+import math
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
 from tritongemm import reference
-from tritongemm.formats.tensor import PackedTensor
-from tritongemm.ops.call import INPUTS
+from tritongemm.ops.autograd import Gradients, Recorded, widened
+from tritongemm.ops.call import INPUTS, Options
 
-Operation = Callable[..., torch.Tensor]
+Tensor = torch.Tensor
+
+_LINEAR = ("a", "b", "a_scale", "b_scale")  # up to the activation, the result is linear in each
+_FACTORS = {*_LINEAR, "b_zero"}
 
 
-class DifferentiableGemm(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        gemm: Operation,
-        matmul: Operation,
-        options: dict[str, Any],
-        *inputs: Any,
-    ) -> torch.Tensor:
-        ctx.matmul, ctx.options = matmul, options
-        given = dict(zip(INPUTS, inputs, strict=True))
-        ctx.packed = {name: x for name, x in given.items() if isinstance(x, PackedTensor)}
-        ctx.save_for_backward(*(None if name in ctx.packed else x for name, x in given.items()))
-        return gemm(**given)
+def needed(options: Options, wanted: Collection[str]) -> Collection[str]:
+    if options.activation not in (None, "relu"):
+        return INPUTS
+    others = {other for name in _FACTORS.intersection(wanted) for other in _FACTORS - {name}}
+    return others | {"out"} if options.activation else others
 
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        inputs = dict(zip(INPUTS, ctx.saved_tensors, strict=True))
-        inputs |= {name: packed.unpack() for name, packed in ctx.packed.items()}
-        wanted = [
-            name for name, needed in zip(INPUTS, ctx.needs_input_grad[3:], strict=True) if needed
-        ]
-        a, b = inputs.pop("a"), inputs.pop("b")
-        left, right = reference.as_matrices(a, b)
-        batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-        shape = (*batch, left.shape[-2], right.shape[-1])
 
-        grads: dict[str, torch.Tensor] = {}
-        if ctx.options["activation"] or any(term is not None for term in inputs.values()):
+def _wide(call: Recorded) -> torch.dtype:
+    return widened(call.forms["a"].dtype)
 
-            def epilogue(product: torch.Tensor, terms: dict[str, torch.Tensor]) -> torch.Tensor:
-                vectors = (a.ndim == 1, b.ndim == 1)
-                return reference.epilogue(product, vectors, **ctx.options, **{**inputs, **terms})
 
-            wide = torch.promote_types(a.dtype, torch.float32)
-            terms = {name: inputs[name] for name in wanted if name in inputs}
-            product = ctx.matmul(left, right, out_dtype=wide)
-            grad, grads = torch.func.vjp(epilogue, product, terms)[1](grad.to(wide))
-        elif ctx.options["alpha"] != 1:
-            grad = grad * ctx.options["alpha"]
+def _matmul(call: Recorded, a: Tensor, b: Tensor, **options: Any) -> Tensor:
+    chosen = Options(alpha=call.options.alpha, precision=call.options.precision, **options)
+    return call.multiply((a, b, *[None] * (len(INPUTS) - 1)), chosen)
 
-        grad = grad.to(a.dtype).reshape(shape)
-        if "a" in wanted:
-            grads["a"] = ctx.matmul(grad, right.mT).sum_to_size(left.shape).reshape(a.shape)
-        if "b" in wanted:
-            if right.ndim == 2:  # one long K, rather than a gradient per matrix to sum
-                left, grad = left.flatten(0, -2), grad.flatten(0, -2)
-            grads["b"] = ctx.matmul(left.mT, grad).sum_to_size(right.shape).reshape(b.shape)
-        return None, None, None, *map(grads.get, INPUTS)
+
+def _before_activation(call: Recorded, values: Mapping[str, Any]) -> Tensor:
+    options = call.options._replace(activation=None, out_dtype=_wide(call), config=None)
+    return call.multiply((*map(values.get, INPUTS), None), options)
+
+
+def _product_with(call: Recorded, name: str, value: Tensor | None) -> Tensor:
+    """Of the factors alone, with one of them replaced."""
+    return _before_activation(call, {key: call.values[key] for key in _FACTORS} | {name: value})
+
+
+def _through_activation(call: Recorded, change: Tensor) -> Tensor:
+    """Times the slope. A smooth activation's input is computed again, rather than kept."""
+    name = call.options.activation
+    if name is None:
+        return change
+    if name == "relu":
+        return torch.ops.aten.threshold_backward(change, call.values["out"].to(change.dtype), 0)
+    x, change = _before_activation(call, call.values), change.to(_wide(call))
+    if name == "silu":  # aten's own backward has no derivative
+        return change * (sigmoid := x.sigmoid()) * (1 + x * (1 - sigmoid))
+    return torch.ops.aten.gelu_backward(change, x, approximate="none" if name == "gelu" else "tanh")
+
+
+def _matrix_shapes(call: Recorded) -> tuple[tuple[int, ...], ...]:
+    """Of a, b and the result, with the axes that a vector lacks."""
+    a, b = call.forms["a"].shape, call.forms["b"].shape
+    left, right = (1, *a) if len(a) == 1 else a, (*b, 1) if len(b) == 1 else b
+    return left, right, (*torch.broadcast_shapes(left[:-2], right[:-2]), left[-2], right[-1])
+
+
+def _summed_for(call: Recorded, name: str, grad: Tensor) -> Tensor:
+    """Over the axes that a term is broadcast along, in the wider of the two types."""
+    shape, dtype, _ = call.forms[name]
+    laid: tuple[int, ...] = (*shape, 1) if name == "a_scale" and len(shape) == 1 else shape
+    laid = (1,) * (grad.ndim - len(laid)) + tuple(laid)
+    if axes := [axis for axis, size in enumerate(laid) if size == 1]:
+        grad = grad.sum(axes, dtype=max(grad.dtype, dtype, key=lambda each: each.itemsize))
+    return grad.reshape(shape)
+
+
+def _b_gradient(call: Recorded, grad: Tensor, **options: Any) -> Tensor:
+    left_shape, right_shape, _ = _matrix_shapes(call)
+    a = call.values["a"].reshape(left_shape)
+    if len(right_shape) == 2:  # one long K, rather than a gradient for each matrix to sum
+        rows = math.prod(left_shape[:-1])
+        a, grad = a.reshape(rows, a.shape[-1]), grad.reshape(rows, grad.shape[-1])
+    if call.forms["b"].is_column_major:  # in b's own layout, or autograd would copy it
+        return (
+            _matmul(call, grad.transpose(-1, -2), a, **options)
+            .transpose(-1, -2)
+            .sum_to_size(right_shape)
+        )
+    return _matmul(call, a.mT, grad, **options).sum_to_size(right_shape)
+
+
+def _operand_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
+    left_shape, right_shape, _ = _matrix_shapes(call)
+    grads = {}
+    if "a" in wanted:
+        found = _matmul(call, grad, call.values["b"].reshape(right_shape).mT)
+        grads["a"] = found.sum_to_size(left_shape).reshape(call.forms["a"].shape)
+    if "b" in wanted:
+        grads["b"] = _b_gradient(call, grad).reshape(call.forms["b"].shape)
+    return grads
+
+
+def gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
+    grads, wide, beta = {}, _wide(call), call.options.beta
+    grad = _through_activation(call, grad.to(wide) if grad.itemsize == 1 else grad)
+    if "c" in wanted:
+        grads["c"] = _summed_for(call, "c", grad) * beta
+    grad = grad.reshape(_matrix_shapes(call)[-1])
+    if "bias" in wanted:
+        grads["bias"] = _summed_for(call, "bias", grad)
+    for name in ("a_scale", "b_scale"):
+        if name in wanted:
+            unscaled = _product_with(call, name, None).reshape(grad.shape)
+            grads[name] = _summed_for(call, name, grad * unscaled)
+    if "a" in wanted or "b" in wanted:
+        scales = {name: call.values[name] for name in ("a_scale", "b_scale")}
+        if any(scale is not None for scale in scales.values()):
+            grad = reference.epilogue(grad.to(wide), (False, False), **scales)
+        grads |= _operand_gradients(call, grad.to(call.forms["a"].dtype), wanted)
+    return grads
+
+
+def tangent(call: Recorded, tangents: Mapping[str, Tensor]) -> Tensor:
+    shape, dtype, _ = call.forms["out"]
+    parts = [_product_with(call, name, tangents[name]) for name in _LINEAR if name in tangents]
+    if "bias" in tangents:
+        parts.append(tangents["bias"].expand(_matrix_shapes(call)[-1]).reshape(shape))
+    if "c" in tangents:
+        parts.append(call.options.beta * tangents["c"].expand(shape))
+    total = functools.reduce(torch.add, (part.to(_wide(call)) for part in parts))
+    return _through_activation(call, total).to(dtype)

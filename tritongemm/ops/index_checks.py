@@ -6,19 +6,20 @@ from typing import Any
 
 import torch
 
+from tritongemm.formats.checks import as_int
 from tritongemm.ops.checks import TensorInfo
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 
 
-def check_dtype(name: str, index: TensorInfo) -> None:
+def check_dtype(name: str, index: TensorInfo | torch.Tensor) -> None:
     if index.dtype not in INDEX_DTYPES:
         hint = "; for a mask, pass mask.nonzero()[:, 0]" if index.dtype == torch.bool else ""
         raise TypeError(f"{name} is {index.dtype}; it must be torch.int32 or torch.int64{hint}")
 
 
 def _is_size(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return isinstance(value, (int, torch.SymInt, numbers.Integral)) and not isinstance(value, bool)
 
 
 def as_shape(out_shape: Any) -> tuple[int, ...] | None:
@@ -26,9 +27,9 @@ def as_shape(out_shape: Any) -> tuple[int, ...] | None:
         return None
     if not isinstance(out_shape, Sequence) or not all(map(_is_size, out_shape)):
         raise TypeError(f"out_shape must be two ints, (rows, columns), got {out_shape!r}")
-    if len(out_shape) != 2 or min(out_shape) < 0:
+    if len(out_shape) != 2 or out_shape[0] < 0 or out_shape[1] < 0:
         raise ValueError(f"out_shape is {out_shape}; it must be (rows, columns), each at least 0")
-    return tuple(map(int, out_shape))
+    return tuple(as_int(size) for size in out_shape)
 
 
 def check_group_count(num_groups: Any) -> None:

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
+from tritongemm.formats.checks import as_int, dense_tensor
 from tritongemm.kernels.sorting import sort_ids
-from tritongemm.ops import checks, index_checks
+from tritongemm.operators import is_plain, traceable
+from tritongemm.ops import autocast, checks, index_checks, indexed_gradients, indexed_operator
+from tritongemm.ops.autograd import Operation
 from tritongemm.ops.indexed_call import Given, Options, arguments_of, indexed_call_for
-from tritongemm.ops.indexed_gradients import DifferentiableIndexed
 from tritongemm.ops.tuned import run_on
 from tritongemm.tuning.tile import TileConfig
 from tritongemm.tuning.tuner import is_capturing
@@ -56,13 +58,14 @@ def gather_scatter_gemm(
     Example:
         >>> tg.gather_scatter_gemm(x, w, a_rows=sources, out_rows=targets, out_shape=(9, 64))
     """
+    a, b = autocast.operands(a, b, out, precision)
     given = Given(
         a, b, c, bias, row_weights, None, a_rows, b_cols, None, None, offsets,
         out_rows, out_cols, out,
     )  # fmt: skip
     shape = index_checks.as_shape(out_shape)
-    options = Options(alpha, beta, precision, out_dtype, config, shape, bool(unique))
-    return _multiply(given, options, check_indices)
+    flags = (bool(unique), False, False, bool(check_indices))
+    return _multiply(given, Options(alpha, beta, precision, out_dtype, config, shape, *flags))
 
 
 def gather_k_gemm(
@@ -90,9 +93,12 @@ def gather_k_gemm(
     Example:
         >>> tg.gather_k_gemm(x.T, grad, a_cols=tokens, offsets=offsets)  # each expert's gradient
     """
+    a, b = autocast.operands(a, b, None, precision)
     given = Given(a, b, k_weights=k_weights, a_cols=a_cols, b_rows=b_rows, offsets=offsets)
-    options = Options(precision=precision, out_dtype=out_dtype, config=config, along_k=True)
-    return _multiply(given, options, check_indices)
+    options = Options(
+        1, 1, precision, out_dtype, config, along_k=True, check_indices=bool(check_indices)
+    )
+    return _multiply(given, options)
 
 
 def sort_groups(ids: torch.Tensor, num_groups: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -104,34 +110,48 @@ def sort_groups(ids: torch.Tensor, num_groups: int) -> tuple[torch.Tensor, torch
         >>> order, offsets = tg.sort_groups(experts, 8)  # experts is [tokens, top_k]
         >>> tg.gather_scatter_gemm(x, w, a_rows=order // top_k, offsets=offsets)
     """
-    info = checks.describe("ids", ids)
-    index_checks.check_dtype("ids", info)
+    dense_tensor("ids", ids)
+    index_checks.check_dtype("ids", ids)
     index_checks.check_group_count(num_groups)
-    checks.common_device({"ids": info})
+    return _sort_groups(ids, as_int(num_groups))
+
+
+def _sort(ids: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    checks.common_device({"ids": checks.describe("ids", ids)})
     if ids.numel() >= 2**31:
         raise ValueError(f"ids has {ids.numel():,} elements; int32 positions need fewer than 2^31")
-    return sort_ids(ids.flatten(), int(num_groups))
+    return sort_ids(ids.flatten(), count)
 
 
-def _multiply(given: Given, options: Options, check_indices: bool = False) -> torch.Tensor:
-    if torch.compiler.is_compiling():  # planning cannot be traced, so run between two graphs
-        return torch.compiler.disable(_multiply)(given, options, False)
+def _fake_sort(ids: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    return ids.new_empty(ids.numel(), dtype=torch.int32), ids.new_empty(count, dtype=torch.int32)
+
+
+def _multiply(given: Given, options: Options) -> torch.Tensor:
+    if is_plain(given):
+        return _run(given, options)
+    return indexed_operator.dispatch(_OPERATION, given, options)
+
+
+def _run(given: Given, options: Options) -> torch.Tensor:
     call, out = indexed_call_for(given, options), given.out
+    if call.is_meta:
+        return indexed_operator.dispatch(_OPERATION, given, options)
     if call.in_integers:
         checks.check_integer_scalars(options.alpha, 0 if given.c is None else options.beta)
     if recording := call.requires_grad and torch.is_grad_enabled():
         checks.refuse_out_with_gradients(out)
     if out is not None:
         call.guard.check(given, out)
-    if check_indices and not is_capturing():
+    if options.check_indices and not is_capturing():
         index_checks.check_values({name: getattr(given, name) for name in call.limits}, call.limits)
     if recording:
-        return DifferentiableIndexed.apply(_multiply, options, *given)
+        return _OPERATION.record(given, options._replace(check_indices=False))
 
     if out is not None:
         torch.autograd.graph.increment_version(out)
     if call.staged:
-        result = _multiply(*call.stage(given, options))
+        result = _run(*call.stage(given, options))
         if out is None:
             return result.to(call.dtype)
         return out.copy_(result) if "out" in call.staged else out
@@ -139,3 +159,14 @@ def _multiply(given: Given, options: Options, check_indices: bool = False) -> to
         out = torch.empty(call.shape, dtype=call.dtype, device=call.device)
     run_on(call.device, call.run, arguments_of(given, options, out))
     return out
+
+
+_sort_groups = traceable("sort_groups", _sort, _fake_sort)
+_OPERATION = Operation(
+    names=Given._fields,
+    multiply=lambda given, options: _multiply(Given._make(given), options),
+    through_operator=indexed_operator.call,
+    needed=indexed_gradients.needed,
+    gradients=indexed_gradients.gradients,
+)
+indexed_operator.register(_OPERATION, _run)

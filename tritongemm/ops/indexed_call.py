@@ -54,20 +54,29 @@ class Options(NamedTuple):
     unique: bool = False
     along_k: bool = False  # the operation is `gather_k_gemm`
     is_gradient: bool = False
+    check_indices: bool = False
 
 
-def _check_types(infos: dict[str, TensorInfo], out_dtype: Any) -> None:
-    a, b = infos["a"].value_type, infos["b"].value_type
+def check_plain_types(a: checks.Dtype, b: checks.Dtype, out_dtype: Any) -> None:
     if a != b or a not in (*checks.FLOAT_DTYPES, torch.int8):
         raise TypeError(
             f"a is {a} and b is {b}; both must be the same one of float16, bfloat16, float32, "
             "float64, int8"
         )
-    if not isinstance(out_dtype, torch.dtype | None):
+    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
         raise TypeError(f"out_dtype is {out_dtype}; an indexed product needs a torch.dtype")
+
+
+def result_type(infos: dict[str, TensorInfo], options: Options) -> tuple[torch.dtype, bool]:
+    """Checks every type. Gives the result's, and whether any float takes part."""
+    inputs = {name: info for name, info in infos.items() if name != "out"}
+    has_floats = checks.has_floats(inputs, options.alpha, options.beta)
+    check_plain_types(infos["a"].value_type, infos["b"].value_type, options.out_dtype)
     for name in infos.keys() & INDICES:
         index_checks.check_dtype(name, infos[name])
     checks.check_dtypes(infos)
+    dtype = checks.result_dtype(infos["a"].dtype, has_floats, infos.get("out"), options.out_dtype)
+    return cast(torch.dtype, dtype), has_floats
 
 
 class IndexedCall:
@@ -79,16 +88,13 @@ class IndexedCall:
         infos = checks.describe_all(given._asdict())
         out = infos.get("out")
         inputs = {name: info for name, info in infos.items() if name != "out"}
-        has_floats = checks.has_floats(inputs, options.alpha, options.beta)
-        _check_types(infos, options.out_dtype)
+        self.dtype, has_floats = result_type(infos, options)
         self.device = infos["a"].device if gpu else checks.common_device(infos)
         dtype = infos["a"].dtype
         precision = checks.check_precision(dtype, options.precision)
-        self.dtype = cast(
-            torch.dtype, checks.result_dtype(dtype, has_floats, out, options.out_dtype)
-        )
         self.in_integers = not has_floats
-        self.requires_grad = any(getattr(tensor, "requires_grad", False) for tensor in given)
+        needs_grad = any(getattr(tensor, "requires_grad", False) for tensor in given)
+        self.requires_grad = needs_grad and self.dtype.is_floating_point
         if options.along_k:
             operands = indexed_shapes.gather_k(infos)
         else:
@@ -107,7 +113,8 @@ class IndexedCall:
 
         self.product = TunedProduct(None, None)
         self.run: Runner = self.product.run
-        if 0 in self.shape:
+        self.is_meta = not gpu and self.device.type == "meta"
+        if 0 in self.shape or self.is_meta:
             return
         scatters = bool(lookups.out_rows or lookups.out_columns)
         target = Target(
@@ -150,7 +157,8 @@ class IndexedCall:
     def stage(self, given: Given, options: Options) -> tuple[Given, Options]:
         """The same product on copies that kernels can take."""
         precision = self._staging.precision(given.a.dtype, options.precision)
-        options = options._replace(precision=precision, out_dtype=self._staging.dtype(self.dtype))
+        dtype = self._staging.dtype(self.dtype)
+        options = options._replace(precision=precision, out_dtype=dtype, check_indices=False)
         return Given._make(map(self._staging.readable, given)), options
 
 

@@ -1,18 +1,18 @@
 """Gradients of the indexed operations. Their products are these same two operations."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
 
 from tritongemm.kernels.weigh import weigh
+from tritongemm.operators import traceable
+from tritongemm.ops.autograd import Gradients, Multiply, Recorded, widened
 from tritongemm.ops.indexed_call import Given, Options
 from tritongemm.ops.staging import Staging
 from tritongemm.reference import places, take
 
 Tensor = torch.Tensor
-Multiply = Callable[[Given, Options], Tensor]
-Gradients = dict[str, Tensor]
 
 
 class Products(NamedTuple):
@@ -36,8 +36,11 @@ class Products(NamedTuple):
         return self.rows(a, b, out_shape=tuple(like.shape), is_gradient=True, **arguments)
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
+def _fake_weigh(grad: Tensor, a: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(grad), grad.new_empty(grad.shape[0], dtype=widened(grad.dtype))
+
+
+_weigh = traceable("weigh", weigh, _fake_weigh, mutates_args=("grad",))
 
 
 def _row_dots(product: Tensor, other: Tensor) -> Tensor:
@@ -55,7 +58,7 @@ def _as_groups(x: Given) -> Given:
     ends = rows.new_full((1,), m) if x.offsets is None else x.offsets.cummax(0).values.clamp(0, m)
     live = rows < ends[-1]  # the others would fall into the next slot's first group
     out_rows = torch.where(live, rows if x.out_rows is None else x.out_rows, -1)
-    b = x.b.reshape(len(ends), slots, x.a.shape[1], x.b.shape[-1])
+    b = x.b.reshape(ends.shape[0], slots, x.a.shape[1], x.b.shape[-1])
     return x._replace(
         b=b.transpose(0, 1).flatten(0, 1),
         a_rows=torch.where(live, x.a_rows.T, -1).flatten(),
@@ -68,12 +71,12 @@ def _as_groups(x: Given) -> Given:
 def _b_gradient(products: Products, x: Given, grad: Tensor, alpha: float) -> Tensor:
     a, weights = x.a, x.row_weights
     if weights is not None and x.a_rows is None:  # so that the fastest loop can run
-        a, weights = (a * weights.to(_wide(a.dtype))[:, None]).to(a.dtype), None
+        a, weights = (a * weights.to(widened(a.dtype))[:, None]).to(a.dtype), None
     exact = alpha == 1 and x.b_cols is None
     shared = {
         "offsets": x.offsets,
         "k_weights": weights,
-        "out_dtype": a.dtype if exact else _wide(a.dtype),
+        "out_dtype": a.dtype if exact else widened(a.dtype),
     }
     if x.b.stride(-2) == 1:  # in b's own layout, or autograd would copy it
         found = products.along_k(grad.T, a, a_cols=x.out_rows, b_rows=x.a_rows, **shared).mT
@@ -108,7 +111,7 @@ def _operand_gradients(
     back = {"a_rows": x.out_rows, "offsets": x.offsets, "alpha": alpha}
     if _can_weigh_at_once(x, wanted):
         grads["a"] = products.rows(grad, take(x.b, -1, x.b_cols).mT, **back)
-        weighted, grads["row_weights"] = weigh(grads["a"], x.a, x.row_weights)
+        weighted, grads["row_weights"] = _weigh(grads["a"], x.a, x.row_weights)
         x = x._replace(a=weighted, row_weights=None)
     elif "a" in wanted:
         back |= {"out_rows": x.a_rows, "row_weights": x.row_weights}
@@ -124,13 +127,13 @@ def _gather_scatter(
     products: Products, x: Given, options: Options, grad: Tensor, wanted: Collection[str]
 ) -> Gradients:
     grads: Gradients = {}
-    m = len(x.a if x.a_rows is None else x.a_rows)
-    n = x.b.shape[-1] if x.b_cols is None else len(x.b_cols)
+    m = (x.a if x.a_rows is None else x.a_rows).shape[0]
+    n = x.b.shape[-1] if x.b_cols is None else x.b_cols.shape[0]
     if "c" in wanted:
         grads["c"] = grad
         if options.beta != 1:  # with K = 0, the operation only scales what it hits
             a, b = (
-                grad.new_empty(s, dtype=_wide(grad.dtype))
+                grad.new_empty(s, dtype=widened(grad.dtype))
                 for s in ((m, 0), (*x.b.shape[:-2], 0, n))
             )
             where = {"out_rows": x.out_rows, "out_cols": x.out_cols, "offsets": x.offsets}
@@ -139,19 +142,19 @@ def _gather_scatter(
     if x.out_cols is not None:
         grad = take(take(grad, 0, x.out_rows), 1, x.out_cols)
         x = x._replace(out_rows=None)
-    grad = grad.to(x.a.dtype if x.a.is_floating_point() else _wide(grad.dtype))
+    grad = grad.to(x.a.dtype if x.a.is_floating_point() else widened(grad.dtype))
     if x.a.numel() and x.b.numel() and m:
         grads |= _operand_gradients(products, x, grad, options.alpha, wanted)
     else:
         grads |= {name: torch.zeros_like(getattr(x, name)) for name in "ab" if name in wanted}
     if "bias" in wanted:
         row = grad.new_ones(1, m) if x.row_weights is None else x.row_weights.to(grad.dtype)[None]
-        summed = {"b_rows": x.out_rows, "offsets": x.offsets, "out_dtype": _wide(grad.dtype)}
+        summed = {"b_rows": x.out_rows, "offsets": x.offsets, "out_dtype": widened(grad.dtype)}
         grads["bias"] = products.along_k(row, grad, **summed).squeeze(-2)
     if "row_weights" in wanted and "row_weights" not in grads:
         read = {"a_rows": x.a_rows, "b_cols": x.b_cols, "offsets": x.offsets, "bias": x.bias}
         unweighted = products.rows(
-            x.a, x.b, alpha=float(options.alpha), out_dtype=_wide(grad.dtype), **read
+            x.a, x.b, alpha=1.0 * options.alpha, out_dtype=widened(grad.dtype), **read
         )
         grads["row_weights"] = _row_dots(unweighted, take(grad, 0, x.out_rows))
     return grads
@@ -159,7 +162,7 @@ def _gather_scatter(
 
 def _gather_k(products: Products, x: Given, grad: Tensor, wanted: Collection[str]) -> Gradients:
     grads: Gradients = {}
-    dtype = x.a.dtype if x.a.is_floating_point() else _wide(grad.dtype)
+    dtype = x.a.dtype if x.a.is_floating_point() else widened(grad.dtype)
     a, grad = x.a.T.to(dtype), grad.to(dtype)
     shared = {"offsets": x.offsets, "row_weights": x.k_weights}
     if "a" in wanted:
@@ -169,27 +172,19 @@ def _gather_k(products: Products, x: Given, grad: Tensor, wanted: Collection[str
     if "b" in wanted:
         grads["b"] = products.to_rows_of(x.b, a, grad, a_rows=x.a_cols, out_rows=x.b_rows, **shared)
     if "k_weights" in wanted:
-        terms = products.rows(a, grad, a_rows=x.a_cols, offsets=x.offsets, out_dtype=_wide(dtype))
+        terms = products.rows(a, grad, a_rows=x.a_cols, offsets=x.offsets, out_dtype=widened(dtype))
         grads["k_weights"] = _row_dots(terms, take(x.b, 0, x.b_rows))
     return grads
 
 
-class DifferentiableIndexed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, multiply: Multiply, options: Options, *tensors: Any) -> Tensor:
-        ctx.products, ctx.options = Products(multiply, options.precision), options
-        given = Given(*tensors)
-        ctx.save_for_backward(*given._replace(c=None))  # which the caller may then overwrite
-        return multiply(given, options)
+def needed(options: Options, wanted: Collection[str]) -> Collection[str]:
+    return set(Given._fields) - {"c", "out"}
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        given = Given(*ctx.saved_tensors)
-        needs = zip(Given._fields, ctx.needs_input_grad[2:], strict=True)
-        wanted = [name for name, needed in needs if needed]
-        if ctx.options.along_k:
-            grads = _gather_k(ctx.products, given, grad, wanted)
-        else:
-            grads = _gather_scatter(ctx.products, given, ctx.options, grad, wanted)
-        # Autograd casts each to its tensor's dtype, and sums a bias that groups share.
-        return None, None, *(grads[name] if name in wanted else None for name in Given._fields)
+
+def gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
+    products, given = Products(call.multiply, call.options.precision), Given(**call.values)
+    if call.options.along_k:
+        grads = _gather_k(products, given, grad, wanted)
+    else:
+        grads = _gather_scatter(products, given, call.options, grad, wanted)
+    return {name: grads[name].sum_to_size(call.forms[name].shape) for name in wanted}

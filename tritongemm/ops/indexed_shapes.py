@@ -66,6 +66,16 @@ def _result_shape(infos: Infos, out_shape: Shape | None, product: Shape) -> Shap
     return shape or product
 
 
+def result_shape(infos: Infos, out_shape: Shape | None, along_k: bool) -> Shape:
+    """Alone, since under tracing the layouts would specialise sizes."""
+    a, b = infos["a"].shape, infos["b"].shape
+    if along_k:
+        groups = infos["offsets"].shape if "offsets" in infos else ()
+        return (*groups, a[0], b[-1])
+    product = _length(infos, "a_rows", a[0]), _length(infos, "b_cols", b[-1])
+    return _result_shape(infos, out_shape, product)
+
+
 def _terms(infos: Infos, batch: Shape, product: Shape, result: Shape) -> Terms:
     (m, n), terms = product, Terms()
     if weights := infos.get("row_weights"):
@@ -153,5 +163,5 @@ def gather_k(infos: Infos) -> Operands:
         _over(b, batch).transposed._replace(columns=k, picked_columns=grouped or bool(lookups.b)),
         Terms(),
         lookups,
-        (*batch[:grouped], a.shape[0], b.shape[1]),
+        result_shape(infos, None, along_k=True),
     )

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Mapping
+from typing import NoReturn
 
 import torch
 
 from tritongemm.ops.checks import TensorInfo
+from tritongemm.packing import PackedDtype
 from tritongemm.problem import Layout
 
 Shape = tuple[int, ...]
@@ -35,19 +37,34 @@ def spread(tensor: TensorInfo, shape: Shape) -> Layout:
     return layout._replace(packing=tensor.packing, zero_padded=True) if tensor.packing else layout
 
 
+def _refuse(a: Shape, b: Shape, rule: str) -> NoReturn:
+    raise ValueError(f"a has shape {list(a)} and b {list(b)}; {rule}") from None
+
+
+def inner_size(a: Shape, b: Shape) -> int:
+    if not a or not b:
+        _refuse(a, b, "both need at least one dimension")
+    k, b_k = a[-1], b[-2] if len(b) > 1 else b[0]
+    if k != b_k:
+        _refuse(a, b, f"their inner sizes, {k} and {b_k}, must be equal")
+    return k
+
+
 def _product_sizes(a: TensorInfo, b: TensorInfo) -> tuple[Shape, int, int, int]:
     """Batch, M, N and K."""
-    shapes = f"a has shape {list(a.shape)} and b {list(b.shape)}"
-    if not a.shape or not b.shape:
-        raise ValueError(f"{shapes}; both need at least one dimension")
-    m, k = (1, *a.shape)[-2:]
-    b_k, n = b.shape[-2:] if len(b.shape) > 1 else (b.shape[0], 1)
-    if k != b_k:
-        raise ValueError(f"{shapes}; their inner sizes, {k} and {b_k}, must be equal")
+    k = inner_size(a.shape, b.shape)
+    m, n = (1, *a.shape)[-2], b.shape[-1] if len(b.shape) > 1 else 1
     try:
         return tuple(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])), m, n, k
     except (RuntimeError, ValueError):
-        raise ValueError(f"{shapes}; their batch dimensions must broadcast") from None
+        _refuse(a.shape, b.shape, "their batch dimensions must broadcast")
+
+
+def check_packable(result: Shape, dtype: PackedDtype) -> None:
+    if not result:
+        raise ValueError(
+            f"out_dtype is {dtype}, but the product of two vectors has no axis to pack"
+        )
 
 
 def result_shape(a: TensorInfo, b: TensorInfo) -> Shape:

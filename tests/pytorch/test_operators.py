@@ -1,0 +1,121 @@
+"""Each registered operator keeps its schema's promises, and plain calls go around them."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tritongemm as tg
+from tests.integers import draw
+from tests.support import ones, random, tensor
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        if operator.namespace == "tritongemm":
+            self.calls.append((operator, arguments))
+        return operator(*arguments, **keywords or {})
+
+
+def leaf(*shape):
+    return random(*shape).requires_grad_()
+
+
+def packed(dtype, *shape):
+    return tg.pack(draw(dtype, *shape), dtype)
+
+
+def index(*values):
+    return tensor(values, torch.int32)
+
+
+def weighted_backward():
+    weights = leaf(3)
+    tg.gather_scatter_gemm(leaf(3, 4), random(4, 5), row_weights=weights).sum().backward()
+
+
+CALLS = [
+    ("gemm", lambda: tg.matmul(leaf(2, 3, 4), leaf(4))),
+    (
+        "gemm",
+        lambda: tg.gemm(
+            leaf(3, 4), leaf(5, 4).T, leaf(3, 5), a_scale=leaf(3), bias=leaf(5), activation="gelu"
+        ),
+    ),
+    ("gemm", lambda: tg.gemm(packed(tg.uint2, 3, 40), packed(tg.int4, 5, 40).T, b_scale=leaf(5))),
+    (
+        "gemm_to_packed",
+        lambda: tg.matmul(draw(tg.int2, 3, 40), draw(tg.int2, 40, 5), out_dtype=tg.int3),
+    ),
+    (
+        "indexed_gemm",
+        lambda: tg.gather_scatter_gemm(
+            leaf(3, 4), leaf(2, 4, 5), leaf(6, 5), out_rows=index(5, 0, 5), offsets=index(1, 3)
+        ),
+    ),
+    ("indexed_gemm", lambda: tg.gather_k_gemm(leaf(3, 4), leaf(2, 5), a_cols=index(3, 1))),
+    ("sort_groups", lambda: tg.sort_groups(index(2, 0, 1, 0), 3)),
+    ("weigh", weighted_backward),
+    ("pack", lambda: packed(tg.int3, 2, 40)),
+    ("unpack", lambda: packed(tg.int4, 2, 40).unpack()),
+    ("from_bytes", lambda: tg.PackedTensor.from_bytes(ones(2, 16, dtype=torch.uint8), tg.uint1)),
+]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("name", "call"), CALLS, ids=[name for name, _ in CALLS])
+def test_opcheck(name, call):
+    with Recorder() as recorder:
+        call()
+    operator = getattr(torch.ops.tritongemm, name).default
+    arguments = next(arguments for called, arguments in recorder.calls if called is operator)
+    if name == "weigh":  # it runs in backward, on tensors that record nothing
+        arguments = [x.detach() for x in arguments]
+    assert set(torch.library.opcheck(operator, tuple(arguments)).values()) == {"SUCCESS"}
+
+
+def test_every_operator_is_checked():
+    registered = {name for name in torch._C._dispatch_get_all_op_names() if "tritongemm" in name}
+    assert registered == {f"tritongemm::{name}" for name, _ in CALLS}
+
+
+def test_plain_calls_go_around_the_dispatcher():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        tg.matmul(leaf(3, 4), leaf(4, 5)).sum().backward()
+        with Recorder():
+            tg.sort_groups(index(0), 1)
+    names = {event.name for event in profile.events() if "tritongemm" in event.name}
+    assert names == {"tritongemm::sort_groups"}
+
+
+def test_meta_tensors_give_shapes_and_types():
+    a = torch.empty(2, 3, 40, dtype=torch.int8, device="meta")
+    result = tg.gemm(a, tg.pack(a[0], tg.int4).T, alpha=0.5)
+    assert (result.shape, result.dtype, result.device.type) == ((2, 3, 3), torch.float32, "meta")
+    assert tg.gather_scatter_gemm(a[0], a[0].T, a_rows=a[0, 0].int()).shape == (40, 3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"bias": np.ones(2)}, TypeError, "bias must be a torch.Tensor.*from_dlpack"),
+        ({"alpha": "1"}, TypeError, "alpha must be a real number"),
+        ({"activation": "tanh"}, ValueError, "activation must be one of"),
+        ({"bias": ones(3)}, ValueError, r"bias has shape \[3\]"),
+        ({"out": ones(3, 2, 2)}, ValueError, r"out has shape \[3, 2, 2\]"),
+        ({"out": ones(2, 2), "out_dtype": torch.half}, TypeError, "leave out_dtype out"),
+        ({"out": ones(2, 2), "bias": leaf(2)}, ValueError, "out cannot record gradients"),
+    ],
+)
+def test_errors_are_the_same_through_an_operator(arguments, error, message):
+    with Recorder(), pytest.raises(error, match=message):
+        tg.gemm(ones(2, 2), ones(2, 2), **arguments)
+
+
+def test_indices_are_still_checked_through_an_operator():
+    with Recorder(), pytest.raises(IndexError, match=r"a_rows\[0\] is 2"):
+        tg.gather_scatter_gemm(ones(2, 2), ones(2, 2), a_rows=index(2))

@@ -1,0 +1,79 @@
+"""Models give the same logits and gradients with our experts as with their own."""
+
+import pytest
+import torch
+
+import tritongemm as tg
+from tests.support import DEVICE, random, run_python
+
+pytestmark = pytest.mark.sweep
+
+SIZES = {
+    "vocab_size": 50,
+    "hidden_size": 32,
+    "intermediate_size": 24,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+}
+
+
+@pytest.fixture
+def transformers():
+    found = pytest.importorskip("transformers")
+    tg.integrations.transformers.register()
+    return found
+
+
+# gpt_oss has biases, transposed weights and its own gate.
+@pytest.mark.parametrize("architecture", ["mixtral", "gpt_oss"])
+def test_logits_and_gradients(transformers, architecture):
+    tokens = torch.randint(50, (2, 7), device=DEVICE)
+
+    def run(implementation):
+        torch.manual_seed(1)
+        config = transformers.AutoConfig.for_model(architecture, **SIZES)
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, experts_implementation=implementation
+        )
+        for parameter in model.to(DEVICE).parameters():
+            torch.nn.init.normal_(parameter, std=0.3)
+        with torch.profiler.profile() as profile:
+            result = model(tokens, labels=tokens)
+        ours = any(event.name == "_Eager" for event in profile.events())
+        assert ours == (implementation == "tritongemm")
+        return result.logits, torch.autograd.grad(result.loss, list(model.parameters()))
+
+    torch.testing.assert_close(run("tritongemm"), run("eager"))
+
+
+@pytest.mark.parametrize("normed", [False, True])
+def test_ungated_experts_with_some_tokens_routed_elsewhere(transformers, normed):
+    from transformers.integrations.moe import use_experts_implementation
+
+    @use_experts_implementation(has_gate=False, has_post_expert_norm=normed)
+    class Experts(torch.nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.num_experts, self.act_fn = 3, torch.cos
+            self.up_proj, self.down_proj = random(3, 6, 8), random(3, 8, 6)
+
+        def _apply_post_expert_norm(self, rows, ids):
+            return rows.tanh() + ids[:, None]
+
+    experts = Experts(transformers.PretrainedConfig(experts_implementation="tritongemm"))
+    x, ids, weights = random(9, 8), torch.randint(4, (9, 2), device=DEVICE), random(9, 2)
+    expected = torch.zeros_like(x)
+    for expert in range(3):
+        rows = (x @ experts.up_proj[expert].T).cos() @ experts.down_proj[expert].T
+        share = (weights * (ids == expert)).sum(1, keepdim=True)
+        expected += share * (rows.tanh() + expert if normed else rows)
+    torch.testing.assert_close(experts(x, ids, weights), expected)
+
+
+def test_transformers_is_not_imported_until_then():
+    code = "import sys, tritongemm as tg; tg.integrations.transformers.register\n"
+    assert run_python("-c", code + "print('transformers' in sys.modules)").stdout == "False\n"

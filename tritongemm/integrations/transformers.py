@@ -1,0 +1,56 @@
+"""The grouped products as an implementation of transformers' experts."""
+
+from typing import Any
+
+import torch
+
+from tritongemm.ops.indexed import gather_scatter_gemm, sort_groups
+
+
+def register() -> None:
+    """Lets models take `experts_implementation="tritongemm"`. It needs transformers 5.
+
+    Example:
+        >>> tg.integrations.transformers.register()
+        >>> AutoModelForCausalLM.from_pretrained(name, experts_implementation="tritongemm")
+    """
+    from transformers.integrations.moe import ExpertsInterface
+
+    ExpertsInterface.register("tritongemm", _experts_forward)
+
+
+def _experts_forward(
+    experts: Any,
+    hidden_states: torch.Tensor,
+    top_k_index: torch.Tensor,
+    top_k_weights: torch.Tensor,
+) -> torch.Tensor:
+    # An id past the last expert, as expert parallelism gives, falls past the last offset.
+    order, offsets = sort_groups(top_k_index, experts.num_experts)
+    tokens, weights = order // top_k_index.shape[-1], top_k_weights.flatten()[order]
+
+    def project(x: torch.Tensor, name: str, **placement: Any) -> torch.Tensor:
+        matrices = getattr(experts, name)
+        return gather_scatter_gemm(
+            x,
+            matrices if experts.is_transposed else matrices.mT,
+            bias=getattr(experts, f"{name}_bias") if experts.has_bias else None,
+            offsets=offsets,
+            check_indices=False,
+            **placement,
+        )
+
+    if getattr(experts, "has_gate", True):
+        hidden = experts._apply_gate(project(hidden_states, "gate_up_proj", a_rows=tokens))
+    else:
+        hidden = experts.act_fn(project(hidden_states, "up_proj", a_rows=tokens))
+
+    if getattr(experts, "has_post_expert_norm", False):  # which must come before the weighted sum
+        ids = top_k_index.flatten()[order].clamp(max=experts.num_experts - 1)
+        rows = experts._apply_post_expert_norm(project(hidden, "down_proj"), ids)
+        routed = torch.arange(order.shape[0], device=order.device) < offsets[-1]
+        weighted = torch.where(routed[:, None], rows * weights[:, None], 0).float()
+        summed = weighted.new_zeros(hidden_states.shape).index_add(0, tokens, weighted)
+        return summed.to(hidden_states.dtype)
+    result = {"out_shape": hidden_states.shape, "out_dtype": hidden_states.dtype}
+    return project(hidden, "down_proj", out_rows=tokens, row_weights=weights, **result)

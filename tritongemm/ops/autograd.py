@@ -1,0 +1,166 @@
+"""Gives one set of derivatives to each of autograd's doors: eager, operators and `torch.func`."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tritongemm.operators import carries_tangents
+from tritongemm.ops import checks
+
+Tensor = torch.Tensor
+Multiply = Callable[[Any, Any], Any]  # of a call's tensors, with out last, and its options
+Gradients = dict[str, Tensor]
+
+
+class Form(NamedTuple):
+    shape: torch.Size
+    dtype: Any
+    is_column_major: bool
+
+    @classmethod
+    def of(cls, x: Any) -> "Form":
+        return cls(x.shape, x.dtype, isinstance(x, Tensor) and x.ndim > 1 and x.stride(-2) == 1)
+
+
+class Recorded(NamedTuple):
+    """What a derivative knows of its call."""
+
+    multiply: Multiply
+    options: Any
+    values: dict[str, Any]  # None for a tensor that it does not need; "out" is the result
+    forms: dict[str, Form]  # of every tensor that was given
+
+
+def widened(dtype: Any) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    names: Sequence[str]
+    multiply: Multiply
+    through_operator: Multiply
+    needed: Callable[[Any, Collection[str]], Collection[str]]  # for these options and gradients
+    gradients: Callable[[Recorded, Tensor, Collection[str]], Gradients]
+    tangent: Callable[[Recorded, Mapping[str, Tensor]], Tensor] | None = None
+
+    def record(self, given: Sequence[Any], options: Any) -> Tensor:
+        """A plain eager call."""
+        return _Eager.apply(_Step(self, options), *given)
+
+    def dispatch(self, given: Sequence[Any], options: Any) -> Any:
+        """Any other call. An operator's own autograd would drop tangents."""
+        traced = torch.compiler.is_compiling()
+        if carries_tangents() or (not traced and torch._C._are_functorch_transforms_active()):
+            return _Transformed.apply(_Step(self, options), *given)
+        return self.through_operator(given, options)
+
+    def register(self, operator: Any, parse: Callable[..., tuple[Any, Any]]) -> None:
+        """The operator's arguments have `names`, and `parse` makes them a call."""
+        arguments = [argument.name for argument in operator._schema.arguments]
+
+        def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+            given, options = parse(*inputs)
+            _save(ctx, _Step(self, options), given, output, _wanted(ctx, arguments))
+
+        def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+            return _backward(ctx, grad, arguments, self.multiply)
+
+        torch.library.register_autograd(operator, backward, setup_context=setup_context)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Step:
+    """Not a tuple, which `torch.func` would take apart."""
+
+    operation: Operation
+    options: Any
+
+
+def _wanted(ctx: Any, arguments: Sequence[str]) -> list[str]:
+    return [name for name, needs in zip(arguments, ctx.needs_input_grad, strict=False) if needs]
+
+
+def _save(
+    ctx: Any, step: _Step, given: Sequence[Any], result: Tensor, wanted: Collection[str]
+) -> list[Tensor | None]:
+    """Keeps no more than is needed, so that the rest may be freed or overwritten."""
+    values = dict(zip(step.operation.names, (*given[:-1], result), strict=True))
+    needed = step.operation.needed(step.options, wanted)
+    ctx.step, ctx.forms = step, {name: Form.of(x) for name, x in values.items() if x is not None}
+    ctx.packed = {name: x for name, x in values.items() if not isinstance(x, Tensor | None)}
+    saved = [x if name in needed and name not in ctx.packed else None for name, x in values.items()]
+    ctx.save_for_backward(*saved)
+    return saved
+
+
+def _recorded(ctx: Any, multiply: Multiply) -> Recorded:
+    values = dict(zip(ctx.step.operation.names, ctx.saved_tensors, strict=True))
+    return Recorded(multiply, ctx.step.options, values | ctx.packed, ctx.forms)
+
+
+def _backward(
+    ctx: Any, grad: Tensor, arguments: Sequence[str], multiply: Multiply
+) -> tuple[Tensor | None, ...]:
+    wanted = _wanted(ctx, arguments)
+    grads = ctx.step.operation.gradients(_recorded(ctx, multiply), grad, wanted)
+    return tuple(grads[name] if name in wanted else None for name in arguments)
+
+
+class _Eager(torch.autograd.Function):
+    """With a `setup_context`, each call would inspect the signature of `forward`."""
+
+    @staticmethod
+    def forward(ctx: Any, step: _Step, *given: Any) -> Tensor:
+        result = step.operation.multiply(given, step.options)
+        _save(ctx, step, given, result, _wanted(ctx, ("step", *step.operation.names)))
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        operation = ctx.step.operation
+        # What `is_grads_batched` delivers is wrapped by no transform that a call could detect.
+        batched = torch._C._functorch.is_legacy_batchedtensor(grad)
+        multiply = operation.dispatch if batched else operation.multiply
+        return _backward(ctx, grad, ("step", *operation.names), multiply)
+
+
+class _Transformed(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(step: _Step, *given: Any) -> Any:
+        return step.operation.through_operator(given, step.options)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        step, *given = inputs
+        if isinstance(output, Tensor):
+            ctx.save_for_forward(*_save(ctx, step, given, output, step.operation.names))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        operation = ctx.step.operation
+        return _backward(ctx, grad, ("step", *operation.names), operation.dispatch)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:
+        operation = ctx.step.operation
+        if operation.tangent is None:
+            raise NotImplementedError("indexed products have reverse-mode gradients only")
+        named = zip(operation.names, tangents, strict=True)
+        present = {name: tangent for name, tangent in named if tangent is not None}
+        return operation.tangent(_recorded(ctx, operation.dispatch), present)
+
+
+def write_out(out: Tensor | None, result: Any, inputs: Sequence[Any]) -> Any:
+    """Operators change no argument, so a traced `out=` is a copy."""
+    if out is None:
+        return result
+    if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
+        checks.refuse_out_with_gradients(out)
+    if out.shape != result.shape:
+        raise ValueError(f"out has shape {list(out.shape)}; it must be {list(result.shape)}")
+    return out.copy_(result)

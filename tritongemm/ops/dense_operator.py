@@ -1,0 +1,105 @@
+"""`gemm` as an operator: its schema, its fake kernel, and the way from a call to it and back."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tritongemm.formats.conversions import Content
+from tritongemm.formats.tensor import PackedTensor, content_of, data_and_sums, from_content
+from tritongemm.operators import define
+from tritongemm.ops import batching, checks, schema, shapes, sharding
+from tritongemm.ops.autograd import Operation, write_out
+from tritongemm.ops.call import INPUTS, Options, Tensors, result_type
+from tritongemm.packing import PACKED_DTYPES, PackedDtype
+
+# A packed operand is its words, its row sums and its type's name; k is then its length.
+# Ahead of the first int, DTensor's cache overlooks a None, so the optional tensors follow one.
+_ARGUMENTS = """(
+    Tensor a, Tensor b, int? group_size,
+    Tensor? a_scale, Tensor? b_scale, Tensor? bias, Tensor? c, Tensor? b_zero,
+    Scalar alpha, Scalar beta, str? activation, ScalarType? out_dtype, str? precision, int[]? tile,
+    Tensor? a_sums, Tensor? b_sums, str? a_type, str? b_type, str? out_type, SymInt k
+)"""
+
+
+def _type_name(dtype: Any) -> str | None:
+    return dtype.name if isinstance(dtype, PackedDtype) else None
+
+
+def flatten(given: Tensors, options: Options) -> tuple[Any, ...]:
+    a, b = given[:2]
+    (a_data, a_sums), (b_data, b_sums) = data_and_sums(a), data_and_sums(b)
+    out_type, k = _type_name(options.out_dtype), 0
+    if a_sums is not None or b_sums is not None:
+        k = shapes.inner_size(a.shape, b.shape)
+    return (
+        a_data, b_data, options.group_size, *given[2:-1],
+        schema.scalar("alpha", options.alpha), schema.scalar("beta", options.beta),
+        options.activation, None if out_type else options.out_dtype, options.precision,
+        schema.tile_as_ints(options.config),
+        a_sums, b_sums, _type_name(a.dtype), _type_name(b.dtype), out_type, k,
+    )  # fmt: skip
+
+
+def parse(a: Any, b: Any, group_size: int | None, *rest: Any) -> tuple[Tensors, Options]:
+    *terms, alpha, beta, activation, out_dtype, precision, tile = rest[:-6]
+    a_sums, b_sums, a_type, b_type, out_type, k = rest[-6:]
+    if a_type:
+        a = from_content(a, a_sums, PACKED_DTYPES[a_type], k)
+    if b_type:
+        b = from_content(b, b_sums, PACKED_DTYPES[b_type], k, transposed=True)
+    dtype, config = PACKED_DTYPES.get(out_type, out_dtype), schema.tile_from_ints(tile)
+    return (a, b, *terms, None), Options(
+        alpha, beta, precision, dtype, config, activation, group_size
+    )
+
+
+def call(given: Tensors, options: Options) -> torch.Tensor:
+    return torch.ops.tritongemm.gemm.default(*flatten(given, options))
+
+
+def _call_packing(given: Tensors, options: Options, dtype: PackedDtype) -> PackedTensor:
+    words, sums = torch.ops.tritongemm.gemm_to_packed.default(*flatten(given, options))
+    a, b = given[:2]
+    return from_content(words, sums, dtype, b.shape[-1] if len(b.shape) > 1 else a.shape[-2])
+
+
+def dispatch(operation: Operation, given: Tensors, options: Options) -> Any:
+    checks.check_tensors(dict(zip(operation.names, given, strict=True)))
+    checks.check_options(options.activation, options.out_dtype, options.precision, options.config)
+    checks.check_group_size(options.group_size)
+    inputs, out = given[:-1], given[-1]
+    if out is not None:
+        options = options._replace(out_dtype=checks.dtype_of_out(out.dtype, options.out_dtype))
+    if isinstance(options.out_dtype, PackedDtype):
+        return _call_packing(given, options, options.out_dtype)
+    return write_out(out, operation.dispatch((*inputs, None), options), inputs)
+
+
+def _fake(*arguments: Any) -> Any:
+    """The terms' shapes are left to the real kernel: checking them would specialise sizes."""
+    given, options = parse(*arguments)
+    infos = checks.describe_all(dict(zip(INPUTS, given[:-1], strict=True)), fake=True)
+    dtype, _ = result_type(infos, options)
+    shape = shapes.result_shape(infos["a"], infos["b"])
+    if isinstance(dtype, PackedDtype):
+        shapes.check_packable(shape, dtype)
+        return Content.empty(arguments[0], shape, dtype)[:]
+    return arguments[0].new_empty(shape, dtype=dtype)
+
+
+def register(operation: Operation, run: Callable[[Tensors, Options], Any]) -> None:
+    def real(*arguments: Any) -> Any:
+        result = run(*parse(*arguments))
+        return content_of(result)[:] if isinstance(result, PackedTensor) else result
+
+    def batched(_: Any, axes: Any, *arguments: Any) -> tuple[torch.Tensor, int]:
+        given, options = parse(*arguments)
+        return batching.over_axis(call, given, options, (*axes[:2], *axes[3:8])), 0
+
+    define("gemm_to_packed", real, _fake, schema=f"{_ARGUMENTS} -> (Tensor, Tensor)")
+    operator = define("gemm", real, _fake, schema=f"{_ARGUMENTS} -> Tensor")
+    operation.register(operator, parse)
+    torch.library.register_vmap(operator, batched)
+    sharding.register(operator, parse)
