@@ -5,7 +5,7 @@ import torch
 import tritongemm as tg
 from tests.support import DEVICE, assert_surroundings_intact, poisoned
 from tritongemm import reference
-from tritongemm.cli.cases import plain
+from tritongemm.formats.tensor import plain
 from tritongemm.packing import PACKED_DTYPES
 
 PACKED = list(PACKED_DTYPES.values())

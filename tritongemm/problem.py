@@ -11,6 +11,7 @@ from tritongemm.packing import PackedDtype, Packing
 
 VECTOR_BYTES = 16  # the widest load, and TMA's unit of alignment
 CACHE_LINE_BYTES = 128
+GROUP_MULTIPLE = 32  # of weights that share a scale, so that a group starts on a packed word
 
 
 class Layout(NamedTuple):
@@ -31,6 +32,12 @@ class Layout(NamedTuple):
     # An index or offsets pick the lines of this axis at run time, so no vector lies along it.
     picked_rows: bool = False
     picked_columns: bool = False
+
+    @classmethod
+    def of(cls, matrix: torch.Tensor) -> "Layout":
+        (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.stride()
+        aligned = matrix.data_ptr() % VECTOR_BYTES == 0
+        return cls(matrix.dtype, rows, columns, (), row_stride, column_stride, aligned)
 
     @classmethod
     def dense(cls, dtype: torch.dtype, batch: tuple[int, ...], rows: int, pitch: int) -> "Layout":
@@ -144,6 +151,14 @@ class Lookups(NamedTuple):
     out_columns: Lookup | None = None
 
 
+class Decoding(NamedTuple):
+    """How b's integers become floats. Each term has a row for each of N, and a column a group."""
+
+    scale: Layout | None  # with one group, the epilogue has it instead
+    zero: Layout | None
+    group_size: int  # 0 for all of K
+
+
 class Problem(NamedTuple):
     """`out = epilogue(a @ b.T)`. With K along the columns of both, one loader serves both."""
 
@@ -162,6 +177,7 @@ class Problem(NamedTuple):
     lookups: Lookups = Lookups()
     scales_bias: bool = False  # a_scale comes after the bias
     adds: bool = False  # to what out holds, atomically
+    decoding: Decoding | None = None  # of a weights-only product
 
     @property
     def m(self) -> int:
@@ -202,6 +218,10 @@ class Problem(NamedTuple):
     @property
     def has_packed_operand(self) -> bool:
         return bool(self.a.packing or self.b.packing)
+
+    @property
+    def needs_path(self) -> bool:
+        return self.has_packed_operand or self.decoding is not None
 
     @property
     def planes(self) -> tuple[int, int]:
@@ -251,6 +271,7 @@ class Arguments(NamedTuple):
     beta: float = 1.0
     sums: tuple[torch.Tensor | None, torch.Tensor | None] = (None, None)  # of packed operands
     lookups: tuple[torch.Tensor | None, ...] = Lookups()  # type: ignore[assignment]
+    decoding: tuple[torch.Tensor | None, ...] = (None, None)  # scale and zero
 
 
 Runner = Callable[[Arguments], None]

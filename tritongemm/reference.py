@@ -47,7 +47,8 @@ def epilogue(
         values = values * b_scale.to(product.dtype)
     if bias is not None:
         values = values + bias.to(product.dtype)
-    values = values.squeeze([axis for axis, gone in zip((-2, -1), vectors, strict=True) if gone])
+    if lost := [axis for axis, gone in zip((-2, -1), vectors, strict=True) if gone]:
+        values = values.squeeze(lost)
     if c is not None and beta != 0:
         values = values + beta * c.to(product.dtype)
     return _ACTIVATIONS[activation](values)
@@ -57,11 +58,36 @@ def as_matrices(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.T
     return a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
 
 
+def decoded(
+    b: torch.Tensor,
+    dtype: torch.dtype,
+    b_scale: torch.Tensor | None = None,
+    b_zero: torch.Tensor | None = None,
+    group_size: int | None = None,
+) -> torch.Tensor:
+    """What matrices of quantized weights stand for."""
+
+    def of_each_weight(term: torch.Tensor) -> torch.Tensor:
+        term = term.to(dtype)
+        return term.repeat_interleave(group_size, 0)[: b.shape[0]] if group_size else term
+
+    values = b.to(dtype) if b_zero is None else b - of_each_weight(b_zero)
+    return values if b_scale is None else values * of_each_weight(b_scale)
+
+
+def _take_decoding(b: torch.Tensor, terms: dict[str, Any]) -> torch.Tensor:
+    """Moves the terms that come before the product from `terms` into b."""
+    zero, group_size = terms.pop("b_zero", None), terms.pop("group_size", None)
+    scale = terms.pop("b_scale", None) if group_size else None
+    return decoded(b, torch.float64, scale, zero, group_size)
+
+
 def gemm(
     a: torch.Tensor, b: torch.Tensor, c: torch.Tensor | None = None, **terms: Any
 ) -> torch.Tensor:
     """`tritongemm.gemm` in float64, before its cast. Exact for integers."""
-    product = torch.matmul(*as_matrices(a.double(), b.double()))
+    left, right = as_matrices(a.double(), b)
+    product = torch.matmul(left, _take_decoding(right, terms))
     return epilogue(product, (a.ndim == 1, b.ndim == 1), c, **terms)
 
 
@@ -183,8 +209,12 @@ def judge(
     relative = floats * TOLERANCE * eps + (precision == "tf32") * _TF32_ERROR
     if terms.get("k_weights") is not None and a.is_floating_point():
         relative += torch.finfo(a.dtype).eps / 2  # a weighted value is rounded to a's dtype
-    magnitudes = terms | {name: _magnitude(term) for name, term in values.items()}
-    allowed = relative * operation(_magnitude(a), _magnitude(b), **magnitudes).abs()
+    if terms.get("b_zero") is not None or terms.get("group_size"):
+        relative += torch.finfo(a.dtype).eps / 2  # and so is a decoded weight
+        matrices = _take_decoding(as_matrices(a, b)[1], terms).abs()
+        b = matrices.clamp(min=torch.finfo(a.dtype).smallest_normal)
+    magnitudes = terms | {name: _magnitude(values[name]) for name in values.keys() & terms.keys()}
+    allowed = relative * operation(_magnitude(a), _magnitude(b), **magnitudes).abs().view_as(exact)
     if activation not in (None, "relu"):
         allowed *= 1.13  # GELU's and SiLU's steepest slope
 

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tritongemm as tg
 from tests.integers import draw
-from tests.support import ones, random, tensor
+from tests.support import DEVICE, ones, random, tensor
 
 
 class Recorder(TorchDispatchMode):
@@ -59,6 +59,20 @@ CALLS = [
     ),
     ("indexed_gemm", lambda: tg.gather_k_gemm(leaf(3, 4), leaf(2, 5), a_cols=index(3, 1))),
     ("sort_groups", lambda: tg.sort_groups(index(2, 0, 1, 0), 3)),
+    (
+        "gemm",
+        lambda: tg.gemm(
+            leaf(3, 40).half(),
+            packed(tg.uint4, 5, 40).T,
+            b_scale=leaf(2, 5),
+            b_zero=leaf(2, 5),
+            group_size=32,
+        ),
+    ),
+    (
+        "quantize_rows",
+        lambda: tg.nn.QuantLinear(4, 5, activation_dtype=torch.int8, device=DEVICE)(random(3, 4)),
+    ),
     ("weigh", weighted_backward),
     ("pack", lambda: packed(tg.int3, 2, 40)),
     ("unpack", lambda: packed(tg.int4, 2, 40).unpack()),
@@ -73,9 +87,12 @@ def test_opcheck(name, call):
         call()
     operator = getattr(torch.ops.tritongemm, name).default
     arguments = next(arguments for called, arguments in recorder.calls if called is operator)
-    if name == "weigh":  # it runs in backward, on tensors that record nothing
-        arguments = [x.detach() for x in arguments]
-    assert set(torch.library.opcheck(operator, tuple(arguments)).values()) == {"SUCCESS"}
+    records = name != "weigh"  # which runs in backward
+    leaves = [
+        x.detach().requires_grad_(records and x.requires_grad) if torch.is_tensor(x) else x
+        for x in arguments
+    ]
+    assert set(torch.library.opcheck(operator, tuple(leaves)).values()) == {"SUCCESS"}
 
 
 def test_every_operator_is_checked():

@@ -52,10 +52,6 @@ def random(dtype: Dtype, *shape: int, device: str) -> Operand:
     return torch.randint(low, high + 1, shape, dtype=dtype, device=device)
 
 
-def plain(operand: Operand) -> torch.Tensor:
-    return operand.unpack() if isinstance(operand, PackedTensor) else operand
-
-
 class Case(NamedTuple):
     type: str
     m: int

@@ -10,8 +10,9 @@ from rich.console import Console
 from rich.table import Table
 
 from tritongemm import reference
-from tritongemm.cli.cases import TYPES, Case, plain
+from tritongemm.cli.cases import TYPES, Case
 from tritongemm.cli.measure import measure
+from tritongemm.formats.tensor import plain
 from tritongemm.hardware import INTERPRETED, gpu_of
 from tritongemm.ops.dense import matmul
 from tritongemm.ops.explain import explain

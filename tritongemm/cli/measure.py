@@ -11,8 +11,9 @@ import torch.nn.functional as F
 
 from tritongemm import reference
 from tritongemm.cli import cublas, timing
-from tritongemm.cli.cases import TYPES, Case, plain, random
+from tritongemm.cli.cases import TYPES, Case, random
 from tritongemm.cli.workloads import IndexedCase
+from tritongemm.formats.tensor import plain
 from tritongemm.hardware import gpu_of
 from tritongemm.ops.checks import Dtype, Operand
 from tritongemm.ops.dense import gemm

@@ -29,6 +29,9 @@ class Indices(NamedTuple):
     row_ends: Index | None
     k_ends: Index | None
     k_weights: View | None
+    b_scale: View | None
+    b_zero: View | None
+    group_size: tl.constexpr  # of those two
     grouped: tl.constexpr
 
 

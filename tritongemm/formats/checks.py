@@ -26,6 +26,8 @@ def dense_tensor(name: str, tensor: Any) -> None:
         raise TypeError(
             f"{name} must be a torch.Tensor, got {kind.__module__}.{kind.__name__}{hint}"
         )
+    if torch.compiler.is_compiling():  # Dynamo refuses to read a layout in a Function's backward
+        return
     if tensor.layout is not torch.strided or tensor.is_nested:
         kind_name = "nested" if tensor.is_nested else tensor.layout
         raise TypeError(f"{name} must be a dense tensor, got a {kind_name} one")

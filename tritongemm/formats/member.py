@@ -1,7 +1,7 @@
 """Lets an object that is no tensor belong to a module.
 
 A module moves and saves only its parameters, buffers and submodules, and the first two must be
-tensors. So a member is a submodule.
+tensors. So a member is a submodule, whose own tensors are its buffers.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ class Member(torch.nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         if name not in _MODULE_STATE:
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            return super().__getattr__(name)
         vars(self).update(vars(torch.nn.Module()) | vars(self))
         return vars(self)[name]
 

@@ -1,6 +1,5 @@
 """`PackedTensor` and `pack`."""
 
-from collections.abc import Callable
 from typing import Any, Literal, Self
 
 import torch
@@ -23,15 +22,21 @@ class PackedTensor(Member):
     """
 
     __module__ = "tritongemm"  # saved files hold this name
+    _buffers: dict[str, Any]
 
     def __init__(self, *_: Any, **__: Any) -> None:
         raise TypeError("make a PackedTensor with tritongemm.pack or PackedTensor.from_bytes")
+
+    def _hold(self, held: Content | Rows) -> None:
+        is_read = isinstance(held, Content)
+        self._buffers = {"words": held[0], "sums": held[1]} if is_read else {"bytes": held[0]}
 
     def _fill(
         self, held: Content | Rows, dtype: PackedDtype, length: int, transposed: bool = False
     ) -> Self:
         data = held[0]
-        self._held, self._dtype, self._length = held, dtype, length
+        self._hold(held)
+        self._dtype, self._length = dtype, length
         self._transposed = transposed and data.ndim > 1
         *outer, _ = data.shape
         self._shape = torch.Size(
@@ -44,13 +49,18 @@ class PackedTensor(Member):
         return object.__new__(cls)._fill(*fields)
 
     def _content(self) -> Content:
-        if isinstance(held := self._held, Content):
-            return held
+        if "words" in (held := self._buffers):
+            return Content(held["words"], held["sums"])
         # Loaded bytes are read on first use: torch's older file format fills them in last.
-        content = conversions.read(held)
-        if is_plain(content) and not conversions.is_capturing(held.data):
-            self._held = content
+        content = conversions.read(
+            Rows(held["bytes"], self._length, Packing(self._dtype, "little"))
+        )
+        if is_plain(content) and not conversions.is_capturing(content.words):
+            self._hold(content)
         return content
+
+    def _data(self) -> torch.Tensor:
+        return self._buffers["words" if "words" in self._buffers else "bytes"]
 
     def _unpacked(self, as_bytes: bool) -> torch.Tensor:
         return conversions.unpack(self._content().words, self._dtype.name, self._length, as_bytes)
@@ -97,18 +107,13 @@ class PackedTensor(Member):
         content = Content(words.to(moved.device, memory_format=torch.contiguous_format), moved)
         return self._of(content, self._dtype, self._length, self._transposed)
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        """Its owner is moving."""
-        self._held = Content(*map(fn, self._content()))
-        return self
-
     def _take_bytes(self, data: torch.Tensor, assign: bool) -> None:
-        shape = self._held[0].shape[:-1]
+        shape = self._data().shape[:-1]
         stream = checks.stream(data, self._dtype, self._length, "little")
         if data.shape[:-1] != shape:
             raise ValueError(f"data has {list(data.shape[:-1])} rows; it must have {list(shape)}")
         copy = data.to(data.device if assign else self.device, copy=True)
-        self._held = conversions.read(stream._replace(data=copy))
+        self._hold(conversions.read(stream._replace(data=copy)))
 
     @property
     def shape(self) -> torch.Size:
@@ -124,7 +129,7 @@ class PackedTensor(Member):
 
     @property
     def device(self) -> torch.device:
-        return self._held[0].device
+        return self._data().device
 
     @property
     def T(self) -> Self:
@@ -174,6 +179,10 @@ def content_of(packed: PackedTensor) -> Content:
 
 def data_and_sums(operand: torch.Tensor | PackedTensor) -> tuple[torch.Tensor, torch.Tensor | None]:
     return operand._content() if isinstance(operand, PackedTensor) else (operand, None)
+
+
+def plain(operand: torch.Tensor | PackedTensor) -> torch.Tensor:
+    return operand.unpack() if isinstance(operand, PackedTensor) else operand
 
 
 def is_transposed(packed: PackedTensor) -> bool:

@@ -95,9 +95,10 @@ def bind_indices(problem: Problem) -> Callable[[Arguments], Indices]:
     row = weights and Layout(
         weights.dtype, 1, problem.k, (), 0, weights.strides[0], picked_columns=True
     )
-    binders.append(row and bind_view(row))
-    fixed = [tl.constexpr(bool(ends))]
-    return _bundle(Indices, binders, fixed, lambda x: x.lookups[:3] + x.lookups[2:4])
+    scale, zero, group_size = problem.decoding or (None, None, 0)
+    binders += [layout and bind_view(layout) for layout in (row, scale, zero)]
+    fixed = [tl.constexpr(group_size), tl.constexpr(bool(ends))]
+    return _bundle(Indices, binders, fixed, lambda x: x.lookups[:3] + x.lookups[2:4] + x.decoding)
 
 
 def bind_epilogue(problem: Problem) -> Callable[[Arguments], Epilogue]:

@@ -22,6 +22,15 @@ def _packing(operand: Layout, path: str | None, loop: Loop) -> Packing | None:
     return operand.packing if in_registers else None
 
 
+def _decoded(problem: Problem) -> Layout:
+    """A zero point may vary along a batch axis that b does not."""
+    strides = problem.b.batch_strides
+    if problem.decoding and (zero := problem.decoding.zero) and not problem.decoding.group_size:
+        strides = tuple(map(max, strides, zero.batch_strides))
+    varying = problem.b._replace(dtype=problem.a.dtype, batch_strides=strides)
+    return repack.packed_layout(varying, problem.batch)
+
+
 def on_path(problem: Problem, loop: Loop, path: str | None) -> Problem:
     """The problem with each operand packed as the path needs it."""
 
@@ -35,6 +44,8 @@ def on_path(problem: Problem, loop: Loop, path: str | None) -> Problem:
 
     if path is None:
         return problem
+    if path == "float":
+        return problem._replace(b=_decoded(problem), decoding=None)
     return problem._replace(a=recoded(problem.a), b=recoded(problem.b), path=path)
 
 

@@ -1,5 +1,7 @@
 """What Triton makes of `tl.dot`, for the loops that leave the instruction to it."""
 
+import math
+
 import torch
 
 from tritongemm.hardware import (
@@ -57,11 +59,14 @@ def whole_accumulator_bytes(problem: Problem, tile: TileConfig) -> int:
 
 
 def _lookup_bytes(problem: Problem, tile: TileConfig) -> int:
-    """Of the indices and weights that a step loads. Triton stages them like the operands."""
+    """Of the indices, weights or scales that a step loads. Triton stages them like the operands."""
     a, b, _, weights, *_ = problem.lookups
     count = [tile.block_k if x and x.along_k else 0 for x in (a, b, weights)]
     if a and a.width:
         count[0] = tile.height * (tile.block_k if a.width % tile.block_k else 1)
+    if decoding := problem.decoding:
+        run = math.gcd(decoding.group_size, tile.block_k)
+        return tile.width * tile.block_k // run * sum(x.dtype.itemsize for x in decoding[:2] if x)
     return sum(n * x.dtype.itemsize for n, x in zip(count, (a, b, weights), strict=True) if x)
 
 
@@ -75,7 +80,8 @@ def demands(
     in_parts = problem.precision == "tf32x3"  # stages its operands' parts, and sums them apart
     stages = max(2, tile.num_stages) + 2 * in_parts  # with one, a change of layout takes the other
     shared_bytes = stages * stage_bytes(problem, tile)
-    if is_beyond_triton(problem) or problem.lookups.k_weights:  # what is made of the loads, too
+    made_of_the_loads = is_beyond_triton(problem) or problem.lookups.k_weights or problem.decoding
+    if made_of_the_loads:
         shared_bytes += 2 * (tile.height + tile.width) * tile.block_k * bits // 8
     shared_bytes += stages * _lookup_bytes(problem, tile)
     if tile.num_warps > 8:  # the whole accumulator may change layout at once, in the stages' place
@@ -84,7 +90,7 @@ def demands(
         instruction=instruction.spell(bits),
         block_m=(_LEAST, widest),
         block_n=(least_width(problem, _LEAST), widest),
-        block_k=(max(_LEAST, MMA_SYNC.depth(bits)), deepest),
+        block_k=(max(_LEAST, MMA_SYNC.depth(min(bits, max(8, problem.b.bits)))), deepest),
         num_warps=(least_warps, 16),
         num_stages=(1, 16),
         shared_bytes=shared_bytes + BARRIER_BYTES * (instruction is TCGEN05),

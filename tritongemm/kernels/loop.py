@@ -92,7 +92,7 @@ def bind_loop(
     launch = Launch(kernel, problem.gpu, programs, binders, *sizes, *blocks, *constants, **options)
 
     def run(arguments: Arguments) -> None:
-        a, b, out, _, alpha, beta, _, _ = arguments
+        a, b, out, _, alpha, beta, _, _, _ = arguments
         tensors = (a, b, out) if panels == 1 else (a, b, b, out)
         launch(tensors, indices(arguments), epilogue(arguments), alpha, beta)
 

@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from tritongemm.device.decoding import decode
 from tritongemm.device.dots import multiply, multiply_weighted
 from tritongemm.device.epilogue import (
     PACKED_STRIP,
@@ -78,6 +79,10 @@ def _one_pass(
         k = tile.k + step * a_first.depth.numel
         a_block = LOAD_A(a, a_batch, block_at(indices.a, a_first, k))
         b_block = LOAD_B(b, b_batch, block_at(indices.b, b_first, k))
+        if a_block.dtype.is_floating() and b_block.dtype.is_int():
+            b_block = decode(
+                b_block, indices, tile.batch, block_at(None, b_first, k), a_block.dtype
+            )
         if indices.k_weights is None:
             acc = multiply(a_block, b_block, acc, PRECISION)
         else:
@@ -142,7 +147,8 @@ def pointer_gemm(
 
 def _takes(problem: Problem, operand: Layout) -> bool:
     """It reads any layout, but these at full speed."""
-    if operand.dtype == torch.float64 or not repays_copy(problem, operand):
+    decoded = problem.decoding and not operand.dtype.is_floating_point
+    if decoded or operand.dtype == torch.float64 or not repays_copy(problem, operand):
         return True
     along_k, along_outer = operand.rows_vectorized, operand.transposed.rows_vectorized
     if operand.dtype.itemsize == 2:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Hashable, Iterable
 
-from tritongemm.kernels import copies, mma_sync, pointer, split_k, tma, wgmma
+from tritongemm.kernels import copies, decode, mma_sync, pointer, split_k, tma, wgmma
 from tritongemm.kernels.loop import Loop
 from tritongemm.problem import Arguments, Problem, Runner
 from tritongemm.tuning import keys, rules
@@ -36,10 +36,14 @@ def obstacle(problem: Problem, name: str | None, path: str | None) -> str | None
     """Why no tile can run in this loop on this path."""
     if name is None:
         return f"loop: it must name one of {', '.join(LOOP_NAMES)}"
-    if path is None and problem.has_packed_operand:
-        return f"path: for a packed operand it must name one of {', '.join(PATH_NAMES)}"
-    if path is not None and not problem.has_packed_operand:
+    if path is None and problem.needs_path:
+        return f"path: for these operands it must name one of {', '.join(PATH_NAMES)}"
+    if path is not None and not problem.needs_path:
         return f"path: {path} needs a packed operand"
+    if problem.decoding and path not in ("widen", "float"):
+        return f"path: {path} needs integer activations; with floats it can be widen or float"
+    if path == "float" and not problem.decoding:
+        return "path: float needs float activations"
     if path == "int4" and (bits := max(problem.a.bits, problem.b.bits)) > 4:
         return f"path: int4 needs operands of at most 4 bits, and one has {bits}"
     if not (loop := LOOPS[name]).serves(copies.on_path(problem, loop, path)):
@@ -80,6 +84,9 @@ def prepare(problem: Problem, tile: TileConfig) -> Runner:
         # Programs that started during a copy would crowd onto the first SMs that it frees.
         problem = problem._replace(gpu=problem.gpu._replace(dependent_launch=False))
     copy_a = copies.prepare(problem, problem.a, taken.a, bool(taken.sums[0]))
+    if tile.path == "float":
+        decoded = decode.prepare(problem, taken.b)
+        return lambda given: multiply(given._replace(a=copy_a(given.a, None)[0], b=decoded(given)))
     copy_b = copies.prepare(problem, problem.b, taken.b, bool(taken.sums[1]))
 
     def run(arguments: Arguments) -> None:

@@ -58,7 +58,7 @@ def spans_problem(problem: Problem, spans: int) -> Problem:
     batch = (*problem.batch, spans)
     bare = Problem(problem.gpu, batch, a, b, partials, problem.precision, partials.dtype)
     reads = problem.lookups._replace(out_rows=None, out_columns=None)
-    return bare._replace(splits=spans, path=problem.path, lookups=reads)
+    return bare._replace(splits=spans, path=problem.path, lookups=reads, decoding=problem.decoding)
 
 
 def prepare(problem: Problem, spans: int, prepare_loop: Callable[[Problem], Runner]) -> Runner:
@@ -82,9 +82,9 @@ def prepare(problem: Problem, spans: int, prepare_loop: Callable[[Problem], Runn
     length = workspace_bytes(problem, spans) // inner.out.dtype.itemsize
 
     def run(arguments: Arguments) -> None:
-        a, b, out, _, alpha, beta, _, lookups = arguments
+        a, b, out, _, alpha, beta, _, lookups, decoding = arguments
         partials = torch.empty(length, dtype=inner.out.dtype, device=out.device)
-        multiply(Arguments(a, b, partials, lookups=lookups))
+        multiply(Arguments(a, b, partials, lookups=lookups, decoding=decoding))
         launch((partials, out), bind_terms(arguments), alpha, beta)
 
     return run

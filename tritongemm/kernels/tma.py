@@ -105,7 +105,7 @@ def tma_gemm(
 def _serves(problem: Problem) -> bool:
     typed = problem.a.dtype in (torch.float16, torch.bfloat16) or problem.precision != "ieee"
     sized = problem.k > 0 and not problem.needs_int64
-    return problem.gpu.tma and typed and sized and not problem.is_indexed
+    return problem.gpu.tma and typed and sized and not problem.is_indexed and not problem.decoding
 
 
 def _demands(problem: Problem, tile: TileConfig) -> Demands:

@@ -11,7 +11,7 @@ from tritongemm.device.views import View, addresses
 from tritongemm.hardware import Gpu, gpu_of
 from tritongemm.kernels.binding import bind_view
 from tritongemm.launch import Launch
-from tritongemm.problem import VECTOR_BYTES, Layout, ceil_div
+from tritongemm.problem import Layout, ceil_div
 
 _BLOCK = 2048  # elements
 
@@ -39,12 +39,6 @@ def weigh_rows(
     tl.store(dots.base + rows, tl.sum(total, 1, keep_dims=True), rows < m)
 
 
-def _layout(matrix: torch.Tensor) -> Layout:
-    (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.stride()
-    aligned = matrix.data_ptr() % VECTOR_BYTES == 0
-    return Layout(matrix.dtype, rows, columns, (), row_stride, column_stride, aligned)
-
-
 @functools.lru_cache(maxsize=256)
 def _prepared(gpu: Gpu, _: torch.device, *layouts: Layout) -> Launch:
     m, n = layouts[0].rows, layouts[0].columns
@@ -61,5 +55,5 @@ def weigh(
     weighted = torch.empty_like(grad)
     dots = grad.new_empty((len(grad), 1), dtype=torch.promote_types(grad.dtype, torch.float32))
     tensors = (grad, a, weights[:, None], weighted, dots)
-    _prepared(gpu_of(a.device), a.device, *map(_layout, tensors))(tensors)
+    _prepared(gpu_of(a.device), a.device, *map(Layout.of, tensors))(tensors)
     return weighted, dots[:, 0]

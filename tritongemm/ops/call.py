@@ -12,7 +12,7 @@ from tritongemm.ops.checks import Dtype, TensorInfo
 from tritongemm.ops.staging import Staging
 from tritongemm.ops.tuned import TunedProduct
 from tritongemm.packing import PackedDtype, Packing
-from tritongemm.problem import Problem, Terms
+from tritongemm.problem import Decoding, Problem, Terms
 from tritongemm.tuning.tile import TileConfig
 from tritongemm.tuning.tuner import tune_mode
 
@@ -29,6 +29,7 @@ class Options(NamedTuple):
     config: TileConfig | None = None
     activation: str | None = None
     group_size: int | None = None
+    widened: bool = False  # a is a staged copy
 
 
 def _stored(shape: shapes.Shape, dtype: Dtype) -> tuple[shapes.Shape, torch.dtype]:
@@ -43,8 +44,8 @@ def result_type(infos: Mapping[str, TensorInfo], options: Options) -> tuple[Dtyp
     inputs = {name: info for name, info in infos.items() if name != "out"}
     has_floats = checks.has_floats(inputs, options.alpha, options.beta)
     has_floats |= options.activation not in (None, "relu")
-    checks.check_dtypes(infos)
-    if "b_zero" in infos or options.group_size is not None:
+    checks.check_dtypes(infos, options.widened)
+    if ("b_zero" in infos or options.group_size) and not checks.is_weights_only(infos):
         name = "b_zero" if "b_zero" in infos else "group_size"
         raise ValueError(f"{name} is for weights-only products; with these operands leave it out")
     dtype = checks.result_dtype(
@@ -86,7 +87,9 @@ class Call:
         self.staged = self._staging.needed_by({**inputs, "out": result})
         if self.packing and len(inputs["b"].shape) == 1:  # no loop packs along M
             self.staged.append("out")
-        batch, layouts = shapes.lay_out({**inputs, "out": result})
+        groups = shapes.lay_out_groups(inputs, options.group_size)
+        whole = {name: info for name, info in inputs.items() if name not in groups}
+        batch, layouts = shapes.lay_out({**whole, "out": result})
         if out:
             overlap.check_distinct_elements(out)
         stored = {
@@ -103,6 +106,11 @@ class Call:
             layouts.pop("c", None)
         batch, layouts = shapes.simplify(batch, layouts)
         terms, scaled = Terms(*map(layouts.get, Terms._fields)), bool(options.alpha != 1)
+        decoding = None
+        if checks.is_weights_only(inputs):
+            zero = layouts["b_zero"].transposed._replace(columns=1) if "b_zero" in layouts else None
+            scale, zero = groups.get("b_scale"), groups.get("b_zero", zero)
+            decoding = Decoding(scale, zero, options.group_size or 0)
         problem = Problem(
             gpu=gpu or gpu_of(self.device),
             batch=batch,
@@ -116,6 +124,7 @@ class Call:
             terms=terms,
             scaled=scaled,
             activation=options.activation,
+            decoding=decoding,
         )
         self.product = TunedProduct(problem, options.config)
 
@@ -125,4 +134,5 @@ class Call:
         out_dtype = uncast if self.packing else self._staging.dtype(self.stored_dtype)
         precision = self._staging.precision(given[0].dtype, options.precision)
         inputs = map(self._staging.readable, given[:-1])
-        return (*inputs, None), options._replace(out_dtype=out_dtype, precision=precision)
+        options = options._replace(out_dtype=out_dtype, precision=precision, widened=True)
+        return (*inputs, None), options

@@ -10,11 +10,12 @@ from tritongemm.formats.checks import dense_tensor
 from tritongemm.formats.tensor import PackedTensor, content_of, is_transposed
 from tritongemm.hardware import INTERPRETED
 from tritongemm.packing import PackedDtype, Packing
-from tritongemm.problem import VECTOR_BYTES, accumulator_of, type_name
+from tritongemm.problem import GROUP_MULTIPLE, VECTOR_BYTES, accumulator_of, type_name
 from tritongemm.tuning.tile import TileConfig
 
 ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
-FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 BYTE_DTYPES = (torch.int8, torch.uint8)
 INTEGER_RESULTS = (torch.int32, torch.int16, torch.int8, torch.uint8)
 FLOAT_RESULTS = (
@@ -145,8 +146,10 @@ def check_group_size(group_size: Any) -> None:
         return
     if not isinstance(group_size, int) or isinstance(group_size, bool):
         raise TypeError(f"group_size must be an int or None, got {group_size!r}")
-    if group_size <= 0 or group_size % 32:
-        raise ValueError(f"group_size is {group_size}; it must be a positive multiple of 32")
+    if group_size <= 0 or group_size % GROUP_MULTIPLE:
+        raise ValueError(
+            f"group_size is {group_size}; it must be a positive multiple of {GROUP_MULTIPLE}"
+        )
 
 
 def common_device(tensors: Mapping[str, TensorInfo]) -> torch.device:
@@ -169,13 +172,19 @@ def _names(dtypes: Iterable[torch.dtype]) -> str:
     return ", ".join(map(type_name, dtypes))
 
 
-def check_dtypes(tensors: Mapping[str, TensorInfo]) -> None:
+def is_weights_only(tensors: Mapping[str, TensorInfo]) -> bool:
+    b = tensors["b"]
+    return tensors["a"].dtype.is_floating_point and bool(b.packing or b.dtype == torch.int8)
+
+
+def check_dtypes(tensors: Mapping[str, TensorInfo], widened: bool = False) -> None:
     a, b = tensors["a"].value_type, tensors["b"].value_type
+    weights_only = is_weights_only(tensors) and (a in HALF_DTYPES or widened)
     integers = all(x in BYTE_DTYPES or isinstance(x, PackedDtype) for x in (a, b))
-    if not integers and (a != b or a not in FLOAT_DTYPES):
+    if not integers and not weights_only and (a != b or a not in FLOAT_DTYPES):
         raise TypeError(
             f"a is {a} and b is {b}; both must be the same one of {_names(FLOAT_DTYPES)}, or each "
-            "must be int8, uint8 or packed"
+            "must be int8, uint8 or packed, or a must be float16 or bfloat16 and b int8 or packed"
         )
     for name, tensor in tensors.items():
         if tensor.dtype.is_complex:

@@ -31,7 +31,8 @@ def matmul(
 
     Args:
         a, b: both float16, bfloat16, float32 or float64, with any strides; or each int8, uint8
-            or a `PackedTensor` that is packed along K.
+            or a `PackedTensor` that is packed along K. Or weights only: `a` is float16 or
+            bfloat16, and `b` is int8 or packed.
         out: where to write; it must have the result's shape and overlap no input.
         out_dtype: by default the operands' type, and int32 for integers. A packed type gives a
             `PackedTensor`, ready to be the next `a`.
@@ -75,7 +76,9 @@ def gemm(
         c: broadcasts to the result, and may be `out`. With `beta=0` it is never read.
         a_scale: broadcasts to `[..., M, 1]`; a 1-D one is per row.
         b_scale, bias: broadcast to `[..., 1, N]`.
-        b_zero, group_size: only for quantized weights times float activations.
+        b_zero, group_size: for weights-only products. With `group_size`, a multiple of 32,
+            `b_scale` and `b_zero` are `[ceil(K / group_size), N]`, and `b` stands for
+            `(b - b_zero) * b_scale`, each by its group's row.
         activation: None, `"relu"`, `"gelu"`, `"gelu_tanh"` or `"silu"`.
 
     Example:
@@ -97,7 +100,7 @@ def _run(given: Any, options: tuple[Any, ...]) -> Any:
     call = known_call(Call, given, options)
     if call.is_meta:
         return dense_operator.dispatch(_OPERATION, given, Options(*options))
-    a, b, _, _, _, c, _, out = given
+    a, b, _, b_scale, _, c, b_zero, out = given
     alpha, beta = options[0], options[1] if c is not None else 0
     if call.in_integers:
         checks.check_integer_scalars(alpha, beta)
@@ -119,7 +122,17 @@ def _run(given: Any, options: tuple[Any, ...]) -> Any:
         result = _run(*call.stage(given, Options(*options)))
         return cast_and_pack(result, call.packing.dtype) if call.packing else out.copy_(result)
 
-    fields = (a, b, out, given[2:6], float(alpha), float(beta), sums, _NO_LOOKUPS)
+    fields = (
+        a,
+        b,
+        out,
+        given[2:6],
+        float(alpha),
+        float(beta),
+        sums,
+        _NO_LOOKUPS,
+        (b_scale, b_zero),
+    )
     run_on(call.device, call.product.run, tuple.__new__(Arguments, fields))
     return from_words(out, call.packing.dtype, call.shape[-1]) if call.packing else out
 

@@ -19,6 +19,7 @@ from tritongemm.tuning.tuner import Tuner
 
 _FAST_LOOPS = ("wgmma", "mma_sync", "tma")
 _HOPELESS_PATH = 2.5  # times the best estimate
+_MOST_ROWS_WITHOUT_A_COPY = 256  # of weights. It ends a bucket, so no stored tile crosses it
 _FEW_ROWS = sorted({1, *map(keys.side_bucket, range(1, 513))})
 
 
@@ -41,6 +42,10 @@ def choose_loops(problem: Problem) -> list[str]:
 
 def choose_routes(problem: Problem) -> list[Route]:
     """The loops and paths in the running. The cost model, then timing, decides between them."""
+    if problem.decoding:
+        decoded = copies.on_path(problem, product.LOOPS["pointer"], "float")
+        copying = choose_loops(decoded) if problem.m > _MOST_ROWS_WITHOUT_A_COPY else []
+        return [Route("pointer", "widen"), *(Route(name, "float") for name in copying)]
     if not problem.has_packed_operand:
         return [Route(name) for name in choose_loops(problem)]
     routes, rates = [], problem.gpu.rates
@@ -103,7 +108,7 @@ def estimates(problem: Problem) -> dict[TileConfig, float]:
     routes = [
         found for route in choose_routes(problem) if (found := _route_estimates(problem, route))
     ]
-    if problem.has_packed_operand:  # paths lie so far apart that timing them all would take minutes
+    if problem.needs_path:  # paths lie so far apart that timing them all would take minutes
         limit = _HOPELESS_PATH * min(min(found.values()) for found in routes)
         routes = [found for found in routes if min(found.values()) <= limit]
     return {tile: clocks for found in routes for tile, clocks in found.items()}
@@ -151,7 +156,7 @@ def with_route(problem: Problem, tile: TileConfig) -> TileConfig:
     placed = [dataclasses.replace(tile, **route._asdict()) for route in agreeing]
     if legal := [each for each in placed if is_legal(problem, each)]:
         by_clocks = functools.partial(_clocks, problem)
-        return min(legal, key=by_clocks) if problem.has_packed_operand else legal[0]
+        return min(legal, key=by_clocks) if problem.needs_path else legal[0]
     nearest = nearest_legal(problem, tile)
     shown = dataclasses.replace(
         tile, loop=tile.loop or nearest.loop, path=tile.path or nearest.path

@@ -103,6 +103,11 @@ def _copy_form(target: Layout, along_k: str, across_k: str) -> str:
     return f"aligned {along_k if target.column_stride == 1 else across_k}"
 
 
+def _new_type(source: Layout, target: Layout) -> str:
+    changed = source.dtype != target.dtype and not target.packing
+    return f" of {type_name(target.dtype)}" if changed else ""
+
+
 def _copies(problem: Problem, tile: TileConfig) -> list[str]:
     taken = product.as_taken(problem, tile)
     operands = (
@@ -111,7 +116,7 @@ def _copies(problem: Problem, tile: TileConfig) -> list[str]:
     )
     return [
         f"{name}, into {_copy_form(target, *lines)}"
-        f"{' of int8' if source.packing and not target.packing else ''}: "
+        f"{_new_type(source, target)}: "
         f"{target.count_bytes(problem.batch):,} bytes"
         for name, source, target, lines in operands
         if source != target
@@ -124,7 +129,10 @@ def _path(problem: Problem, tile: TileConfig) -> dict[str, str]:
         "int4": "4-bit products",
         "widen": "int8 products, of values that are widened in registers",
         "int8": "int8 products, of values that are copied first",
+        "float": "float products, of weights that are decoded first",
     }
+    if problem.decoding:
+        meanings["widen"] = "float products, of weights that are decoded in registers"
     return {"path": f"{tile.path}: {meanings[tile.path]}"} if tile.path else {}
 
 

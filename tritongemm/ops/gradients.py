@@ -6,8 +6,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from tritongemm import reference
+from tritongemm.formats.tensor import plain
 from tritongemm.ops.autograd import Gradients, Recorded, widened
 from tritongemm.ops.call import INPUTS, Options
 
@@ -38,9 +40,9 @@ def _before_activation(call: Recorded, values: Mapping[str, Any]) -> Tensor:
     return call.multiply((*map(values.get, INPUTS), None), options)
 
 
-def _product_with(call: Recorded, name: str, value: Tensor | None) -> Tensor:
-    """Of the factors alone, with one of them replaced."""
-    return _before_activation(call, {key: call.values[key] for key in _FACTORS} | {name: value})
+def _product_with(call: Recorded, **changes: Tensor | None) -> Tensor:
+    """Of the factors alone, with some of them replaced."""
+    return _before_activation(call, {name: call.values[name] for name in _FACTORS} | changes)
 
 
 def _through_activation(call: Recorded, change: Tensor) -> Tensor:
@@ -88,40 +90,84 @@ def _b_gradient(call: Recorded, grad: Tensor, **options: Any) -> Tensor:
     return _matmul(call, a.mT, grad, **options).sum_to_size(right_shape)
 
 
-def _operand_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
-    left_shape, right_shape, _ = _matrix_shapes(call)
+def _constant_weights(call: Recorded, value: int) -> Tensor:
+    return call.values["a"].new_full((), value, dtype=torch.int8).expand(call.forms["b"].shape)
+
+
+def _operand_gradients(
+    call: Recorded, grad: Tensor, b: Tensor | None, wanted: Collection[str]
+) -> Gradients:
+    left_shape, _, _ = _matrix_shapes(call)
     grads = {}
-    if "a" in wanted:
-        found = _matmul(call, grad, call.values["b"].reshape(right_shape).mT)
+    if b is not None and "a" in wanted:
+        found = _matmul(call, grad, b.mT)
         grads["a"] = found.sum_to_size(left_shape).reshape(call.forms["a"].shape)
     if "b" in wanted:
         grads["b"] = _b_gradient(call, grad).reshape(call.forms["b"].shape)
     return grads
 
 
+def _group_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
+    """Of scales and zero points by group, from that of the decoded weights."""
+    of_weights, size = _b_gradient(call, grad, out_dtype=torch.float32), call.options.group_size
+    b, scale, zero = (call.values[name] for name in ("b", "b_scale", "b_zero"))
+
+    def by_group(x: Tensor) -> Tensor:
+        return F.pad(x, (0, 0, 0, -x.shape[0] % size)).unflatten(0, (-1, size)).sum(1)
+
+    grads = {}
+    if "b_scale" in wanted:
+        unscaled = reference.decoded(plain(b), torch.float32, None, zero, size)
+        grads["b_scale"] = by_group(of_weights * unscaled)
+    if "b_zero" in wanted:
+        grads["b_zero"] = -by_group(of_weights) * (1 if scale is None else scale)
+    return grads
+
+
+def _scale_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
+    grads = {}
+    for name in ("a_scale",) if call.options.group_size else ("a_scale", "b_scale", "b_zero"):
+        if name in wanted:
+            changes = {"b": _constant_weights(call, -1)} if name == "b_zero" else {}
+            slope = _product_with(call, **changes, **{name: None}).reshape(grad.shape)
+            grads[name] = _summed_for(call, name, grad * slope)
+    return grads
+
+
 def gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
-    grads, wide, beta = {}, _wide(call), call.options.beta
+    grads, wide, dtype = {}, _wide(call), call.forms["a"].dtype
+    _, right_shape, shape = _matrix_shapes(call)
     grad = _through_activation(call, grad.to(wide) if grad.itemsize == 1 else grad)
     if "c" in wanted:
-        grads["c"] = _summed_for(call, "c", grad) * beta
-    grad = grad.reshape(_matrix_shapes(call)[-1])
+        summed, beta = _summed_for(call, "c", grad), call.options.beta
+        grads["c"] = summed if beta == 1 else summed * beta
+    grad = grad.reshape(shape)
     if "bias" in wanted:
         grads["bias"] = _summed_for(call, "bias", grad)
-    for name in ("a_scale", "b_scale"):
-        if name in wanted:
-            unscaled = _product_with(call, name, None).reshape(grad.shape)
-            grads[name] = _summed_for(call, name, grad * unscaled)
-    if "a" in wanted or "b" in wanted:
-        scales = {name: call.values[name] for name in ("a_scale", "b_scale")}
-        if any(scale is not None for scale in scales.values()):
-            grad = reference.epilogue(grad.to(wide), (False, False), **scales)
-        grads |= _operand_gradients(call, grad.to(call.forms["a"].dtype), wanted)
-    return grads
+    grads |= _scale_gradients(call, grad, wanted)
+    if grads.keys() >= set(wanted):
+        return grads
+
+    a_scale, b_scale, b = (call.values[name] for name in ("a_scale", "b_scale", "b"))
+    b = plain(b).reshape(right_shape) if "a" in wanted else None
+    if not call.forms["b"].dtype.is_floating_point:  # small scales would underflow in the gradient
+        terms = b_scale, call.values["b_zero"], call.options.group_size
+        b, b_scale = None if b is None else reference.decoded(b, wide, *terms).to(dtype), None
+    if a_scale is not None or b_scale is not None:
+        grad = reference.epilogue(grad.to(wide), (False, False), a_scale=a_scale, b_scale=b_scale)
+    grads |= _operand_gradients(call, grad.to(dtype), b, wanted)
+    return (
+        grads
+        if grads.keys() >= set(wanted)
+        else grads | _group_gradients(call, grad.to(dtype), wanted)
+    )
 
 
 def tangent(call: Recorded, tangents: Mapping[str, Tensor]) -> Tensor:
     shape, dtype, _ = call.forms["out"]
-    parts = [_product_with(call, name, tangents[name]) for name in _LINEAR if name in tangents]
+    parts = [_product_with(call, **{name: tangents[name]}) for name in _LINEAR if name in tangents]
+    if "b_zero" in tangents:
+        parts.append(_product_with(call, b=_constant_weights(call, 0), b_zero=tangents["b_zero"]))
     if "bias" in tangents:
         parts.append(tangents["bias"].expand(_matrix_shapes(call)[-1]).reshape(shape))
     if "c" in tangents:

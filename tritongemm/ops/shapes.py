@@ -8,7 +8,7 @@ import torch
 
 from tritongemm.ops.checks import TensorInfo
 from tritongemm.packing import PackedDtype
-from tritongemm.problem import Layout
+from tritongemm.problem import Layout, ceil_div
 
 Shape = tuple[int, ...]
 Layouts = dict[str, Layout]
@@ -96,7 +96,7 @@ def lay_out(tensors: Mapping[str, TensorInfo]) -> tuple[Shape, Layouts]:
             if len(tensor.shape) == 1:
                 tensor = _with_axis(tensor, 0)
             check_broadcast(name, tensor.shape, (*batch, m, 1), given.shape)
-        elif name in ("b_scale", "bias"):
+        elif name in ("b_scale", "b_zero", "bias"):
             check_broadcast(name, tensor.shape, (*batch, 1, n), given.shape)
         else:
             continue
@@ -105,6 +105,30 @@ def lay_out(tensors: Mapping[str, TensorInfo]) -> tuple[Shape, Layouts]:
     return batch, {
         name: x._replace(column_stride=1) if x.packing else x for name, x in layouts.items()
     }
+
+
+def lay_out_groups(tensors: Mapping[str, TensorInfo], group_size: int | None) -> Layouts:
+    """Checks the terms that decode b. With groups, gives each as [N, groups]."""
+    terms = {name: tensors[name] for name in ("b_scale", "b_zero") if name in tensors}
+    if group_size is None:
+        if (
+            len(shapes := [list(term.shape) for term in terms.values()]) > 1
+            and shapes[0] != shapes[1]
+        ):
+            raise ValueError(f"b_zero has shape {shapes[1]}; it must have b_scale's, {shapes[0]}")
+        return {}
+    if len(b := tensors["b"].shape) != 2:
+        raise ValueError(f"b has shape {list(b)}; with group_size it must be [K, N]")
+    if not terms:
+        raise ValueError("group_size needs b_scale, with a row for each group")
+    shape = (ceil_div(b[0], group_size), b[1])
+    for name, term in terms.items():
+        if term.shape != shape:
+            raise ValueError(
+                f"{name} has shape {list(term.shape)}; for b of shape {list(b)} in groups of "
+                f"{group_size} it must be {list(shape)}"
+            )
+    return {name: spread(term, shape).transposed for name, term in terms.items()}
 
 
 def simplify(batch: Shape, layouts: Layouts) -> tuple[Shape, Layouts]:
@@ -120,7 +144,8 @@ def simplify(batch: Shape, layouts: Layouts) -> tuple[Shape, Layouts]:
         if batch[axis] == 1:
             continue
         repeats_packed_row = layouts["a"].packing and not strides[names.index("a")]
-        if inner_size == 1 and not strides[names.index("b")] and not repeats_packed_row:
+        b_varies = any(strides[names.index(name)] for name in ("b", "b_zero") if name in names)
+        if inner_size == 1 and not b_varies and not repeats_packed_row:
             axes[-1] = (batch[axis], strides)
         elif strides == [inner_size * stride for stride in inner]:
             axes[-1] = (inner_size * batch[axis], inner)

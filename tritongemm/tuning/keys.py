@@ -33,6 +33,9 @@ def _operand_words(problem: Problem) -> list[str]:
     words = [f"{name}={layout_word(layout)}" for name, layout in layouts.items()]
     if problem.precision != "ieee":
         words.append(problem.precision)
+    if decoding := problem.decoding:
+        words += [f"group={decoding.group_size}"] * bool(decoding.group_size)
+        words += ["zero"] * bool(decoding.zero)
     return words
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tritongemm.problem import floor_power_of_2
 
 LOOP_NAMES = ("pointer", "tma", "wgmma", "mma_sync")
-PATH_NAMES = ("planes", "int4", "widen", "int8")
+PATH_NAMES = ("planes", "int4", "widen", "int8", "float")
 _TEXT = re.compile(
     r"(?:(?P<loop>[a-z_]+) )?(\d+)x(\d+)x(\d+)"
     r"(?: w(?P<num_warps>\d+))?(?: s(?P<num_stages>\d+))?(?: split (?P<split_k>\d+))?"
@@ -34,7 +34,8 @@ class TileConfig:
         extra_m, extra_n: rows and columns beyond the block, each 0 or a smaller power of two.
             They let the `"wgmma"` loop's tiles fill whole waves of SMs.
         path: how packed operands are multiplied: `"planes"`, `"int4"`, `"widen"` (into int8, in
-            registers) or `"int8"` (by a copy). None takes the best that can run the tile.
+            registers) or `"int8"` (by a copy). Weights for float activations take `"widen"`, or
+            `"float"` (by a copy). None takes the best that can run the tile.
 
     Example:
         >>> tg.matmul(a, b, config=tg.TileConfig(128, 128, 64, num_warps=8))

@@ -1,0 +1,60 @@
+"""Decodes quantized weights into memory, for a product that uses each of them many times."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+
+from tritongemm.device.decoding import decode
+from tritongemm.device.indexing import Block, Indices
+from tritongemm.device.loaders import load_strided, load_widened
+from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
+from tritongemm.device.scheduler import locate_block
+from tritongemm.device.views import View, addresses, with_plane
+from tritongemm.kernels.binding import bind_indices, bind_view
+from tritongemm.launch import Launch
+from tritongemm.problem import Arguments, Layout, Problem, ceil_div
+
+_BLOCK_N, _BLOCK_K = 64, 128
+
+
+@triton.jit(do_not_specialize=("n", "k"))
+def decode_weights(
+    source: View, target: View, indices: Indices, batch: tl.tuple, n: tl.tensor, k: tl.tensor,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, LOAD: tl.constexpr, INDEX: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    n, k = n.to(INDEX), k.to(INDEX)
+    tile = locate_block(batch, n, k, BLOCK_N, BLOCK_K, tl.program_id(0))
+    outer, depth = tile.row + tl.arange(0, BLOCK_N)[None, :], tl.arange(0, BLOCK_K)[:, None]
+    block = Block(outer, depth, tile.column, n, k)
+    await_previous_kernel(OVERLAP)
+    weights = LOAD(source, with_plane(tile.batch, 0), block)
+    values = decode(weights, indices, tile.batch, block, target.base.dtype.element_ty)
+    admit_next_kernel(OVERLAP)
+    pointers, mask = addresses(target, tile.batch, outer, tile.column + depth, n, k)
+    tl.store(pointers, values, mask)
+
+
+def prepare(problem: Problem, target: Layout) -> Callable[[Arguments], torch.Tensor]:
+    source, batch, indices = problem.b, target.own_batch(problem.batch), bind_indices(problem)
+    launch = Launch(
+        decode_weights,
+        problem.gpu,
+        math.prod(batch) * ceil_div(problem.n, _BLOCK_N) * ceil_div(problem.k, _BLOCK_K),
+        (bind_view(source), bind_view(target)),
+        *(batch, problem.n, problem.k, _BLOCK_N, _BLOCK_K),
+        load_widened if source.packing else load_strided,
+        tl.int64 if problem.needs_int64 else tl.int32,
+        num_warps=4,
+    )
+    length = math.prod(batch) * target.rows * target.row_stride
+
+    def run(arguments: Arguments) -> torch.Tensor:
+        copy = arguments.a.new_empty(length)
+        launch((arguments.b, copy), indices(arguments))
+        return copy
+
+    return run

@@ -1,0 +1,74 @@
+"""Quantizes each row of a matrix symmetrically, by its own scale."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+
+from tritongemm.device.casts import cast
+from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
+from tritongemm.device.views import View, addresses
+from tritongemm.hardware import INTERPRETED, Gpu, gpu_of
+from tritongemm.kernels.binding import bind_view
+from tritongemm.launch import Launch
+from tritongemm.problem import Layout, ceil_div
+
+_BLOCK = 2**16 if INTERPRETED else 2**11
+
+
+@triton.jit(do_not_specialize=("m", "n"))
+def quantize_rows(
+    x: View, quantized: View, scales: View, m: tl.tensor, n: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BITS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    lanes = tl.arange(0, BLOCK_N)[None, :]
+    await_previous_kernel(OVERLAP)
+    sizes = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for first in range(0, n, BLOCK_N):
+        values = tl.load(*addresses(x, (), rows, first + lanes, m, n), other=0).to(tl.float32)
+        size = tl.where(values == values, tl.abs(values), float("inf"))  # a maximum drops NaN
+        sizes = sizes + size if BITS == 1 else tl.maximum(sizes, size)
+    if BITS == 1:
+        scale = tl.sum(sizes, 1, keep_dims=True) / n
+    else:
+        scale = tl.max(sizes, 1, keep_dims=True) / ((1 << BITS - 1) - 1)
+    tl.store(scales.base + rows, scale, rows < m)
+
+    admit_next_kernel(OVERLAP)
+    for first in range(0, n, BLOCK_N):  # the row is still in L2
+        values = tl.load(*addresses(x, (), rows, first + lanes, m, n), other=0).to(tl.float32)
+        if BITS == 1:
+            codes = tl.where(values < 0, -1, 1).to(tl.int8)
+        else:
+            codes = cast(values / scale, tl.int8)  # in a row of zeros that is NaN, and so 0
+        pointers, mask = addresses(quantized, (), rows, first + lanes, m, n)
+        tl.store(pointers, codes, mask)
+
+
+@functools.lru_cache(maxsize=1024)
+def _prepared(gpu: Gpu, _: torch.device, bits: int, *layouts: Layout) -> Launch:
+    m, n = layouts[0].rows, layouts[0].columns
+    block_n = min(_BLOCK, max(16, triton.next_power_of_2(n)))
+    block_m = min(64, _BLOCK // block_n)
+    binders = [bind_view(layout) for layout in layouts]
+    return Launch(quantize_rows, gpu, ceil_div(m, block_m), binders, m, n, block_m, block_n, bits)
+
+
+def allocate(x: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
+    return x.new_empty(x.shape, dtype=torch.int8), x.new_empty((x.shape[0], 1), dtype=torch.float32)
+
+
+def quantize(x: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Signed values of this many bits, as int8, and a column of scales.
+
+    A row's largest magnitude becomes the largest value. With one bit, the scale is their mean.
+    """
+    values, scales = allocate(x, bits)
+    if not x.numel():
+        return values, scales.zero_()
+    tensors = (x, values, scales)
+    with torch.cuda.device_of(x):
+        _prepared(gpu_of(x.device), x.device, bits, *map(Layout.of, tensors))(tensors)
+    return values, scales

@@ -1,0 +1,81 @@
+"""Symmetric quantization: of weights once, and of activations at every call."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from tritongemm import reference
+from tritongemm.formats.tensor import pack, plain
+from tritongemm.kernels import quantize
+from tritongemm.operators import carries_tangents, traceable
+from tritongemm.ops import checks
+from tritongemm.ops.checks import Dtype, Operand
+from tritongemm.ops.dense import gemm, matmul
+from tritongemm.ops.staging import Staging
+from tritongemm.packing import PackedDtype
+
+Tensor = torch.Tensor
+
+
+def integer_type(dtype: Dtype) -> PackedDtype:
+    return dtype if isinstance(dtype, PackedDtype) else PackedDtype(8, signed=True)
+
+
+def stored_as(values: Tensor, dtype: Dtype) -> Operand:
+    if isinstance(dtype, PackedDtype):
+        return pack(values, dtype, check_range=False)
+    return values.contiguous()
+
+
+def quantize_weights(weight: Tensor, bits: int, group_size: int | None) -> tuple[Tensor, Tensor]:
+    """Signed int8 values `[N, K]`, and scales `[groups, N]` in the weight's dtype."""
+    k = weight.shape[1]
+    size = group_size or k
+    groups = F.pad(weight.float(), (0, -k % size)).unflatten(1, (-1, size))
+    if bits == 1:
+        counts = (k - torch.arange(0, k, size, device=weight.device)).clamp(max=size)
+        values, scale = torch.where(groups < 0, -1, 1), groups.abs().sum(2) / counts
+    else:
+        most = 2 ** (bits - 1) - 1
+        # The values must suit the scale as it is stored.
+        scale = (groups.abs().amax(2) / most).to(weight.dtype)
+        values = (groups / scale[..., None]).nan_to_num_(0).round_().clamp_(-most, most)
+    return values.flatten(1)[:, :k].to(torch.int8), scale.T.to(weight.dtype).contiguous()
+
+
+def _quantize_rows(x: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    if checks.common_device({"input": checks.describe("input", x)}).type == "meta":
+        return quantize.allocate(x, bits)
+    staging = Staging.on(None)
+    if x.is_neg() or x.dtype != staging.dtype(x.dtype):
+        x = staging.readable(x)
+    return quantize.quantize(x, bits)
+
+
+quantize_rows = traceable("quantize_rows", _quantize_rows, quantize.allocate)
+
+
+class _StraightThrough(torch.autograd.Function):
+    """Zeros to add to a product. Rounding has no slope, so they carry the gradient around it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: Operand, scale: Tensor) -> Tensor:
+        ctx.weights, ctx.scale = weights, scale
+        return x.new_zeros(()).expand(x.shape[0], weights.shape[0])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        decoded = reference.decoded(plain(ctx.weights), torch.float32, ctx.scale.T)
+        return matmul(grad, decoded.to(grad.dtype)), None, None
+
+
+def multiply_quantized(
+    x: Tensor, bias: Tensor | None, weights: Operand, scale: Tensor, dtype: Dtype
+) -> Tensor:
+    """`x @ (weights.T * scale) + bias`, with each row of the matrix `x` quantized to `dtype`."""
+    values, row_scale = quantize_rows(x.detach(), integer_type(dtype).bits)
+    recording = carries_tangents() or (x.requires_grad and torch.is_grad_enabled())
+    zeros = _StraightThrough.apply(x, weights, scale.detach()) if recording else None
+    terms: dict[str, Any] = {"a_scale": row_scale, "b_scale": scale, "bias": bias}
+    return gemm(stored_as(values, dtype), weights.T, zeros, **terms, out_dtype=x.dtype)
