@@ -16,6 +16,7 @@ import tritongemm as tg
 from tests.kernel_cache import forget_kernels
 from tritongemm.formats import conversions, on_device, tensor
 from tritongemm.hardware import GPUS
+from tritongemm.kernels import quantize
 from tritongemm.launch import OfflineDriver, compile_in_parallel, compile_only
 from tritongemm.ops import call, checks, indexed_call, known
 from tritongemm.ops.dispatch import indexed_tuner, tuner
@@ -85,6 +86,24 @@ def indexed_binaries(capability, operation, arguments, holds=False, in_order=Fal
         patch.setattr(model, "holding_pays", lambda *_: holds)
         operation(**arguments, check_indices=False)
     torch.use_deterministic_algorithms(False)
+    return [_inspect(binary) for _, binary in compiled]
+
+
+def weights_only_binaries(capability, m, a_type, b_type, group_size, config=None):
+    _use(capability)
+    a, b = _empty(a_type, m, 4096, "n"), _empty(b_type, 4096, 4096, "t")
+    scale = torch.empty(-(-4096 // (group_size or 4096)), 4096, dtype=a_type)
+    terms = {"b_scale": scale, "b_zero": torch.empty_like(scale, dtype=torch.uint8)}
+    with compile_only() as compiled:
+        tg.gemm(a, b, **terms, group_size=group_size, config=config)
+    return [_inspect(binary) for _, binary in compiled]
+
+
+def quantizing_binaries(capability, bits):
+    _use(capability)
+    with pytest.MonkeyPatch.context() as patch, compile_only() as compiled:
+        patch.setattr(quantize, "gpu_of", lambda _: GPUS[capability])
+        quantize.quantize(torch.empty(300, 4096, dtype=torch.bfloat16), bits)
     return [_inspect(binary) for _, binary in compiled]
 
 
