@@ -24,6 +24,7 @@ def is_plain(tensors: Iterable[Any]) -> bool:
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
     ) and PLAIN_TYPES.issuperset(map(type, tensors))
 
 

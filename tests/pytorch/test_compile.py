@@ -124,6 +124,33 @@ def test_autocast_and_vmap():
     torch.testing.assert_close(result, 5 * ones(3, 4, 2, dtype=torch.float16))
 
 
+def test_torch_func():
+    def derivatives(matmul, x, w):
+        def loss(x):
+            return matmul(x, w).sin().sum()
+
+        return torch.func.grad(loss)(x), torch.func.jvp(loss, (x,), (x,))
+
+    x, w = random(3, 4, dtype=torch.float64), random(4, 5, dtype=torch.float64)
+    ours = torch.compile(derivatives, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(ours(tg.matmul, x, w), derivatives(torch.matmul, x, w))
+
+
+def test_inside_a_custom_backward():
+    class Custom(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.sin())
+        backward = staticmethod(lambda _, grad: tg.matmul(grad, grad))
+
+    x = leaf(2, 2)
+    assert (torch.autograd.grad(compiled(lambda x: Custom.apply(x))(x).sum(), x)[0] == 2).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_torchscript_records_the_product():
+    traced = torch.jit.trace(lambda x: tg.matmul(x, x), ones(2, 2), check_trace=False)
+    assert (traced(3 * ones(2, 2)) == 18).all()
+
+
 def test_export():
     layer = tg.nn.Linear(6, 4, device=DEVICE)
     rows = {0: torch.export.Dim("rows")}

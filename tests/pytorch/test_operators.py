@@ -120,6 +120,7 @@ def test_meta_tensors_give_shapes_and_types():
     ("arguments", "error", "message"),
     [
         ({"bias": np.ones(2)}, TypeError, "bias must be a torch.Tensor.*from_dlpack"),
+        ({"bias": ones(2).to("meta")}, ValueError, "bias is on meta"),
         ({"alpha": "1"}, TypeError, "alpha must be a real number"),
         ({"activation": "tanh"}, ValueError, "activation must be one of"),
         ({"bias": ones(3)}, ValueError, r"bias has shape \[3\]"),

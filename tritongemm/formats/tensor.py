@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 import torch
 
 from tritongemm.formats import checks, conversions, on_device
-from tritongemm.formats.conversions import Content
+from tritongemm.formats.conversions import Content, Pair
 from tritongemm.formats.member import Member
 from tritongemm.formats.rows import Rows
 from tritongemm.operators import PLAIN_TYPES, is_plain
@@ -27,12 +27,12 @@ class PackedTensor(Member):
     def __init__(self, *_: Any, **__: Any) -> None:
         raise TypeError("make a PackedTensor with tritongemm.pack or PackedTensor.from_bytes")
 
-    def _hold(self, held: Content | Rows) -> None:
-        is_read = isinstance(held, Content)
+    def _hold(self, held: Pair | Rows) -> None:
+        is_read = type(held) is not Rows
         self._buffers = {"words": held[0], "sums": held[1]} if is_read else {"bytes": held[0]}
 
     def _fill(
-        self, held: Content | Rows, dtype: PackedDtype, length: int, transposed: bool = False
+        self, held: Pair | Rows, dtype: PackedDtype, length: int, transposed: bool = False
     ) -> Self:
         data = held[0]
         self._hold(held)
@@ -48,9 +48,9 @@ class PackedTensor(Member):
     def _of(cls, *fields: Any) -> Self:
         return object.__new__(cls)._fill(*fields)
 
-    def _content(self) -> Content:
+    def _content(self) -> Pair:
         if "words" in (held := self._buffers):
-            return Content(held["words"], held["sums"])
+            return held["words"], held["sums"]
         # Loaded bytes are read on first use: torch's older file format fills them in last.
         content = conversions.read(
             Rows(held["bytes"], self._length, Packing(self._dtype, "little"))
@@ -63,7 +63,7 @@ class PackedTensor(Member):
         return self._buffers["words" if "words" in self._buffers else "bytes"]
 
     def _unpacked(self, as_bytes: bool) -> torch.Tensor:
-        return conversions.unpack(self._content().words, self._dtype.name, self._length, as_bytes)
+        return conversions.unpack(self._content()[0], self._dtype.name, self._length, as_bytes)
 
     @classmethod
     def from_bytes(
@@ -174,7 +174,7 @@ PLAIN_TYPES.add(PackedTensor)
 
 
 def content_of(packed: PackedTensor) -> Content:
-    return packed._content()
+    return Content(*packed._content())
 
 
 def data_and_sums(operand: torch.Tensor | PackedTensor) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -196,7 +196,7 @@ def from_content(
     length: int,
     transposed: bool = False,
 ) -> PackedTensor:
-    return PackedTensor._of(Content(words, sums), dtype, length, transposed)
+    return PackedTensor._of((words, sums), dtype, length, transposed)
 
 
 def from_words(words: torch.Tensor, dtype: PackedDtype, length: int) -> PackedTensor:

@@ -37,38 +37,46 @@ def widened(dtype: Any) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Operation:
-    names: Sequence[str]
-    multiply: Multiply
-    through_operator: Multiply
+    """Making one gives its operator gradients."""
+
+    names: Sequence[str]  # of a call's tensors. The operator's arguments have them too
+    multiply: Multiply  # takes any call
+    operator: Any
+    flatten: Callable[[Any, Any], Sequence[Any]]  # a call, into the operator's arguments
+    parse: Callable[..., tuple[Any, Any]]  # and back
     needed: Callable[[Any, Collection[str]], Collection[str]]  # for these options and gradients
     gradients: Callable[[Recorded, Tensor, Collection[str]], Gradients]
     tangent: Callable[[Recorded, Mapping[str, Tensor]], Tensor] | None = None
+
+    def __post_init__(self) -> None:
+        names = [argument.name for argument in self.operator._schema.arguments]
+
+        def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+            given, options = self.parse(*inputs)
+            _save(ctx, _Step(self, options), given, output, _wanted(ctx, names))
+
+        def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+            return _backward(ctx, grad, names, self.multiply)
+
+        def transformed(*arguments: Any) -> Tensor:
+            given, options = self.parse(*arguments)
+            return _Transformed.apply(_Step(self, options), *given)
+
+        torch.library.register_autograd(self.operator, backward, setup_context=setup_context)
+        self._transformed = torch.compiler.allow_in_graph(transformed)  # Dynamo refuses a `jvp`
 
     def record(self, given: Sequence[Any], options: Any) -> Tensor:
         """A plain eager call."""
         return _Eager.apply(_Step(self, options), *given)
 
-    def dispatch(self, given: Sequence[Any], options: Any) -> Any:
-        """Any other call. An operator's own autograd would drop tangents."""
-        traced = torch.compiler.is_compiling()
-        if carries_tangents() or (not traced and torch._C._are_functorch_transforms_active()):
-            return _Transformed.apply(_Step(self, options), *given)
-        return self.through_operator(given, options)
-
-    def register(self, operator: Any, parse: Callable[..., tuple[Any, Any]]) -> None:
-        """The operator's arguments have `names`, and `parse` makes them a call."""
-        arguments = [argument.name for argument in operator._schema.arguments]
-
-        def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-            given, options = parse(*inputs)
-            _save(ctx, _Step(self, options), given, output, _wanted(ctx, arguments))
-
-        def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-            return _backward(ctx, grad, arguments, self.multiply)
-
-        torch.library.register_autograd(operator, backward, setup_context=setup_context)
+    def dispatch(self, given: Sequence[Any], options: Any) -> Tensor:
+        """Any other call. An operator's own autograd drops tangents, and fails in `torch.func`."""
+        arguments = self.flatten(given, options)
+        if carries_tangents() or torch._C._are_functorch_transforms_active():
+            return self._transformed(*arguments)
+        return self.operator(*arguments)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,14 +139,13 @@ class _Transformed(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(step: _Step, *given: Any) -> Any:
-        return step.operation.through_operator(given, step.options)
+    def forward(step: _Step, *given: Any) -> Tensor:
+        return step.operation.operator(*step.operation.flatten(given, step.options))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
         step, *given = inputs
-        if isinstance(output, Tensor):
-            ctx.save_for_forward(*_save(ctx, step, given, output, step.operation.names))
+        ctx.save_for_forward(*_save(ctx, step, given, output, step.operation.names))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

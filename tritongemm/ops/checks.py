@@ -152,7 +152,7 @@ def check_group_size(group_size: Any) -> None:
         )
 
 
-def common_device(tensors: Mapping[str, TensorInfo]) -> torch.device:
+def one_device(tensors: Mapping[str, TensorInfo]) -> torch.device:
     first = next(iter(tensors))
     device = tensors[first].device
     for name, tensor in tensors.items():
@@ -160,6 +160,12 @@ def common_device(tensors: Mapping[str, TensorInfo]) -> torch.device:
             raise ValueError(
                 f"{name} is on {tensor.device} and {first} is on {device}; move both to one device"
             )
+    return device
+
+
+def common_device(tensors: Mapping[str, TensorInfo]) -> torch.device:
+    """One that kernels can run on."""
+    first, device = next(iter(tensors)), one_device(tensors)
     if device.type not in ("cuda", "meta") and not (device.type == "cpu" and INTERPRETED):
         raise ValueError(
             f"{first} is on {device}; use CUDA tensors. CPU tensors run only when "

@@ -6,9 +6,8 @@ import torch
 
 from tritongemm.formats.tensor import cast_and_pack, data_and_sums, from_words
 from tritongemm.operators import is_plain
-from tritongemm.ops import autocast, checks, dense_operator, gradients
-from tritongemm.ops.autograd import Operation
-from tritongemm.ops.call import INPUTS, Call, Options
+from tritongemm.ops import autocast, checks, dense_operator
+from tritongemm.ops.call import Call, Options
 from tritongemm.ops.checks import Dtype, Operand
 from tritongemm.ops.known import known_call
 from tritongemm.ops.tuned import run_on
@@ -137,12 +136,4 @@ def _run(given: Any, options: tuple[Any, ...]) -> Any:
     return from_words(out, call.packing.dtype, call.shape[-1]) if call.packing else out
 
 
-_OPERATION = Operation(
-    names=(*INPUTS, "out"),
-    multiply=_multiply,
-    through_operator=dense_operator.call,
-    needed=gradients.needed,
-    gradients=gradients.gradients,
-    tangent=gradients.tangent,
-)
-dense_operator.register(_OPERATION, _run)
+_OPERATION = dense_operator.register(_multiply, _run)

@@ -1,6 +1,5 @@
 """`gemm` as an operator: its schema, its fake kernel, and the way from a call to it and back."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,8 +7,8 @@ import torch
 from tritongemm.formats.conversions import Content
 from tritongemm.formats.tensor import PackedTensor, content_of, data_and_sums, from_content
 from tritongemm.operators import define
-from tritongemm.ops import batching, checks, schema, shapes, sharding
-from tritongemm.ops.autograd import Operation, write_out
+from tritongemm.ops import batching, checks, gradients, schema, shapes, sharding
+from tritongemm.ops.autograd import Multiply, Operation, write_out
 from tritongemm.ops.call import INPUTS, Options, Tensors, result_type
 from tritongemm.packing import PACKED_DTYPES, PackedDtype
 
@@ -27,7 +26,7 @@ def _type_name(dtype: Any) -> str | None:
     return dtype.name if isinstance(dtype, PackedDtype) else None
 
 
-def flatten(given: Tensors, options: Options) -> tuple[Any, ...]:
+def _flatten(given: Tensors, options: Options) -> tuple[Any, ...]:
     a, b = given[:2]
     (a_data, a_sums), (b_data, b_sums) = data_and_sums(a), data_and_sums(b)
     out_type, k = _type_name(options.out_dtype), 0
@@ -42,7 +41,7 @@ def flatten(given: Tensors, options: Options) -> tuple[Any, ...]:
     )  # fmt: skip
 
 
-def parse(a: Any, b: Any, group_size: int | None, *rest: Any) -> tuple[Tensors, Options]:
+def _parse(a: Any, b: Any, group_size: int | None, *rest: Any) -> tuple[Tensors, Options]:
     *terms, alpha, beta, activation, out_dtype, precision, tile = rest[:-6]
     a_sums, b_sums, a_type, b_type, out_type, k = rest[-6:]
     if a_type:
@@ -55,12 +54,8 @@ def parse(a: Any, b: Any, group_size: int | None, *rest: Any) -> tuple[Tensors, 
     )
 
 
-def call(given: Tensors, options: Options) -> torch.Tensor:
-    return torch.ops.tritongemm.gemm.default(*flatten(given, options))
-
-
 def _call_packing(given: Tensors, options: Options, dtype: PackedDtype) -> PackedTensor:
-    words, sums = torch.ops.tritongemm.gemm_to_packed.default(*flatten(given, options))
+    words, sums = torch.ops.tritongemm.gemm_to_packed.default(*_flatten(given, options))
     a, b = given[:2]
     return from_content(words, sums, dtype, b.shape[-1] if len(b.shape) > 1 else a.shape[-2])
 
@@ -79,8 +74,9 @@ def dispatch(operation: Operation, given: Tensors, options: Options) -> Any:
 
 def _fake(*arguments: Any) -> Any:
     """The terms' shapes are left to the real kernel: checking them would specialise sizes."""
-    given, options = parse(*arguments)
+    given, options = _parse(*arguments)
     infos = checks.describe_all(dict(zip(INPUTS, given[:-1], strict=True)), fake=True)
+    checks.one_device(infos)
     dtype, _ = result_type(infos, options)
     shape = shapes.result_shape(infos["a"], infos["b"])
     if isinstance(dtype, PackedDtype):
@@ -89,17 +85,22 @@ def _fake(*arguments: Any) -> Any:
     return arguments[0].new_empty(shape, dtype=dtype)
 
 
-def register(operation: Operation, run: Callable[[Tensors, Options], Any]) -> None:
+def register(multiply: Multiply, run: Multiply) -> Operation:
+    """`multiply` takes any call, and `run` a plain one."""
+
     def real(*arguments: Any) -> Any:
-        result = run(*parse(*arguments))
+        result = run(*_parse(*arguments))
         return content_of(result)[:] if isinstance(result, PackedTensor) else result
 
+    def call(given: Tensors, options: Options) -> torch.Tensor:
+        return operator(*_flatten(given, options))
+
     def batched(_: Any, axes: Any, *arguments: Any) -> tuple[torch.Tensor, int]:
-        given, options = parse(*arguments)
-        return batching.over_axis(call, given, options, (*axes[:2], *axes[3:8])), 0
+        return batching.over_axis(call, *_parse(*arguments), (*axes[:2], *axes[3:8])), 0
 
     define("gemm_to_packed", real, _fake, schema=f"{_ARGUMENTS} -> (Tensor, Tensor)")
     operator = define("gemm", real, _fake, schema=f"{_ARGUMENTS} -> Tensor")
-    operation.register(operator, parse)
     torch.library.register_vmap(operator, batched)
-    sharding.register(operator, parse)
+    sharding.register(operator, _parse)
+    derivatives = gradients.needed, gradients.gradients, gradients.tangent
+    return Operation((*INPUTS, "out"), multiply, operator, _flatten, _parse, *derivatives)

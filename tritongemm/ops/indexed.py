@@ -7,8 +7,7 @@ import torch
 from tritongemm.formats.checks import as_int, dense_tensor
 from tritongemm.kernels.sorting import sort_ids
 from tritongemm.operators import is_plain, traceable
-from tritongemm.ops import autocast, checks, index_checks, indexed_gradients, indexed_operator
-from tritongemm.ops.autograd import Operation
+from tritongemm.ops import autocast, checks, index_checks, indexed_operator
 from tritongemm.ops.indexed_call import Given, Options, arguments_of, indexed_call_for
 from tritongemm.ops.tuned import run_on
 from tritongemm.tuning.tile import TileConfig
@@ -162,11 +161,4 @@ def _run(given: Given, options: Options) -> torch.Tensor:
 
 
 _sort_groups = traceable("sort_groups", _sort, _fake_sort)
-_OPERATION = Operation(
-    names=Given._fields,
-    multiply=lambda given, options: _multiply(Given._make(given), options),
-    through_operator=indexed_operator.call,
-    needed=indexed_gradients.needed,
-    gradients=indexed_gradients.gradients,
-)
-indexed_operator.register(_OPERATION, _run)
+_OPERATION = indexed_operator.register(_multiply, _run)

@@ -1,13 +1,12 @@
 """The indexed products as one operator: its schema, its fake kernel, and the way to it and back."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from tritongemm.operators import define
-from tritongemm.ops import checks, indexed_shapes, schema
-from tritongemm.ops.autograd import Operation, write_out
+from tritongemm.ops import checks, indexed_gradients, indexed_shapes, schema
+from tritongemm.ops.autograd import Multiply, Operation, write_out
 from tritongemm.ops.indexed_call import Given, Options, check_plain_types, result_type
 
 # `out` is only read here: it gives the destinations that nothing hits.
@@ -18,23 +17,19 @@ _SCHEMA = f"""(
 ) -> Tensor"""
 
 
-def flatten(given: Any, options: Options) -> tuple[Any, ...]:
+def _flatten(given: Any, options: Options) -> tuple[Any, ...]:
     return (
         *given, schema.scalar("alpha", options.alpha), schema.scalar("beta", options.beta),
         options.precision, options.out_dtype, schema.tile_as_ints(options.config), *options[5:],
     )  # fmt: skip
 
 
-def parse(*arguments: Any) -> tuple[Given, Options]:
+def _parse(*arguments: Any) -> tuple[Given, Options]:
     count = len(Given._fields)
     options = Options._make(arguments[count:])
     config = schema.tile_from_ints(arguments[count + Options._fields.index("config")])
     shape = options.out_shape and tuple(options.out_shape)
     return Given._make(arguments[:count]), options._replace(config=config, out_shape=shape)
-
-
-def call(given: Any, options: Options) -> torch.Tensor:
-    return torch.ops.tritongemm.indexed_gemm.default(*flatten(given, options))
 
 
 def dispatch(operation: Operation, given: Given, options: Options) -> torch.Tensor:
@@ -47,17 +42,25 @@ def dispatch(operation: Operation, given: Given, options: Options) -> torch.Tens
 
 
 def _fake(*arguments: Any) -> torch.Tensor:
-    given, options = parse(*arguments)
+    given, options = _parse(*arguments)
     infos = checks.describe_all(given._asdict(), fake=True)
+    checks.one_device(infos)
     shape = indexed_shapes.result_shape(infos, options.out_shape, options.along_k)
     return given.a.new_empty(shape, dtype=result_type(infos, options)[0])
 
 
-def register(operation: Operation, run: Callable[[Given, Options], torch.Tensor]) -> None:
+def register(multiply: Multiply, run: Multiply) -> Operation:
+    """`multiply` takes any call, and `run` a plain one."""
+
     def real(*arguments: Any) -> torch.Tensor:
-        given, options = parse(*arguments)
+        given, options = _parse(*arguments)
         if given.out is not None:
             given = given._replace(out=given.out.clone(memory_format=torch.contiguous_format))
         return run(given, options)
 
-    operation.register(define("indexed_gemm", real, _fake, schema=_SCHEMA), parse)
+    def by_name(given: Any, options: Options) -> torch.Tensor:
+        return multiply(Given._make(given), options)
+
+    operator = define("indexed_gemm", real, _fake, schema=_SCHEMA)
+    derivatives = indexed_gradients.needed, indexed_gradients.gradients
+    return Operation(Given._fields, by_name, operator, _flatten, _parse, *derivatives)

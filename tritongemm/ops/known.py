@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from tritongemm.formats.tensor import PackedTensor, content_of, is_transposed
+from tritongemm.formats.tensor import PackedTensor, data_and_sums, is_transposed
 from tritongemm.ops import checks
 from tritongemm.problem import VECTOR_BYTES
 
@@ -17,7 +17,7 @@ known_calls: dict[tuple[Any, ...], Any] = {}
 
 
 def _packed_key(packed: PackedTensor) -> tuple[Any, ...]:
-    words = content_of(packed).words
+    words = data_and_sums(packed)[0]
     return packed.shape, words.stride(), packed.dtype, words.device, is_transposed(packed)
 
 
