@@ -9,6 +9,12 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
 
 
+def pytest_configure():
+    from tests.interpreter import patch_once_a_launch
+
+    patch_once_a_launch()
+
+
 def pytest_collection_modifyitems(items):
     from tritongemm.hardware import INTERPRETED
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import tritongemm as tg
 from tests.support import DEVICE, ROOT
 from tritongemm import reference
 
@@ -53,6 +54,21 @@ def test_the_gather_scatter_page():
     torch.testing.assert_close(made["h"], torch.einsum("tk,tkn->tn", tokens, made["w"][experts]))
     torch.testing.assert_close(
         made["per_expert"][1], tokens[experts == 1].T @ made["h"][experts == 1]
+    )
+
+
+def test_the_pytorch_page():
+    made = run_page("docs/pytorch.md")
+    assert made["y"].dtype == torch.float16
+    assert type(made["model"][2]) is tg.nn.Linear
+    assert (made["model"][2].bias.grad == 10).all()
+
+
+def test_the_quantization_page():
+    made = run_page("docs/quantization.md")
+    assert torch.equal(made["y"], made["same"])
+    torch.testing.assert_close(
+        made["w8a8"](made["x"]), made["linear"](made["x"]), rtol=0, atol=0.03
     )
 
 

@@ -22,7 +22,7 @@ def test_samples():
     infos = [info for info in op_db if info.name in OURS]
     assert {info.name for info in infos} == OURS.keys()
     for info in infos:
-        for sample in info.reference_inputs(DEVICE, torch.float64):
+        for sample in info.sample_inputs(DEVICE, torch.float64):
             given = [x.detach().requires_grad_() for x in (sample.input, *sample.args)]
             case = f"{info.name}: {sample.summary()}"
             results = [f(*given, **sample.kwargs) for f in (OURS[info.name], info.op)]

@@ -11,6 +11,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import tritongemm as tg
+from tests.interpreter import patch_once_a_launch
 from tritongemm import reference
 
 WHOLE = Replicate()
@@ -87,6 +88,7 @@ def linear_layers_in_tensor_parallel(mesh):
 if __name__ == "__main__":
     rank, store = int(sys.argv[1]), f"file://{sys.argv[2]}"
     dist.init_process_group("gloo", store, rank=rank, world_size=2)
+    patch_once_a_launch()
     torch.manual_seed(0)
     mesh = init_device_mesh("cpu", (2,))
     for case in (
