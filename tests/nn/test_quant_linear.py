@@ -58,11 +58,11 @@ def test_one_bit_keeps_signs_and_mean_magnitudes():
     [
         (8, [[127, -64, 0], [0, 0, 0]], [2, 0]),
         (4, [[7, -4, 0], [0, 0, 0]], [254 / 7, 0]),
-        (1, [[1, -1, 1], [1, 1, 1]], [383 / 3, 0]),
+        (1, [[1, -1, 1], [1, 1, 1]], [127.5, 0]),
     ],
 )
 def test_rows_are_quantized_by_their_own_scales(bits, values, scales):
-    x = torch.tensor([[254, -128, 1], [0, 0, 0]], dtype=torch.bfloat16, device=DEVICE)
+    x = torch.tensor([[254, -128, 0.5], [0, 0, 0]], dtype=torch.bfloat16, device=DEVICE)
     got, got_scales = quantize_rows(x.T.contiguous().T, bits)
     assert got.tolist() == values
     assert got_scales.flatten().tolist() == pytest.approx(scales)

@@ -69,6 +69,18 @@ def integers_stay_exact(mesh):
     assert torch.equal(narrow.full_tensor(), exact.clamp(-128, 127))
 
 
+def scales_by_group_follow_only_the_columns(mesh):
+    a, b, scale = (torch.randint(-3, 4, shape) for shape in ((4, 64), (64, 6), (2, 6)))
+    whole = {"a": a.half(), "b": b.char(), "b_scale": scale.half()}
+    for axes in ({"a": 0}, {"b": 1}, {"a": 1, "b": 0}):
+        spread = {
+            name: distribute_tensor(x, mesh, [Shard(axes[name]) if name in axes else WHOLE])
+            for name, x in whole.items()
+        }
+        got = tg.gemm(**spread, group_size=32).full_tensor()
+        assert torch.equal(got, reference.gemm(**whole, group_size=32))
+
+
 def linear_layers_in_tensor_parallel(mesh):
     plain = torch.nn.Sequential(torch.nn.Linear(8, 12), torch.nn.GELU(), torch.nn.Linear(12, 6))
     ours = tg.nn.replace_linears(copy.deepcopy(plain), lambda _, x: tg.nn.Linear.from_linear(x))
@@ -97,6 +109,7 @@ if __name__ == "__main__":
         alike_terms_are_told_apart,
         vectors_and_uneven_shards,
         integers_stay_exact,
+        scales_by_group_follow_only_the_columns,
         linear_layers_in_tensor_parallel,
     ):
         case(mesh)

@@ -107,6 +107,13 @@ class PackedTensor(Member):
         content = Content(words.to(moved.device, memory_format=torch.contiguous_format), moved)
         return self._of(content, self._dtype, self._length, self._transposed)
 
+    # A module's own would move this one in place.
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def cuda(self, device: torch.device | int | None = None) -> Self:
+        return self.to("cuda" if device is None else device)
+
     def _take_bytes(self, data: torch.Tensor, assign: bool) -> None:
         shape = self._data().shape[:-1]
         stream = checks.stream(data, self._dtype, self._length, "little")

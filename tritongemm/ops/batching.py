@@ -25,7 +25,7 @@ def over_axis(
         if axis is not None:
             mapped[name] = inputs[name].movedim(axis, 0)
             inputs[name] = mapped[name].new_empty(mapped[name].shape[1:], device="meta")
-    named = name_axes(tuple(inputs.values()))
+    named = name_axes(tuple(inputs.values()), options)
     batch = sum(isinstance(axis, int) for axis in named["out"])
 
     def laid_out(name: str, x: Any) -> Any:

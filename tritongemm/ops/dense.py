@@ -121,17 +121,8 @@ def _run(given: Any, options: tuple[Any, ...]) -> Any:
         result = _run(*call.stage(given, Options(*options)))
         return cast_and_pack(result, call.packing.dtype) if call.packing else out.copy_(result)
 
-    fields = (
-        a,
-        b,
-        out,
-        given[2:6],
-        float(alpha),
-        float(beta),
-        sums,
-        _NO_LOOKUPS,
-        (b_scale, b_zero),
-    )
+    decoding = b_scale, b_zero
+    fields = (a, b, out, given[2:6], float(alpha), float(beta), sums, _NO_LOOKUPS, decoding)
     run_on(call.device, call.product.run, tuple.__new__(Arguments, fields))
     return from_words(out, call.packing.dtype, call.shape[-1]) if call.packing else out
 

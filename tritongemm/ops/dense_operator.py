@@ -49,9 +49,8 @@ def _parse(a: Any, b: Any, group_size: int | None, *rest: Any) -> tuple[Tensors,
     if b_type:
         b = from_content(b, b_sums, PACKED_DTYPES[b_type], k, transposed=True)
     dtype, config = PACKED_DTYPES.get(out_type, out_dtype), schema.tile_from_ints(tile)
-    return (a, b, *terms, None), Options(
-        alpha, beta, precision, dtype, config, activation, group_size
-    )
+    options = Options(alpha, beta, precision, dtype, config, activation, group_size)
+    return (a, b, *terms, None), options
 
 
 def _call_packing(given: Tensors, options: Options, dtype: PackedDtype) -> PackedTensor:

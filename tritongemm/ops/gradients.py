@@ -82,29 +82,13 @@ def _b_gradient(call: Recorded, grad: Tensor, **options: Any) -> Tensor:
         rows = math.prod(left_shape[:-1])
         a, grad = a.reshape(rows, a.shape[-1]), grad.reshape(rows, grad.shape[-1])
     if call.forms["b"].is_column_major:  # in b's own layout, or autograd would copy it
-        return (
-            _matmul(call, grad.transpose(-1, -2), a, **options)
-            .transpose(-1, -2)
-            .sum_to_size(right_shape)
-        )
+        transposed = _matmul(call, grad.transpose(-1, -2), a, **options)
+        return transposed.transpose(-1, -2).sum_to_size(right_shape)
     return _matmul(call, a.mT, grad, **options).sum_to_size(right_shape)
 
 
 def _constant_weights(call: Recorded, value: int) -> Tensor:
     return call.values["a"].new_full((), value, dtype=torch.int8).expand(call.forms["b"].shape)
-
-
-def _operand_gradients(
-    call: Recorded, grad: Tensor, b: Tensor | None, wanted: Collection[str]
-) -> Gradients:
-    left_shape, _, _ = _matrix_shapes(call)
-    grads = {}
-    if b is not None and "a" in wanted:
-        found = _matmul(call, grad, b.mT)
-        grads["a"] = found.sum_to_size(left_shape).reshape(call.forms["a"].shape)
-    if "b" in wanted:
-        grads["b"] = _b_gradient(call, grad).reshape(call.forms["b"].shape)
-    return grads
 
 
 def _group_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
@@ -134,33 +118,42 @@ def _scale_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> G
     return grads
 
 
+def _operand_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
+    """And those of the terms by group, which lie inside the product."""
+    grads, wide, (shape, dtype, _) = {}, _wide(call), call.forms["a"]
+    left_shape, right_shape, _ = _matrix_shapes(call)
+    a_scale, b_scale, b_zero = (call.values[name] for name in ("a_scale", "b_scale", "b_zero"))
+    quantized = not call.forms["b"].dtype.is_floating_point
+    # The small scales of quantized weights would flush the gradient, so they stay with b.
+    scales = {"a_scale": a_scale, "b_scale": None if quantized else b_scale}
+    if any(scale is not None for scale in scales.values()):
+        grad = reference.epilogue(grad.to(wide), (False, False), **scales)
+    grad = grad.to(dtype)
+    if "a" in wanted:
+        b = plain(call.values["b"]).reshape(right_shape)
+        if quantized:
+            b = reference.decoded(b, wide, b_scale, b_zero, call.options.group_size).to(dtype)
+        grads["a"] = _matmul(call, grad, b.mT).sum_to_size(left_shape).reshape(shape)
+    if "b" in wanted:
+        grads["b"] = _b_gradient(call, grad).reshape(call.forms["b"].shape)
+    if "b_scale" in wanted or "b_zero" in wanted:
+        grads |= _group_gradients(call, grad, wanted)
+    return grads
+
+
 def gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
-    grads, wide, dtype = {}, _wide(call), call.forms["a"].dtype
-    _, right_shape, shape = _matrix_shapes(call)
-    grad = _through_activation(call, grad.to(wide) if grad.itemsize == 1 else grad)
+    grads = {}
+    grad = _through_activation(call, grad.to(_wide(call)) if grad.itemsize == 1 else grad)
     if "c" in wanted:
         summed, beta = _summed_for(call, "c", grad), call.options.beta
         grads["c"] = summed if beta == 1 else summed * beta
-    grad = grad.reshape(shape)
+    grad = grad.reshape(_matrix_shapes(call)[-1])
     if "bias" in wanted:
         grads["bias"] = _summed_for(call, "bias", grad)
     grads |= _scale_gradients(call, grad, wanted)
-    if grads.keys() >= set(wanted):
-        return grads
-
-    a_scale, b_scale, b = (call.values[name] for name in ("a_scale", "b_scale", "b"))
-    b = plain(b).reshape(right_shape) if "a" in wanted else None
-    if not call.forms["b"].dtype.is_floating_point:  # small scales would underflow in the gradient
-        terms = b_scale, call.values["b_zero"], call.options.group_size
-        b, b_scale = None if b is None else reference.decoded(b, wide, *terms).to(dtype), None
-    if a_scale is not None or b_scale is not None:
-        grad = reference.epilogue(grad.to(wide), (False, False), a_scale=a_scale, b_scale=b_scale)
-    grads |= _operand_gradients(call, grad.to(dtype), b, wanted)
-    return (
-        grads
-        if grads.keys() >= set(wanted)
-        else grads | _group_gradients(call, grad.to(dtype), wanted)
-    )
+    if rest := set(wanted) - grads.keys():
+        grads |= _operand_gradients(call, grad, rest)
+    return grads
 
 
 def tangent(call: Recorded, tangents: Mapping[str, Tensor]) -> Tensor:

@@ -35,8 +35,7 @@ def register(operator: Any, parse: Callable[..., tuple[Tensors, Options]]) -> No
 
     def splits(given: Tensors, options: Options) -> Iterator[dict[str, Any]]:
         inputs = {name: x for name, x in zip(INPUTS, given, strict=False) if x is not None}
-        axes = name_axes(given)
-        grouped = ("b_scale", "b_zero") if options.group_size else ()
+        axes = name_axes(given, options)
 
         def along(axis: Axis) -> dict[str, Any]:
             """A tensor that is broadcast along it stays whole."""
@@ -47,7 +46,7 @@ def register(operator: Any, parse: Callable[..., tuple[Tensors, Options]]) -> No
         for at, axis in enumerate(axes["out"]):
             if split := along(axis):
                 yield split | {"out": Shard(at)}
-        if not grouped and _can_sum_parts(inputs, options) and (split := along("k")):
+        if not options.group_size and _can_sum_parts(inputs, options) and (split := along("k")):
             yield split | dict.fromkeys((*_ADDED, "out"), Partial())
 
     @register_sharding(operator)
