@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from tritongemm import reference
-from tritongemm.formats.tensor import pack, plain
+from tritongemm.formats.tensor import data_and_sums, from_content, pack
 from tritongemm.kernels import quantize
 from tritongemm.operators import carries_tangents, traceable
 from tritongemm.ops import checks
@@ -60,14 +60,19 @@ class _StraightThrough(torch.autograd.Function):
     """Zeros to add to a product. Rounding has no slope, so they carry the gradient around it."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Operand, scale: Tensor) -> Tensor:
-        ctx.weights, ctx.scale = weights, scale
-        return x.new_zeros(()).expand(x.shape[0], weights.shape[0])
+    def forward(
+        ctx: Any, x: Tensor, data: Tensor, sums: Tensor | None, scale: Tensor, dtype: Dtype
+    ) -> Tensor:
+        ctx.save_for_backward(data, sums, scale)
+        ctx.dtype, ctx.k = dtype, x.shape[1]
+        return x.new_zeros(()).expand(x.shape[0], data.shape[0])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        decoded = reference.decoded(plain(ctx.weights), torch.float32, ctx.scale.T)
-        return matmul(grad, decoded.to(grad.dtype)), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        data, sums, scale = ctx.saved_tensors
+        values = data if sums is None else from_content(data, sums, ctx.dtype, ctx.k).unpack()
+        decoded = reference.decoded(values, torch.float32, scale.T)
+        return matmul(grad, decoded.to(grad.dtype)), None, None, None, None
 
 
 def multiply_quantized(
@@ -75,7 +80,8 @@ def multiply_quantized(
 ) -> Tensor:
     """`x @ (weights.T * scale) + bias`, with each row of the matrix `x` quantized to `dtype`."""
     values, row_scale = quantize_rows(x.detach(), integer_type(dtype).bits)
-    recording = carries_tangents() or (x.requires_grad and torch.is_grad_enabled())
-    zeros = _StraightThrough.apply(x, weights, scale.detach()) if recording else None
+    zeros = None
+    if carries_tangents() or (x.requires_grad and torch.is_grad_enabled()):
+        zeros = _StraightThrough.apply(x, *data_and_sums(weights), scale.detach(), weights.dtype)
     terms: dict[str, Any] = {"a_scale": row_scale, "b_scale": scale, "bias": bias}
     return gemm(stored_as(values, dtype), weights.T, zeros, **terms, out_dtype=x.dtype)

@@ -12,6 +12,7 @@ from tritongemm import reference
 from tritongemm.formats.tensor import plain
 from tritongemm.ops.autograd import Gradients, Recorded, widened
 from tritongemm.ops.call import INPUTS, Options
+from tritongemm.ops.sharding import can_merge_rows
 
 Tensor = torch.Tensor
 
@@ -78,8 +79,8 @@ def _summed_for(call: Recorded, name: str, grad: Tensor) -> Tensor:
 def _b_gradient(call: Recorded, grad: Tensor, **options: Any) -> Tensor:
     left_shape, right_shape, _ = _matrix_shapes(call)
     a = call.values["a"].reshape(left_shape)
-    if len(right_shape) == 2:  # one long K, rather than a gradient for each matrix to sum
-        rows = math.prod(left_shape[:-1])
+    if len(right_shape) == 2 and can_merge_rows(a) and can_merge_rows(grad):
+        rows = math.prod(left_shape[:-1])  # one long K, rather than a gradient for each matrix
         a, grad = a.reshape(rows, a.shape[-1]), grad.reshape(rows, grad.shape[-1])
     if call.forms["b"].is_column_major:  # in b's own layout, or autograd would copy it
         transposed = _matmul(call, grad.transpose(-1, -2), a, **options)

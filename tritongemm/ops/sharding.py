@@ -11,6 +11,12 @@ from tritongemm.ops.call import INPUTS, Options, Tensors
 _ADDED = ("bias", "c")
 
 
+def can_merge_rows(x: Any) -> bool:
+    """DTensor in torch 2.11 cannot flatten axes of which an inner one is sharded."""
+    inner = range(1, x.ndim - 1)
+    return not any(getattr(each, "dim", None) in inner for each in getattr(x, "placements", ()))
+
+
 def _can_sum_parts(inputs: dict[str, Any], options: Options) -> bool:
     """The epilogue is linear, and its cast loses no more than a sum of floats does."""
     dtypes = {name: x.tensor_meta.dtype for name, x in inputs.items()}
