@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 # Types with memory of their own, and no behaviour that a kernel would bypass.
 PLAIN_TYPES: set[type] = {type(None), torch.Tensor, torch.nn.Parameter}
@@ -20,11 +22,11 @@ def carries_tangents() -> bool:
 def is_plain(tensors: Iterable[Any]) -> bool:
     """Nothing traces, transforms or wraps a call on these."""
     return not (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
+        is_compiling()
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or torch._C._is_tracing()
+        or _is_tracing()
     ) and PLAIN_TYPES.issuperset(map(type, tensors))
 
 

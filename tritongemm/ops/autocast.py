@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch._C import _is_any_autocast_enabled
 
 _CAST = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -17,6 +18,6 @@ def _cast(operand: Any) -> Any:
 
 def operands(a: Any, b: Any, out: Any = None, precision: Any = None) -> tuple[Any, Any]:
     """As in torch, a call with `out` keeps its types. So does one that asks for a precision."""
-    if not torch._C._is_any_autocast_enabled() or out is not None or precision is not None:
+    if not _is_any_autocast_enabled() or out is not None or precision is not None:
         return a, b
     return _cast(a), _cast(b)

@@ -19,10 +19,6 @@ class Form(NamedTuple):
     dtype: Any
     is_column_major: bool
 
-    @classmethod
-    def of(cls, x: Any) -> "Form":
-        return cls(x.shape, x.dtype, isinstance(x, Tensor) and x.ndim > 1 and x.stride(-2) == 1)
-
 
 class Recorded(NamedTuple):
     """What a derivative knows of its call."""
@@ -79,7 +75,7 @@ class Operation:
         return self.operator(*arguments)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)
 class _Step:
     """Not a tuple, which `torch.func` would take apart."""
 
@@ -95,11 +91,16 @@ def _save(
     ctx: Any, step: _Step, given: Sequence[Any], result: Tensor, wanted: Collection[str]
 ) -> list[Tensor | None]:
     """Keeps no more than is needed, so that the rest may be freed or overwritten."""
-    values = dict(zip(step.operation.names, (*given[:-1], result), strict=True))
     needed = step.operation.needed(step.options, wanted)
-    ctx.step, ctx.forms = step, {name: Form.of(x) for name, x in values.items() if x is not None}
-    ctx.packed = {name: x for name, x in values.items() if not isinstance(x, Tensor | None)}
-    saved = [x if name in needed and name not in ctx.packed else None for name, x in values.items()]
+    forms, packed, saved = {}, {}, []
+    for name, x in zip(step.operation.names, (*given[:-1], result), strict=True):
+        if x is not None:
+            is_tensor = isinstance(x, Tensor)
+            forms[name] = Form(x.shape, x.dtype, is_tensor and x.stride()[-2:-1] == (1,))
+            if not is_tensor:
+                packed[name], x = x, None
+        saved.append(x if name in needed else None)
+    ctx.step, ctx.forms, ctx.packed = step, forms, packed
     ctx.save_for_backward(*saved)
     return saved
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
+from torch._C import _get_deterministic_algorithms
 
 from tritongemm.formats.tensor import PackedTensor, data_and_sums, is_transposed
 from tritongemm.ops import checks
@@ -38,7 +39,7 @@ def known_call(
             precision = checks.torch_precision()
         key = (
             *described, type(alpha), alpha == 1, type(beta), beta == 0, beta == 1, precision,
-            options[3:], more, torch.are_deterministic_algorithms_enabled(),
+            options[3:], more, _get_deterministic_algorithms(),
         )  # fmt: skip
         return known_calls[key]
     except KeyError:
