@@ -4,6 +4,7 @@ import torch
 import tritongemm as tg
 from tests.support import ones, random
 from tritongemm import reference
+from tritongemm.ops.known import known_calls
 
 
 def assert_same_gradients(inputs, **options):
@@ -78,3 +79,9 @@ def test_inside_a_compiled_function():
         got, expected = compiled(tg.gemm, x, w), layer(reference.gemm, x, w)
         torch.testing.assert_close(got, expected)
         torch.testing.assert_close(*(torch.autograd.grad(y, w) for y in (got, expected)))
+
+
+@pytest.mark.parametrize("multiply", [tg.matmul, tg.gemm, tg.gather_scatter_gemm, tg.gather_k_gemm])
+def test_a_call_that_records_gradients_is_prepared_once(cold_cache, multiply):
+    multiply(ones(2, 3).requires_grad_(), ones(3, 4))
+    assert len(known_calls) == 1

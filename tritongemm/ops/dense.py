@@ -43,7 +43,7 @@ def matmul(
         >>> tg.matmul(x, weight.T)
     """
     a, b = autocast.operands(a, b, out, precision)
-    options = (1, 1, precision, out_dtype, config, None, None)
+    options = (1, 1, precision, out_dtype, config, None, None, False)
     return _multiply((a, b, None, None, None, None, None, out), options)
 
 
@@ -84,7 +84,7 @@ def gemm(
         >>> tg.gemm(x, weight.T, bias=bias, activation="gelu")
     """
     a, b = autocast.operands(a, b, out, precision)
-    options = (alpha, beta, precision, out_dtype, config, activation, group_size)
+    options = (alpha, beta, precision, out_dtype, config, activation, group_size, False)
     return _multiply((a, b, a_scale, b_scale, bias, c, b_zero, out), options)
 
 

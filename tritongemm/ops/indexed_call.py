@@ -54,7 +54,7 @@ class Options(NamedTuple):
     unique: bool = False
     along_k: bool = False  # the operation is `gather_k_gemm`
     is_gradient: bool = False
-    check_indices: bool = False
+    check_indices: bool = False  # last, since no preparation depends on it
 
 
 def check_plain_types(a: checks.Dtype, b: checks.Dtype, out_dtype: Any) -> None:
@@ -82,7 +82,8 @@ def result_type(infos: dict[str, TensorInfo], options: Options) -> tuple[torch.d
 class IndexedCall:
     """Making one checks all but the indices' values. With a `gpu` it is only for looking at."""
 
-    def __init__(self, given: Given, options: Options, gpu: Gpu | None = None) -> None:
+    def __init__(self, given: Given, fields: tuple[Any, ...], gpu: Gpu | None = None) -> None:
+        options = Options(*fields)
         checks.check_options(None, options.out_dtype, options.precision, options.config)
         tune_mode()
         infos = checks.describe_all(given._asdict())
@@ -191,4 +192,4 @@ def arguments_of(given: Given, options: Options, out: torch.Tensor) -> Arguments
 
 
 def indexed_call_for(given: Given, options: Options) -> IndexedCall:
-    return known_call(IndexedCall, given, options, given.in_place)
+    return known_call(IndexedCall, given, options[:-1], given.in_place)
