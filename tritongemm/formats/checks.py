@@ -14,6 +14,10 @@ _INTEGERS = {
 } | {torch.bool}
 
 
+def is_size(value: Any) -> bool:
+    return isinstance(value, (int, torch.SymInt, numbers.Integral)) and not isinstance(value, bool)
+
+
 def as_int(size: Any) -> Any:
     """numpy's integers become Python's, and a traced one stays symbolic."""
     return size if isinstance(size, (int, torch.SymInt)) else int(size)
@@ -62,7 +66,7 @@ def stream(data: Any, dtype: Any, length: Any, bit_order: Any) -> Rows:
     packing, size = Packing(dtype, bit_order), data.shape[-1]
     if length is None:
         length = 8 * size // dtype.bits
-    elif not isinstance(length, (int, torch.SymInt, numbers.Integral)) or isinstance(length, bool):
+    elif not is_size(length):
         raise TypeError(f"length must be an int or None, got {length!r}")
     elif length < 0:
         raise ValueError(f"length is {length}; it must be at least 0")

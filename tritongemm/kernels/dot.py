@@ -60,13 +60,13 @@ def whole_accumulator_bytes(problem: Problem, tile: TileConfig) -> int:
 
 def _lookup_bytes(problem: Problem, tile: TileConfig) -> int:
     """Of the indices, weights or scales that a step loads. Triton stages them like the operands."""
+    if decoding := problem.decoding:
+        run = math.gcd(decoding.group_size, tile.block_k)
+        return tile.width * tile.block_k // run * sum(x.dtype.itemsize for x in decoding[:2] if x)
     a, b, _, weights, *_ = problem.lookups
     count = [tile.block_k if x and x.along_k else 0 for x in (a, b, weights)]
     if a and a.width:
         count[0] = tile.height * (tile.block_k if a.width % tile.block_k else 1)
-    if decoding := problem.decoding:
-        run = math.gcd(decoding.group_size, tile.block_k)
-        return tile.width * tile.block_k // run * sum(x.dtype.itemsize for x in decoding[:2] if x)
     return sum(n * x.dtype.itemsize for n, x in zip(count, (a, b, weights), strict=True) if x)
 
 

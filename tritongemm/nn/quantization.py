@@ -45,10 +45,10 @@ def quantize_weights(weight: Tensor, bits: int, group_size: int | None) -> tuple
 
 
 def _quantize_rows(x: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    if checks.common_device({"input": checks.describe("input", x)}).type == "meta":
+    described, staging = {"input": checks.describe("input", x)}, Staging.on(None)
+    if checks.common_device(described).type == "meta":
         return quantize.allocate(x, bits)
-    staging = Staging.on(None)
-    if x.is_neg() or x.dtype != staging.dtype(x.dtype):
+    if staging.needed_by(described):
         x = staging.readable(x)
     return quantize.quantize(x, bits)
 

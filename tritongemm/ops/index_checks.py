@@ -1,12 +1,11 @@
 """The checks on indices: their types, and the one check that reads their values."""
 
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from tritongemm.formats.checks import as_int
+from tritongemm.formats.checks import as_int, is_size
 from tritongemm.ops.checks import TensorInfo
 
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -18,14 +17,10 @@ def check_dtype(name: str, index: TensorInfo | torch.Tensor) -> None:
         raise TypeError(f"{name} is {index.dtype}; it must be torch.int32 or torch.int64{hint}")
 
 
-def _is_size(value: Any) -> bool:
-    return isinstance(value, (int, torch.SymInt, numbers.Integral)) and not isinstance(value, bool)
-
-
 def as_shape(out_shape: Any) -> tuple[int, ...] | None:
     if out_shape is None:
         return None
-    if not isinstance(out_shape, Sequence) or not all(map(_is_size, out_shape)):
+    if not isinstance(out_shape, Sequence) or not all(map(is_size, out_shape)):
         raise TypeError(f"out_shape must be two ints, (rows, columns), got {out_shape!r}")
     if len(out_shape) != 2 or out_shape[0] < 0 or out_shape[1] < 0:
         raise ValueError(f"out_shape is {out_shape}; it must be (rows, columns), each at least 0")
@@ -33,7 +28,7 @@ def as_shape(out_shape: Any) -> tuple[int, ...] | None:
 
 
 def check_group_count(num_groups: Any) -> None:
-    if not _is_size(num_groups):
+    if not is_size(num_groups):
         raise TypeError(f"num_groups must be an int, got {num_groups!r}")
     if not 0 <= num_groups < 2**31:
         raise ValueError(f"num_groups is {num_groups}; it must be from 0 to 2^31 - 1")

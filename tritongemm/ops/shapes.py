@@ -111,10 +111,8 @@ def lay_out_groups(tensors: Mapping[str, TensorInfo], group_size: int | None) ->
     """Checks the terms that decode b. With groups, gives each as [N, groups]."""
     terms = {name: tensors[name] for name in ("b_scale", "b_zero") if name in tensors}
     if group_size is None:
-        if (
-            len(shapes := [list(term.shape) for term in terms.values()]) > 1
-            and shapes[0] != shapes[1]
-        ):
+        shapes = [list(term.shape) for term in terms.values()]
+        if len(shapes) > 1 and shapes[0] != shapes[1]:
             raise ValueError(f"b_zero has shape {shapes[1]}; it must have b_scale's, {shapes[0]}")
         return {}
     if len(b := tensors["b"].shape) != 2:
