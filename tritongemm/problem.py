@@ -224,6 +224,11 @@ class Problem(NamedTuple):
         return self.has_packed_operand or self.decoding is not None
 
     @property
+    def read(self) -> tuple[Layout | None, ...]:
+        """What a loop may need a copy of: a, b, and any scale and zero that decode b."""
+        return self.a, self.b, *(self.decoding or (None, None))[:2]
+
+    @property
     def planes(self) -> tuple[int, int]:
         """Of a and of b. The loop makes a pass over K for each pair."""
         return (self.a.bits, self.b.bits) if self.path == "planes" else (1, 1)

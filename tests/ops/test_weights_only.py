@@ -8,34 +8,11 @@ import torch
 import tritongemm as tg
 from tests import support
 from tests.integers import PACKED, draw
-from tests.support import DEVICE, assert_surroundings_intact, ones, poisoned, random, relaid
+from tests.quantized import HALVES, by_group, check, weights
+from tests.support import ones, random, relaid
 from tritongemm import reference
-from tritongemm.formats.tensor import plain
 
-HALVES = [torch.float16, torch.bfloat16]
 PATHS = ["widen", "float"]
-
-
-def weights(dtype, *shape):
-    """b, for values of shape [..., N, K]."""
-    values = draw(dtype, *shape)
-    if dtype is torch.int8:
-        return values.mT if values.ndim > 1 else values
-    return tg.pack(values, dtype).T
-
-
-def check(a, b, config=None, **terms):
-    out = poisoned(reference.gemm(a, plain(b)).shape, a.dtype)
-    tg.gemm(a, b, out=out, config=config, **terms)
-    assert reference.error_ratio(out, a, plain(b), **terms) <= 1
-    assert_surroundings_intact(out)
-
-
-def by_group(k, n, size, dtype=torch.float16):
-    shape = (-(-k // size), n)
-    zero = torch.randint(-3, 12, shape, dtype=torch.int8, device=DEVICE)
-    scale = random(*shape, dtype=dtype)
-    return {"b_scale": relaid(scale), "b_zero": relaid(zero), "group_size": size}
 
 
 @pytest.mark.parametrize("dtype", [*PACKED, torch.int8], ids=str)
@@ -174,8 +151,10 @@ def test_errors(arguments, error, message):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [tg.uint4, tg.int3, torch.int8], ids=str)
 @pytest.mark.parametrize("m", [9, 700])
-def test_every_tile(dtype, m):
+def test_each_route(dtype, m):
     a, b = random(m, 1000, dtype=torch.float16), weights(dtype, 520, 1000)
     terms = by_group(1000, 520, 128)
-    for tile in tg.tile_configs(a, b, **terms):
+    routes = {(tile.loop, tile.path): tile for tile in reversed(tg.tile_configs(a, b, **terms))}
+    portable = [tg.TileConfig(64, 64, 64, loop="pointer", path=path) for path in PATHS]
+    for tile in (*routes.values(), *portable):
         check(a, b, tile, **terms)

@@ -17,6 +17,7 @@ from tritongemm.cli import options
 from tritongemm.cli.cases import DENSE_SUITES, Case
 from tritongemm.cli.measure import Measurement, measure
 from tritongemm.cli.measure_indexed import measure_indexed
+from tritongemm.cli.measure_quantized import measure_quantizing, measure_weights_only
 from tritongemm.cli.timing import ROUNDS
 from tritongemm.cli.workloads import INDEXED_SUITES, IndexedCase
 from tritongemm.hardware import INTERPRETED
@@ -98,7 +99,11 @@ def table(group: str, measurements: list[Measurement]) -> Table:
 
 
 def _measure(case: Case | IndexedCase, rounds: int) -> Measurement:
-    return measure(case, rounds) if isinstance(case, Case) else measure_indexed(case, rounds)
+    if not isinstance(case, Case):
+        return measure_indexed(case, rounds)
+    if case.is_weights_only:
+        return measure_weights_only(case, rounds)
+    return measure_quantizing(case, rounds) if case.quantizes else measure(case, rounds)
 
 
 def run(arguments: argparse.Namespace) -> int:

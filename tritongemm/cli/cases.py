@@ -28,7 +28,15 @@ INTEGER_PAIRS = {
         for a in range(1, 9)
     },
 }
-KINDS = (*TYPES, *INTEGER_PAIRS)
+# Weights, then activations. The weights have group scales and, if unsigned, zero points.
+WEIGHTS_ONLY = {
+    f"{name}-{half}": (TYPES[half][0], dtype)
+    for half in ("fp16", "bf16")
+    for name, dtype in _INTEGERS.items()
+    if dtype is not torch.uint8
+}
+GROUP_SIZE = 128
+KINDS = (*TYPES, *INTEGER_PAIRS, *WEIGHTS_ONLY)
 OUT_TYPES: dict[str, Dtype] = {
     **{name: TYPES[name][0] for name in ("fp16", "bf16", "fp32", "fp64", "int8")},
     **{name: getattr(torch, name) for name in ("uint8", "int16", "int32")},
@@ -62,10 +70,12 @@ class Case(NamedTuple):
     bias_gelu: bool = False
     graphed: bool = True  # False times plain calls, so Python's cost counts
     out_type: str | None = None
+    quantizes: bool = False  # a comes in the result's type, and each call quantizes it
 
     @property
     def dtypes(self) -> tuple[Dtype, Dtype]:
-        return INTEGER_PAIRS.get(self.type) or (TYPES[self.type][0], TYPES[self.type][0])
+        pair = INTEGER_PAIRS.get(self.type) or WEIGHTS_ONLY.get(self.type)
+        return pair or (TYPES[self.type][0], TYPES[self.type][0])
 
     @property
     def dtype(self) -> Dtype:
@@ -74,6 +84,10 @@ class Case(NamedTuple):
     @property
     def is_packed(self) -> bool:
         return any(isinstance(dtype, PackedDtype) for dtype in self.dtypes)
+
+    @property
+    def is_weights_only(self) -> bool:
+        return self.type in WEIGHTS_ONLY
 
     @property
     def precision(self) -> str | None:
@@ -86,7 +100,8 @@ class Case(NamedTuple):
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"precision": self.precision, "out_dtype": self.out_dtype}
+        """For a call that is only described."""
+        return {"precision": self.precision, "out_dtype": self.out_dtype, **self.decoding("meta")}
 
     @property
     def operations(self) -> int:
@@ -104,13 +119,24 @@ class Case(NamedTuple):
     def __str__(self) -> str:
         out = f" to {self.out_type}" if self.out_type else ""
         batch = f"{self.batch} of " if self.batch > 1 else ""
-        fused = ", bias, GELU" if self.bias_gelu else ""
+        fused = ", bias, GELU" * self.bias_gelu + ", quantizing" * self.quantizes
         return f"{self.type}{out} {batch}{self.m}x{self.n}x{self.k} {self.layout}{fused}"
 
-    def operands(self, device: str) -> tuple[Any, Any]:
-        batch = (self.batch,) if self.batch > 1 else ()
+    def decoding(self, device: str) -> dict[str, Any]:
+        """The arguments that turn b into floats."""
+        if not self.is_weights_only:
+            return {}
+        (half, weights), shape = WEIGHTS_ONLY[self.type], (ceil_div(self.k, GROUP_SIZE), self.n)
+        scale = (1 + torch.rand(shape, dtype=half, device=device)) / 256
+        terms = {"b_scale": scale, "group_size": GROUP_SIZE}
+        if isinstance(weights, PackedDtype) and not weights.signed:
+            terms["b_zero"] = torch.randint_like(scale, weights.max + 1, dtype=torch.uint8)
+        return terms
 
+    def operands(self, device: str) -> tuple[Any, Any]:
         def matrix(dtype: Dtype, rows: int, columns: int, letter: str) -> Operand:
+            shared = self.batch == 1 or (self.is_weights_only and not dtype.is_floating_point)
+            batch = () if shared else (self.batch,)
             if letter == "n":
                 return random(dtype, *batch, rows, columns, device=device)
             made = random(dtype, *batch, columns, rows, device=device)
@@ -145,6 +171,7 @@ _SKINNY = (
 _ODD = ((4095, 4097, 4099), (4096, 50257, 768), (1001, 1001, 1001))
 _INT8 = ((4096, 4096, 4096), (8192, 8192, 8192), (4096, 14336, 4096), (32, 8192, 8192))
 _CUBE = (8192, 8192, 8192)
+_LAYERS = ((28672, 8192), (4096, 4096))
 
 # Each suite has groups of cases, and each group is summed up by itself.
 DENSE_SUITES: dict[str, dict[str, list[Case]]] = {
@@ -165,6 +192,12 @@ DENSE_SUITES: dict[str, dict[str, list[Case]]] = {
         ],
         "int4": [Case("int4", *shape, "nt") for shape in (_CUBE, (16, 28672, 8192))],
         "w1a2, small": [Case("w1a2", 64, side, side, "nt") for side in range(128, 1025, 128)],
+    },
+    "weights": {
+        "int4 weights": [
+            Case("int4-fp16", m, n, k, "nt") for n, k in _LAYERS for m in (1, 16, 64, 256, 4096)
+        ],
+        "W8A8": [Case("int8", 4096, *nk, "nt", out_type="fp16", quantizes=True) for nk in _LAYERS],
     },
     "fp64": {"fp64": [Case("fp64", side, side, side) for side in (2048, 4096, 8192)]},
     "fp32": {

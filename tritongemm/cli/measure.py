@@ -95,6 +95,8 @@ def judge_rows(dtype: Dtype, a: Operand, b: Operand, **options: Any) -> Callable
     """`reference.judge` on rows from all over the result, which spares time and memory."""
     rows = torch.linspace(0, a.shape[-2] - 1, _CHECKED_ROWS, dtype=torch.float64)
     rows = rows.long().unique().to(a.device)
+    if "a_scale" in options:
+        options["a_scale"] = options["a_scale"][rows]
     judge = reference.judge(dtype, plain(a)[..., rows, :], plain(b), **options)
     return lambda got: judge(plain(got)[..., rows, :])
 

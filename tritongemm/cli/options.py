@@ -60,7 +60,7 @@ def add_kinds(parser: argparse.ArgumentParser, *, out_dtype: bool = False) -> No
         nargs="+",
         type=one_of(LAYOUTS),
         help="A then B, n row-major or t transposed: nt is x @ w.T; by default nn, and always nt "
-        "for packed types",
+        "for packed types and quantized weights",
     )
     add("--batch", type=size, help="how many products")
     parser.set_defaults(out_dtype=None)
@@ -97,7 +97,11 @@ def cases(arguments: argparse.Namespace, m: int, n: int, k: int, **own: Any) -> 
     for case in made:
         if case.dtype.is_floating_point and not case.out_dtype.is_floating_point:
             arguments.parser.exit(2, f"{case}: only integer operands can give an integer result\n")
-    return list(dict.fromkeys(c._replace(layout="nt") if c.is_packed else c for c in made))
+    return list(
+        dict.fromkeys(
+            c._replace(layout="nt") if c.is_packed or c.is_weights_only else c for c in made
+        )
+    )
 
 
 def console() -> Console:

@@ -7,6 +7,7 @@ import os
 import signal
 from collections.abc import Iterable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
+from typing import Any
 
 import torch
 import triton
@@ -22,12 +23,15 @@ Job = tuple[Problem, TileConfig]
 def _compile(jobs: list[Job]) -> int:
     triton.runtime.driver.set_active(OfflineDriver(jobs[0][0].gpu.capability))
     for problem, tile in jobs:
-        layouts = (problem.a, problem.b, problem.out)
-        a, b, out = (torch.empty(0, dtype=layout.dtype, device="meta") for layout in layouts)
+        layouts = (problem.out, *problem.read)
+        empty: list[Any] = [x and torch.empty(0, dtype=x.dtype, device="meta") for x in layouts]
+        out, a, b, *terms = empty
         sums = torch.empty(0, dtype=torch.int32, device="meta")
         # A failure comes again when the tile is run, and is reported there.
         with compile_only(), contextlib.suppress(Exception):
-            product.prepare(problem, tile)(Arguments(a, b, out, sums=(sums, sums)))
+            product.prepare(problem, tile)(
+                Arguments(a, b, out, sums=(sums, sums), decoding=tuple(terms))
+            )
     return len(jobs)
 
 

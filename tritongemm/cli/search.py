@@ -1,7 +1,7 @@
 """The full search for one product: check every tile, then time those that are right."""
 
 import textwrap
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,22 +21,30 @@ class Search(NamedTuple):
     rejected: dict[TileConfig, str]  # with the reason
 
 
-def _arguments(a: Operand, b: Operand, out: torch.Tensor) -> Arguments:
+def _arguments(a: Operand, b: Operand, out: torch.Tensor, terms: dict[str, Any]) -> Arguments:
     (a_data, a_sums), (b_data, b_sums) = data_and_sums(a), data_and_sums(b)
-    return Arguments(a_data, b_data, out, sums=(a_sums, b_sums))
+    decoding = terms.get("b_scale"), terms.get("b_zero")
+    return Arguments(a_data, b_data, out, sums=(a_sums, b_sums), decoding=decoding)
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if getattr(value, "dtype", None) == torch.bfloat16 else value
 
 
 def search(case: Case, problem: Problem, tiles: list[TileConfig]) -> Search:
     """The first tile is timed as closely as the winner, so that the two can be compared."""
     inputs = input_sets(case, "cpu" if INTERPRETED else "cuda", CALLS_IN_A_SAMPLE)
-    if case.dtype == torch.bfloat16:  # the interpreter widens it
-        inputs = [(a.to(problem.a.dtype), b.to(problem.b.dtype)) for a, b in inputs]
+    terms = case.decoding(inputs[0][0].device)
+    if problem.a.dtype == torch.float32:  # the interpreter widens bfloat16
+        inputs = [(_widened(a), _widened(b)) for a, b in inputs]
+        terms = {name: _widened(term) for name, term in terms.items()}
     a, b = inputs[0]
     packing = problem.out.packing
     shape = (*a.shape[:-1], packing.row_size(case.n) if packing else case.n)
     out = torch.empty(shape, dtype=problem.out.dtype, device=a.device)
-    error_of = judge_rows(packing.dtype if packing else out.dtype, a, b, precision=case.precision)
-    sets = [_arguments(*operands, out) for operands in inputs]
+    dtype = packing.dtype if packing else out.dtype
+    error_of = judge_rows(dtype, a, b, precision=case.precision, **terms)
+    sets = [_arguments(*operands, out, terms) for operands in inputs]
 
     runners, rejected = {}, {}
     for tile in tiles:

@@ -24,13 +24,27 @@ def _of_each_weight(term: View, batch: tl.tuple, block: Block, GROUP: tl.constex
 
 
 @triton.jit
+def apply_terms(
+    weights: tl.tensor, zero: tl.tensor | None, scale: tl.tensor | None, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """`(weights - zero) * scale`, rounded once."""
+    values = weights.to(tl.float32)
+    if zero is not None:
+        values -= zero.to(tl.float32)
+    if scale is not None:
+        values *= scale.to(tl.float32)
+    return values.to(DTYPE)
+
+
+@triton.jit
 def decode(
     weights: tl.tensor, indices: Indices, batch: tl.tuple, block: Block, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """`(weights - zero) * scale` for a block of [K, N], rounded once."""
-    values = weights.to(tl.float32)
-    if indices.b_zero is not None:
-        values -= _of_each_weight(indices.b_zero, batch, block, indices.group_size)
-    if indices.b_scale is not None:
-        values *= _of_each_weight(indices.b_scale, batch, block, indices.group_size)
-    return values.to(DTYPE)
+    """For a block of [K, N]."""
+    GROUP: tl.constexpr = indices.group_size
+    return apply_terms(
+        weights,
+        None if indices.b_zero is None else _of_each_weight(indices.b_zero, batch, block, GROUP),
+        None if indices.b_scale is None else _of_each_weight(indices.b_scale, batch, block, GROUP),
+        DTYPE,
+    )

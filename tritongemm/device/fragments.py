@@ -19,7 +19,7 @@ WORDS = gl.constexpr(8)
 
 
 @gluon.constexpr_function
-def _bases(rank: int, axis: int, start: int, stop: int) -> list[list[int]]:
+def bases(rank: int, axis: int, start: int, stop: int) -> list[list[int]]:
     """Basis vectors that step along `axis` by each power of two in [start, stop)."""
     steps = [1 << bit for bit in range(start.bit_length() - 1, stop.bit_length() - 1)]
     return [[step if i == axis else 0 for i in range(rank)] for step in steps]
@@ -28,9 +28,9 @@ def _bases(rank: int, axis: int, start: int, stop: int) -> list[list[int]]:
 @gluon.constexpr_function
 def accumulator_layout(m: int, n: int, warps_m: int, warps_n: int) -> gl.DistributedLinearLayout:
     own_m = m // 8 // warps_m
-    registers = _bases(4, 3, 1, 2) + _bases(4, 0, 1, own_m) + _bases(4, 2, warps_n, n // 8)
-    lanes = _bases(4, 3, 2, 8) + _bases(4, 1, 1, 8)
-    warps = _bases(4, 2, 1, warps_n) + _bases(4, 0, own_m, m // 8)
+    registers = bases(4, 3, 1, 2) + bases(4, 0, 1, own_m) + bases(4, 2, warps_n, n // 8)
+    lanes = bases(4, 3, 2, 8) + bases(4, 1, 1, 8)
+    warps = bases(4, 2, 1, warps_n) + bases(4, 0, own_m, m // 8)
     return gl.DistributedLinearLayout(registers, lanes, warps, [], [m // 8, 8, n // 8, 8])
 
 
@@ -41,9 +41,9 @@ def _operand_layout(
     """For [outer, words], spread along outer as the accumulator is along its `axis`."""
     registers = [[8 * basis[axis], 0] for basis in accumulator.reg_bases if basis[axis]]
     warps = [[8 * basis[axis], 0] for basis in accumulator.warp_bases]
-    lanes = _bases(2, 1, 1, 4) + _bases(2, 0, 1, 8)
+    lanes = bases(2, 1, 1, 4) + bases(2, 0, 1, 8)
     shape = [8 * accumulator.shape[axis], words]
-    return gl.DistributedLinearLayout(_bases(2, 1, 4, words) + registers, lanes, warps, [], shape)
+    return gl.DistributedLinearLayout(bases(2, 1, 4, words) + registers, lanes, warps, [], shape)
 
 
 @gluon.jit

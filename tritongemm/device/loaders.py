@@ -52,6 +52,14 @@ def load_plane(view: View, batch: tl.tuple, block: Block) -> tl.tensor:
 
 
 @gluon.jit
+def allocate(COUNT: gl.constexpr, BUFFER: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Blocks for the fetches below to fill."""
+    return gl.allocate_shared_memory(
+        BUFFER.dtype, [COUNT, 1, BUFFER.lines, BUFFER.length], BUFFER.layout
+    )
+
+
+@gluon.jit
 def fetch_strided(
     view: View, batch: tl.tuple, block: Block, buffer: gl.shared_memory_descriptor
 ) -> None:

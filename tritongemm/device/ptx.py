@@ -39,6 +39,45 @@ def prefetch(pointers: tl.tensor) -> None:
 
 
 @triton.jit
+def pick_bytes(low: tl.tensor, high: tl.tensor, choice: tl.tensor) -> tl.tensor:
+    """Each nibble of `choice` names one of the eight bytes of two int32."""
+    return tl.inline_asm_elementwise(
+        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, choice], tl.int32, True, 1
+    )
+
+
+@triton.jit
+def mask_and_flip(words: tl.tensor, MASK: tl.constexpr, FLIP: tl.constexpr) -> tl.tensor:
+    """`words & MASK ^ FLIP`, for which ptxas by itself would spend an instruction a constant."""
+    return tl.inline_asm_elementwise(
+        f"lop3.b32 $0, $1, {MASK}, {FLIP}, 0x6a;", "=r,r", [words], tl.int32, True, 1
+    )
+
+
+@triton.jit
+def pair_of(halves: tl.tensor) -> tl.tensor:
+    """Each 16-bit float twice, as an int32."""
+    return tl.inline_asm_elementwise("mov.b32 $0, {$1, $1};", "=r,h", [halves], tl.int32, True, 1)
+
+
+@triton.jit
+def unpair(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    first, second = tl.inline_asm_elementwise(
+        "mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (tl.int16, tl.int16), True, 1
+    )
+    return first.to(DTYPE, bitcast=True), second.to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def fma_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The only arithmetic that sm_80 has for pairs of bfloat16."""
+    NAME: tl.constexpr = "fma.rn.f16x2" if DTYPE.is_fp16() else "fma.rn.bf16x2"
+    return tl.inline_asm_elementwise(
+        NAME + " $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.int32, True, 1
+    )
+
+
+@triton.jit
 def _mma_sync(a: tl.tensor, b: tl.tensor, acc: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     """One MMA for every four elements of a lane, in the layouts of `device.fragments`."""
     REGISTER: tl.constexpr = "d" if acc.dtype == tl.float64 else "r"

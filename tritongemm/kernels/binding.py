@@ -1,6 +1,7 @@
 """Turns layouts into kernel arguments. All work is done once; a call adds only the tensor."""
 
 import ctypes
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.experimental.gluon import language as gl
 
 from tritongemm.device.epilogue import Epilogue
 from tritongemm.device.indexing import Index, Indices, code_limit
@@ -41,20 +43,18 @@ def bind_view(layout: Layout, *, broadcast: bool = False) -> Binder:
     return lambda tensor: View(tensor, *fields)
 
 
-def bind_as_words(layout: Layout) -> tuple[Layout, Binder]:
-    """Bytes whose rows are whole vectors, four to an int32."""
-    strides = tuple(stride // 4 for stride in layout.batch_strides)
-    words = Layout(
-        torch.int32,
-        layout.rows,
-        ceil_div(layout.columns, 4),
-        strides,
-        layout.row_stride // 4,
-        1,
-        zero_padded=True,
-    )
-    bind = bind_view(words)
-    return words, lambda tensor: bind(triton.reinterpret(tensor, tl.int32))
+def as_elements(layout: Layout, dtype: torch.dtype) -> Layout:
+    """Rows of whole vectors, counted in another type."""
+
+    def counted(size: int) -> int:
+        return ceil_div(size * layout.dtype.itemsize, dtype.itemsize)
+
+    strides, pitch = tuple(map(counted, layout.batch_strides)), counted(layout.row_stride)
+    return Layout(dtype, layout.rows, counted(layout.columns), strides, pitch, 1, zero_padded=True)
+
+
+def reinterpreting(bind: Binder, dtype: torch.dtype) -> Binder:
+    return lambda tensor: bind(triton.reinterpret(tensor, triton_dtype(dtype)))
 
 
 def _encoding(problem: Problem) -> Encoding | None:
@@ -115,6 +115,30 @@ def bind_epilogue(problem: Problem) -> Callable[[Arguments], Epilogue]:
 def tma_can_store(layout: Layout) -> bool:
     # TMA stores whole vectors, even past the end of a ragged row.
     return layout.rows_vectorized
+
+
+def shared_layout(dtype: torch.dtype, length: int, swizzled: bool = True) -> gl.NVMMASharedLayout:
+    line_bytes = length * dtype.itemsize
+    swizzle = min(128, line_bytes) if swizzled and line_bytes >= 32 else 0
+    return gl.NVMMASharedLayout(swizzle, 8 * dtype.itemsize, rank=3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """Holds one block of an operand, in shared memory."""
+
+    dtype: gl.dtype
+    lines: int
+    length: int
+    layout: gl.NVMMASharedLayout
+
+    @classmethod
+    def of(cls, dtype: torch.dtype, lines: int, length: int, swizzled: bool = True) -> "Buffer":
+        return cls(triton_dtype(dtype), lines, length, shared_layout(dtype, length, swizzled))
+
+    @property
+    def bytes(self) -> int:
+        return self.lines * self.length * self.dtype.primitive_bitwidth // 8
 
 
 class TensorMap(NamedTuple):

@@ -12,6 +12,8 @@ from tritongemm.problem import Layout, Problem
 
 Operand = tuple[torch.Tensor, torch.Tensor | None]  # its data, and any row sums
 
+_STAGED_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int8, torch.uint8)
+
 
 def _packing(operand: Layout, path: str | None, loop: Loop) -> Packing | None:
     if path == "planes":
@@ -31,6 +33,16 @@ def _decoded(problem: Problem) -> Layout:
     return repack.packed_layout(varying, problem.batch)
 
 
+def _staged(term: Layout | None, batch: tuple[int, ...]) -> Layout | None:
+    """Vectors along N. Terms apply in float32 at most, so a wider type's copy loses nothing."""
+    if term is None or (
+        term.transposed.rows_vectorized and term.dtype in _STAGED_DTYPES and not term.repeats
+    ):
+        return term
+    dtype = term.dtype if term.dtype in _STAGED_DTYPES else torch.float32
+    return repack.packed_layout(term.transposed._replace(dtype=dtype), batch).transposed
+
+
 def on_path(problem: Problem, loop: Loop, path: str | None) -> Problem:
     """The problem with each operand packed as the path needs it."""
 
@@ -46,6 +58,9 @@ def on_path(problem: Problem, loop: Loop, path: str | None) -> Problem:
         return problem
     if path == "float":
         return problem._replace(b=_decoded(problem), decoding=None)
+    if loop.stages_terms and (decoding := problem.decoding):
+        scale, zero = (_staged(term, problem.batch) for term in decoding[:2])
+        problem = problem._replace(decoding=decoding._replace(scale=scale, zero=zero))
     return problem._replace(a=recoded(problem.a), b=recoded(problem.b), path=path)
 
 

@@ -30,7 +30,8 @@ class Loop(NamedTuple):
     demands: Callable[[Problem, TileConfig], Demands]
     prepare: Callable[[Problem, TileConfig], Runner]
     variant: Callable[[Problem, TileConfig], int] = lambda *_: 0  # a constant that sizes decide
-    widens: tuple[Order, ...] = ()  # the packings that it can turn into int8 in registers
+    widens: tuple[Order, ...] = ()  # the packings that it can unpack in registers
+    stages_terms: bool = False  # it copies scales and zero points to shared memory, in vectors
 
 
 def tma_takes(problem: Problem, operand: Layout) -> bool:
@@ -53,7 +54,7 @@ def least_width(problem: Problem, least: int) -> int:
     return max(least, PACKED_STRIP.value) if problem.out.packing else least
 
 
-def grid(problem: Problem, tile: TileConfig, demands: Demands) -> dict[str, int]:
+def grid(problem: Problem, tile: TileConfig, demands: Demands) -> dict[str, Any]:
     """A program for each tile. With groups, as many as fit the GPU at once, which then persist."""
     programs = problem.count_tiles(tile.height, tile.width)
     if not problem.lookups.offsets:
@@ -81,9 +82,13 @@ def bind_loop(
     binders: Sequence[Binder],
     *constants: Any,
     programs: int,
+    operands: Callable[[Arguments], Sequence[Any]] | None = None,
     **options: Any,
 ) -> Runner:
-    """A loop takes a, b's panels, out, indices, epilogue and schedule, then its `constants`."""
+    """A loop takes its `operands`, indices, epilogue and schedule, then its `constants`.
+
+    By default the operands are a, b's panels and out.
+    """
     indices, epilogue, panels = bind_indices(problem), bind_epilogue(problem), len(binders) - 2
     span = problem.count_steps(tile.block_k) if problem.splits > 1 else 0
     sizes = (problem.batch, span, problem.m, problem.n, problem.k)
@@ -93,7 +98,9 @@ def bind_loop(
 
     def run(arguments: Arguments) -> None:
         a, b, out, _, alpha, beta, _, _, _ = arguments
-        tensors = (a, b, out) if panels == 1 else (a, b, b, out)
+        tensors: Sequence[Any] = (a, b, out) if panels == 1 else (a, b, b, out)
+        if operands:
+            tensors = operands(arguments)
         launch(tensors, indices(arguments), epilogue(arguments), alpha, beta)
 
     return run

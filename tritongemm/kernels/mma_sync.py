@@ -29,7 +29,7 @@ from tritongemm.device.scheduler import Schedule, Tile, for_each_tile
 from tritongemm.device.views import View, positions, with_plane
 from tritongemm.hardware import INTERPRETER, MMA_SYNC, WARP_THREADS, WIDE_FP64, Instruction
 from tritongemm.kernels import instructions, loop
-from tritongemm.kernels.binding import bind_as_words, bind_view
+from tritongemm.kernels.binding import as_elements, bind_view, reinterpreting
 from tritongemm.problem import Layout, Problem, Runner
 from tritongemm.relaunch import Binder
 from tritongemm.tuning.rules import Demands
@@ -272,7 +272,8 @@ def _operand_of(
     """Its binder, and the kernel's constants for it."""
     per_word, bind = layout.packing.per_word if layout.packing else 1, bind_view(layout.stored)
     if layout.dtype.itemsize == 1:
-        per_word, (layout, bind) = 4, bind_as_words(layout)
+        per_word, layout = 4, as_elements(layout, torch.int32)
+        bind = reinterpreting(bind_view(layout), layout.dtype)
     width = tile.block_k // per_word
     widen = layout.packing.dtype if layout.packing and problem.path == "widen" else None
     lanes = loop.copy_layout(layout, outer, width, tile.num_warps, WARP_THREADS)

@@ -3,7 +3,17 @@
 import dataclasses
 from collections.abc import Hashable, Iterable
 
-from tritongemm.kernels import copies, decode, mma_sync, pointer, split_k, tma, wgmma
+from tritongemm.kernels import (
+    copies,
+    decode,
+    mma_sync,
+    pointer,
+    split_k,
+    tma,
+    weights,
+    weights_tma,
+    wgmma,
+)
 from tritongemm.kernels.loop import Loop
 from tritongemm.problem import Arguments, Problem, Runner
 from tritongemm.tuning import keys, rules
@@ -13,6 +23,8 @@ LOOPS: dict[str | None, Loop] = {
     "wgmma": wgmma.LOOP,
     "mma_sync": mma_sync.LOOP,
     "tma": tma.LOOP,
+    "weights_tma": weights_tma.LOOP,
+    "weights": weights.LOOP,
     "pointer": pointer.LOOP,
 }
 
@@ -63,11 +75,13 @@ def binary(problem: Problem, tile: TileConfig) -> Hashable:
     inner = as_taken(problem, tile)
     if tile.split_k > 1:
         inner = split_k.spans_problem(inner, tile.split_k)
-    layouts = [
+    layouts: list[Hashable] = [
         (keys.layout_word(layout), layout.row_stride % 16 == 0, layout.column_stride % 16 == 0)
         for layout in (inner.a, inner.b, inner.out)
     ]
     unsplit, splits = dataclasses.replace(tile, split_k=1), tile.split_k
+    terms = [term and term.dtype for term in inner.read[2:]]
+    layouts += [(*terms, inner.decoding.group_size)] if inner.decoding else []
     return unsplit, splits > 1, splits % 16 == 0, *layouts, LOOPS[tile.loop].variant(inner, tile)
 
 
@@ -77,10 +91,10 @@ def prepare(problem: Problem, tile: TileConfig) -> Runner:
         multiply = split_k.prepare(taken, tile.split_k, lambda spans: loop.prepare(spans, tile))
     else:
         multiply = loop.prepare(taken, tile)
-    if (taken.a, taken.b) == (problem.a, problem.b):
+    if taken.read == problem.read:
         return multiply
 
-    if not demands(problem, tile).persistent:
+    if demands(problem, tile).residents != 1:
         # Programs that started during a copy would crowd onto the first SMs that it frees.
         problem = problem._replace(gpu=problem.gpu._replace(dependent_launch=False))
     copy_a = copies.prepare(problem, problem.a, taken.a, bool(taken.sums[0]))
@@ -88,10 +102,20 @@ def prepare(problem: Problem, tile: TileConfig) -> Runner:
         decoded = decode.prepare(problem, taken.b)
         return lambda given: multiply(given._replace(a=copy_a(given.a, None)[0], b=decoded(given)))
     copy_b = copies.prepare(problem, problem.b, taken.b, bool(taken.sums[1]))
+    copy_terms = [
+        source and target and copies.prepare(problem, source, target, False)
+        for source, target in zip(problem.read[2:], taken.read[2:], strict=True)
+    ]
 
     def run(arguments: Arguments) -> None:
         a, a_sums = copy_a(arguments.a, arguments.sums[0])
         b, b_sums = copy_b(arguments.b, arguments.sums[1])
+        if problem.decoding:
+            given = zip(copy_terms, arguments.decoding, strict=True)
+            terms = tuple(
+                copy(term, None)[0] if copy and term is not None else None for copy, term in given
+            )
+            arguments = arguments._replace(decoding=terms)
         multiply(arguments._replace(a=a, b=b, sums=(a_sums, b_sums)))
 
     return run

@@ -70,7 +70,7 @@ def prepare(
     length = math.prod(batch) * target.rows * target.row_stride
 
     def run(operand: torch.Tensor) -> torch.Tensor:
-        copy = operand.new_empty(length)
+        copy = operand.new_empty(length, dtype=target.dtype)
         launch((operand, copy))
         return copy
 

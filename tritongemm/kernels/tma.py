@@ -115,7 +115,7 @@ def _demands(problem: Problem, tile: TileConfig) -> Demands:
         scratch += dot.whole_accumulator_bytes(problem, tile)
     shared_bytes = demands.shared_bytes + scratch + dot.BARRIER_BYTES
     stages = (2, demands.num_stages[1])
-    return demands._replace(shared_bytes=shared_bytes, num_stages=stages, persistent=True)
+    return demands._replace(shared_bytes=shared_bytes, num_stages=stages, residents=1)
 
 
 def _bytes_in_flight(problem: Problem) -> int:

@@ -1,6 +1,5 @@
 """The warp-specialised Hopper loop, in Gluon: 1-bit planes, bytes, 16-bit floats and TF32."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -13,7 +12,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from tritongemm.device.barriers import make_barriers
 from tritongemm.device.epilogue import Epilogue, Output, Scalars, Target
 from tritongemm.device.indexing import Indices
-from tritongemm.device.loaders import fetch_strided, fetch_tiled, fetch_tiled_bits
+from tritongemm.device.loaders import allocate, fetch_strided, fetch_tiled, fetch_tiled_bits
 from tritongemm.device.outbox import STACK, Outbox
 from tritongemm.device.ring import Copied, Ring
 from tritongemm.device.scheduler import Schedule
@@ -22,7 +21,7 @@ from tritongemm.device.warpgroups import run_warps
 from tritongemm.hardware import WARP_THREADS, WGMMA
 from tritongemm.kernels import instructions, loop
 from tritongemm.kernels import wgmma_budget as budget
-from tritongemm.kernels.binding import TensorMap, bind_view, triton_dtype
+from tritongemm.kernels.binding import Buffer, TensorMap, bind_view, shared_layout, triton_dtype
 from tritongemm.problem import Layout, Problem, Runner, ceil_div
 from tritongemm.relaunch import Binder
 from tritongemm.tuning.tile import TileConfig
@@ -51,23 +50,6 @@ _TILES: tuple[loop.TileRow, ...] = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Buffer:
-    """Holds one block of an operand."""
-
-    dtype: gl.dtype
-    lines: int
-    length: int
-    layout: gl.NVMMASharedLayout
-
-
-@gluon.jit
-def _allocate(COUNT: gl.constexpr, BUFFER: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(
-        BUFFER.dtype, [COUNT, 1, BUFFER.lines, BUFFER.length], BUFFER.layout
-    )
-
-
 @gluon.jit(do_not_specialize=loop.SIZES)
 def wgmma_gemm(
     a: Target, b: Target, b_extra: tma.tensor_descriptor, out: Target,
@@ -89,9 +71,9 @@ def wgmma_gemm(
     DRAINED: gl.constexpr = len(WARPS) > WARPGROUPS
     run_warps(
         Ring(
-            a=_allocate(STAGES * (WARPGROUPS if ASM_TYPES is None else STACKED), A_BUFFER),
+            a=allocate(STAGES * (WARPGROUPS if ASM_TYPES is None else STACKED), A_BUFFER),
             b=[
-                _allocate(STAGES, panel)
+                allocate(STAGES, panel)
                 for panel in (B_BUFFER, EXTRA_BUFFER)[: PANELS * (ASM_TYPES is None)]
             ],
             barriers=make_barriers(STAGES, WRITERS, WARPGROUPS),
@@ -164,14 +146,8 @@ def _tiles(problem: Problem) -> list[loop.TileRow]:
     return loop.in_elements(rows, instructions.operand_bits(problem))
 
 
-def _shared_layout(dtype: torch.dtype, width: int) -> gl.NVMMASharedLayout:
-    row_bytes = width * dtype.itemsize
-    swizzle = min(128, row_bytes) if row_bytes >= 32 else 0
-    return gl.NVMMASharedLayout(swizzle, 8 * dtype.itemsize, rank=3)
-
-
 def _bind(tensor_map: TensorMap, dtype: torch.dtype) -> Binder:
-    return tensor_map.bind(TensorDescriptor, _shared_layout(dtype, tensor_map.block[-1]))
+    return tensor_map.bind(TensorDescriptor, shared_layout(dtype, tensor_map.block[-1]))
 
 
 def _operand(
@@ -180,7 +156,7 @@ def _operand(
     """Its binder, and the kernel's constants for it."""
     tensor_map = TensorMap.of(layout, problem.batch, rows, block_k)
     _, lines, length = tensor_map.block
-    buffer = Buffer(triton_dtype(layout.dtype), lines, length, _shared_layout(layout.dtype, length))
+    buffer = Buffer.of(layout.dtype, lines, length)
     if copied:
         lanes = loop.copy_layout(layout, rows, block_k, WGMMA.warps, _LANES_IN_A_LINE)
         return bind_view(layout), (None, tensor_map.transposed, fetch_strided, lanes, buffer)
@@ -198,7 +174,7 @@ def _result(problem: Problem, tile: TileConfig) -> tuple[Binder, tuple[Any, ...]
         stacks = (buffers, rows * strip // STACK.value, STACK.value)
         layout = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
         return bind_view(out), (None, strip, stacks, layout, None)
-    outbox = (buffers, 1, rows, strip), _shared_layout(out.dtype, strip)
+    outbox = (buffers, 1, rows, strip), shared_layout(out.dtype, strip)
     if budget.is_scattered(problem):
         lanes = loop.copy_layout(out, rows, strip, WGMMA.warps, WARP_THREADS)
         return bind_view(out), (None, strip, *outbox, lanes)

@@ -115,7 +115,7 @@ def demands(problem: Problem, tile: TileConfig) -> Demands:
         extra_m=(WGMMA.m,) if third_warpgroup else (),
         extra_n=() if copied(problem)[1] else panels,
         stored_by_tma=problem.out if tile.extra_m and not is_scattered(problem) else None,
-        persistent=True,
+        residents=1,
     )
 
 

@@ -109,6 +109,7 @@ class Call:
         decoding = None
         if checks.is_weights_only(inputs):
             zero = layouts["b_zero"].transposed._replace(columns=1) if "b_zero" in layouts else None
+            groups = {key: x._replace(batch_strides=(0,) * len(batch)) for key, x in groups.items()}
             scale, zero = groups.get("b_scale"), groups.get("b_zero", zero)
             decoding = Decoding(scale, zero, options.group_size or 0)
         problem = Problem(

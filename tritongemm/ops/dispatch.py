@@ -9,12 +9,12 @@ from collections.abc import Iterator
 import torch
 
 from tritongemm.hardware import INTERPRETER
-from tritongemm.kernels import copies, product
+from tritongemm.kernels import copies, product, weights_plan
 from tritongemm.kernels.repack import repays_copy
 from tritongemm.problem import Arguments, Layout, Problem, Terms, ceil_div
 from tritongemm.tuning import keys, model, rules
 from tritongemm.tuning.space import Space
-from tritongemm.tuning.tile import PATH_NAMES, Route, TileConfig, tile_of
+from tritongemm.tuning.tile import PATH_NAMES, WEIGHTS_LOOPS, Route, TileConfig, tile_of
 from tritongemm.tuning.tuner import Tuner
 
 _FAST_LOOPS = ("wgmma", "mma_sync", "tma")
@@ -45,7 +45,10 @@ def choose_routes(problem: Problem) -> list[Route]:
     if problem.decoding:
         decoded = copies.on_path(problem, product.LOOPS["pointer"], "float")
         copying = choose_loops(decoded) if problem.m > _MOST_ROWS_WITHOUT_A_COPY else []
-        return [Route("pointer", "widen"), *(Route(name, "float") for name in copying)]
+        readable = weights_plan.takes(problem, problem.b) or repays_copy(problem, problem.b)
+        routes = [Route(name, "widen") for name in (*WEIGHTS_LOOPS * readable, "pointer")]
+        routes += [Route(name, "float") for name in copying]
+        return [route for route in routes if not product.obstacle(problem, *route)]
     if not problem.has_packed_operand:
         return [Route(name) for name in choose_loops(problem)]
     routes, rates = [], problem.gpu.rates
@@ -65,12 +68,15 @@ def is_legal(problem: Problem, tile: TileConfig) -> bool:
 
 
 def _split_counts(problem: Problem, tile: TileConfig) -> list[int]:
-    """No split, and the one that fills the GPU, if each span still has two steps."""
+    """No split, and those that fill the GPU, if each span still has two steps."""
     if problem.out.picked_rows or problem.out.picked_columns:
         return [1]
     steps = problem.count_steps(tile.block_k)
-    splits = min(problem.gpu.sm_count // problem.count_tiles(tile.height, tile.width), steps // 2)
-    return [1, ceil_div(steps, ceil_div(steps, splits))] if splits > 1 else [1]
+    tiles, counts = problem.count_tiles(tile.height, tile.width), {1}
+    for programs in (1, 2) if tile.loop in WEIGHTS_LOOPS else (1,):  # on an SM
+        if (splits := min(programs * problem.gpu.sm_count // tiles, steps // 2)) > 1:
+            counts.add(ceil_div(steps, ceil_div(steps, splits)))
+    return sorted(counts)
 
 
 def loop_tiles(problem: Problem, name: str, path: str | None = None) -> Iterator[TileConfig]:
@@ -138,7 +144,7 @@ def _updated(problem: Problem, arguments: Arguments) -> torch.Tensor | None:
 
 def _routes_for(problem: Problem, tile: TileConfig) -> list[Route]:
     """Every route that could run the problem: those that the tile names, then those that suit."""
-    others = itertools.product((*_FAST_LOOPS, "pointer"), (None, *PATH_NAMES))
+    others = itertools.product(product.LOOPS, (None, *PATH_NAMES))
     routes = dict.fromkeys([*choose_routes(problem), *itertools.starmap(Route, others)])
     possible = [route for route in routes if not product.obstacle(problem, *route)]
     return sorted(possible, key=tile.departures)

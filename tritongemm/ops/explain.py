@@ -110,10 +110,12 @@ def _new_type(source: Layout, target: Layout) -> str:
 
 def _copies(problem: Problem, tile: TileConfig) -> list[str]:
     taken = product.as_taken(problem, tile)
-    operands = (
+    operands = [
         (f"a ({layout_word(problem.a)})", problem.a, taken.a, ("rows", "columns")),
         (f"b ({layout_word(problem.b.transposed)})", problem.b, taken.b, ("columns", "rows")),
-    )
+    ]
+    terms = zip(("b_scale", "b_zero"), problem.read[2:], taken.read[2:], strict=True)
+    operands += [(name, x, y, ("columns", "rows")) for name, x, y in terms if x and y]
     return [
         f"{name}, into {_copy_form(target, *lines)}"
         f"{_new_type(source, target)}: "

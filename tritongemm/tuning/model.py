@@ -7,7 +7,7 @@ import torch
 from tritongemm.hardware import INTERPRETER, WARP_THREADS, Gpu
 from tritongemm.problem import Layout, Problem, ceil_div
 from tritongemm.tuning.rules import Demands
-from tritongemm.tuning.tile import TileConfig
+from tritongemm.tuning.tile import WEIGHTS_LOOPS, TileConfig
 
 # In clocks, or bytes a clock. Fitted to `tune --json` of some 550 products on an H100.
 LAUNCH = 2500
@@ -34,6 +34,9 @@ _WARP_SHARE = 0.5  # of the rate of a group's MMA, where the GPU has one
 _EMULATION = 40  # times slower than int8
 _POINTER_WIDENING = 10  # values a clock, from nibbles or from each plane
 _WARP_WIDENING = 28
+_DECODING = 50  # weights a clock, from nibbles or bytes
+_PLANE_DECODING = 0.3  # what each plane adds to that time
+_DECODING_WARPS = 6.0  # that it takes to decode and multiply at once
 _SCHEDULERS = 4
 _GROUPED_SHARE = 0.75  # of the tensor cores' rate
 _ATOMIC_SHARE = 0.65  # of memory's bandwidth, once atomics miss L2
@@ -83,6 +86,7 @@ def _widening_clocks(problem: Problem, tile: TileConfig, together: int) -> float
     packed = [(x.packing.order, bits, lines) for x, bits, lines in sides if x.packing]
     if tile.loop == "pointer":
         words = sum(lines * (bits if order == "planes" else 1) for order, bits, lines in packed)
+        words += tile.width * bool(problem.decoding)
         return words * tile.block_k / _POINTER_WIDENING
     if tile.path == "widen":  # each warp widens its own fragments
         values = len(packed) * math.sqrt(tile.height * tile.width * tile.num_warps) * tile.block_k
@@ -90,10 +94,21 @@ def _widening_clocks(problem: Problem, tile: TileConfig, together: int) -> float
     return 0
 
 
+def _decoding_clocks(problem: Problem, tile: TileConfig, demands: Demands, warps: int) -> float:
+    """One step of a weights loop. Each warp decodes and multiplies by turns."""
+    values, planes = tile.width * tile.block_k, problem.b.packing.planes if problem.b.packing else 1
+    decoding = values / _DECODING * (1 + _PLANE_DECODING * planes * (planes > 1))
+    slower = problem.gpu.group_mma and demands.instruction.startswith("mma.sync")
+    products = values * tile.height / problem.gpu.rates.half / (_WARP_SHARE if slower else 1)
+    return _soft_max(decoding, products, (decoding + products) * _DECODING_WARPS / warps)
+
+
 def _multiply_clocks(problem: Problem, tile: TileConfig, demands: Demands, together: int) -> float:
     """One step's arithmetic."""
     columns = tile.width + _PANEL_COLUMNS * bool(tile.extra_n)
     peak = tile.height * columns * tile.block_k / _rate(problem, tile)
+    if tile.loop in WEIGHTS_LOOPS:
+        return _decoding_clocks(problem, tile, demands, tile.num_warps * together) + _STEP
     if tile.loop == "wgmma":
         return peak + _STEP
     if demands.instruction.startswith(("fma", "mma.sync")) or problem.precision == "tf32x3":
@@ -108,11 +123,11 @@ def _multiply_clocks(problem: Problem, tile: TileConfig, demands: Demands, toget
 
 def clocks(problem: Problem, taken: Problem, tile: TileConfig, demands: Demands) -> float:
     """The time of a product whose loop reads the operands of `taken`."""
-    gpu, persistent = problem.gpu, demands.persistent
+    gpu, persistent = problem.gpu, demands.residents > 0
     tiles = problem.count_tiles(tile.height, tile.width) * tile.split_k
     idle = -tiles % gpu.sm_count / gpu.sm_count
     waves = ceil_div(tiles, gpu.sm_count) - _IDLE_GAIN * idle * (tiles > gpu.sm_count)
-    together = 1 if persistent else min(math.ceil(waves), residents(gpu, tile, demands))
+    together = min(math.ceil(waves), demands.residents or residents(gpu, tile, demands))
 
     a_bits, b_bits = taken.bits_in_a_pass
     loaded = _block_bytes(taken.a, a_bits, tile.height, tile.block_k)
@@ -138,8 +153,8 @@ def clocks(problem: Problem, taken: Problem, tile: TileConfig, demands: Demands)
     total = LAUNCH + _soft_max(on_chip, moved / gpu.memory_bytes_per_clock)
     if tile.split_k > 1:
         total += _SUM_LAUNCH + _PARTIAL_TRIPS * tiles * stored / gpu.memory_bytes_per_clock
-    for source, target in ((problem.a, taken.a), (problem.b, taken.b)):
-        if source != target:
+    for source, target in zip(problem.read, taken.read, strict=True):
+        if source and target and source != target:
             copied = source.count_bytes(problem.batch) + target.count_bytes(problem.batch)
             total += LAUNCH + copied / gpu.memory_bytes_per_clock
     return total

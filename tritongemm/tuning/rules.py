@@ -38,7 +38,7 @@ class Demands(NamedTuple):
     stored_by_tma: Layout | None = None  # the result, if this tile has no other way to write it
     split_k: Bounds = (1, MAX_SPLITS)
     workspace_bytes: int = 0
-    persistent: bool = False  # one program has an SM to itself, for tile after tile
+    residents: int = 0  # of a persistent loop: the programs that share an SM, for tile after tile
 
 
 def _within(name: str, value: int, low: int, high: int) -> Iterator[str]:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from tritongemm.problem import floor_power_of_2
 
-LOOP_NAMES = ("pointer", "tma", "wgmma", "mma_sync")
+WEIGHTS_LOOPS = ("weights_tma", "weights")
+LOOP_NAMES = ("pointer", "tma", "wgmma", "mma_sync", *WEIGHTS_LOOPS)
 PATH_NAMES = ("planes", "int4", "widen", "int8", "float")
 _TEXT = re.compile(
     r"(?:(?P<loop>[a-z_]+) )?(\d+)x(\d+)x(\d+)"
@@ -29,8 +30,8 @@ class TileConfig:
         num_warps: the warps that multiply, a power of two.
         num_stages: steps of K that are in flight in shared memory.
         split_k: programs that share one tile's K. Their sums are added in a fixed order.
-        loop: `"pointer"`, `"tma"`, `"wgmma"` or `"mma_sync"`. None takes the first loop that
-            suits the operands and can run the tile.
+        loop: `"pointer"`, `"tma"`, `"wgmma"`, `"mma_sync"`, `"weights"` or `"weights_tma"`. None
+            takes the first loop that suits the operands and can run the tile.
         extra_m, extra_n: rows and columns beyond the block, each 0 or a smaller power of two.
             They let the `"wgmma"` loop's tiles fill whole waves of SMs.
         path: how packed operands are multiplied: `"planes"`, `"int4"`, `"widen"` (into int8, in

@@ -1,0 +1,185 @@
+"""What the two weights loops share on the host: formats, buffers, rules and the launch."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from triton.experimental.gluon import language as gl
+
+from tritongemm.device.pairs import CHUNK, Format
+from tritongemm.hardware import INTERPRETER, MMA_SYNC, WARP_THREADS, WGMMA
+from tritongemm.kernels import loop
+from tritongemm.kernels.binding import Buffer, as_elements, bind_view, reinterpreting
+from tritongemm.packing import WORD_BITS, PackedDtype
+from tritongemm.problem import VECTOR_BYTES, Arguments, Layout, Problem, Runner
+from tritongemm.relaunch import Binder
+from tritongemm.tuning.rules import Demands
+from tritongemm.tuning.tile import TileConfig
+
+NEEDS = (
+    "float activations and quantized weights, in groups of 32 or of a multiple of 64 (128 for "
+    "planes), and sizes from 1 to 2^30"
+)
+_STRIP = 16  # rows of the result that go through the epilogue together
+_BLOCK_ALIGNMENT = 128  # TMA's, in shared memory
+_BOOKKEEPING_BYTES = 2048  # barriers, the other warps' arguments, and what the driver keeps
+_MOST_STAGES = 8
+
+# Makes a binder and the kernel's constants, for matrices of this batch that fill this buffer.
+Source = Callable[[Layout, tuple[int, ...], Buffer], tuple[Binder, tuple[Any, ...]]]
+
+
+def _terms(problem: Problem) -> list[Layout]:
+    """With a row for each group."""
+    assert problem.decoding
+    return [term.transposed for term in problem.decoding[:2] if term]
+
+
+def _format(problem: Problem) -> Format:
+    assert problem.decoding
+    (scale, zero, group_size), packing = problem.decoding, problem.b.packing
+    dtype, in_pairs = problem.b.integer_type, not scale or scale.dtype == problem.a.dtype
+    if zero and zero.dtype in (torch.int8, torch.uint8):
+        zeros = PackedDtype(8, zero.dtype.is_signed)
+        farthest = max(zeros.max - dtype.min, dtype.max - zeros.min)
+        in_pairs &= farthest * torch.finfo(problem.a.dtype).eps <= 2  # each difference is exact
+    elif zero:
+        in_pairs = False
+    planes, per_element = 1, 16 // dtype.bits
+    if packing and packing.order == "planes":
+        planes, per_element = dtype.bits, WORD_BITS
+    return Format(dtype, planes, per_element, group_size, bool(scale), bool(zero), in_pairs)
+
+
+def _depths(problem: Problem) -> tuple[int, int]:
+    """A line is at least a vector. A stage holds whole groups, or lies within one."""
+    form = _format(problem)
+    group, least = form.group_size, 8 * VECTOR_BYTES if form.per_element == WORD_BITS else 0
+    return max(least, CHUNK.value), min(1024, group & -group if group.bit_count() > 1 else 1024)
+
+
+def serves(problem: Problem) -> bool:
+    if not problem.decoding or problem.gpu == INTERPRETER or problem.needs_int64 or not problem.k:
+        return False
+    least, most = _depths(problem)
+    return least <= most
+
+
+def takes(_: Problem, operand: Layout) -> bool:
+    return operand.rows_vectorized and not operand.repeats
+
+
+def as_run(problem: Problem, tile: TileConfig) -> TileConfig:
+    """Products of 1 to 16 rows share a tile, and the thinner half need only half of it."""
+    thin = problem.m <= MMA_SYNC.n and tile.block_m == 16
+    return dataclasses.replace(tile, block_m=MMA_SYNC.n) if thin else tile
+
+
+def _elements(problem: Problem) -> Layout:
+    stored = problem.b.stored
+    return stored if _format(problem).per_element == WORD_BITS else as_elements(stored, torch.int16)
+
+
+def _buffers(problem: Problem, tile: TileConfig, teams: int) -> list[Buffer]:
+    form, rows = _format(problem), max(1, tile.block_n // teams)
+    groups = tile.block_k // (form.group_size or tile.block_k)
+    buffers = [
+        Buffer.of(problem.a.dtype, tile.block_m, tile.block_k),
+        Buffer.of(_elements(problem).dtype, rows, tile.block_k // form.per_element),
+    ]
+    for term in _terms(problem):
+        lines = max(1, groups, _BLOCK_ALIGNMENT // (rows * term.dtype.itemsize))
+        buffers.append(Buffer.of(term.dtype, lines, rows, swizzled=False))
+    return buffers
+
+
+def stage_bytes(problem: Problem, tile: TileConfig, teams: int) -> int:
+    a, b, *terms = (buffer.bytes for buffer in _buffers(problem, tile, teams))
+    return a + teams * (b * _format(problem).planes + sum(terms))
+
+
+def _is_transposed(problem: Problem, tile: TileConfig) -> bool:
+    """Lanes hold columns of the result, and eight narrow values are less than a sector."""
+    return tile.block_m > _STRIP and problem.out.dtype.itemsize < 4 and problem.out.rows_vectorized
+
+
+def _other_bytes(problem: Problem, tile: TileConfig) -> int:
+    return _BOOKKEEPING_BYTES + (tile.block_m > _STRIP) * 2 * _STRIP * tile.block_n
+
+
+def tiles(
+    problem: Problem, rows: Iterable[loop.TileRow], teams: Callable[[int], int]
+) -> list[loop.TileRow]:
+    """Rows give `block_k` for nibbles, and end with how many programs are to share an SM."""
+    (least, most), found = _depths(problem), []
+    for height, width, block_k, warps, programs in rows:
+        depth = block_k // 2 if problem.b.bits > 4 else block_k
+        tile = TileConfig(height, width, min(max(depth, least), most))
+        room = problem.gpu.shared_bytes // programs - _other_bytes(problem, tile)
+        stages = min(_MOST_STAGES, max(2, room // stage_bytes(problem, tile, teams(warps))))
+        found.append((height, width, tile.block_k, warps, stages))
+    return list(dict.fromkeys(found))
+
+
+def demands(problem: Problem, tile: TileConfig, teams: int, wgmma: bool) -> Demands:
+    """Each warp has one or two MMAs' rows of weights."""
+    name = WGMMA.spell(16).replace("N", str(tile.block_m)) if wgmma else MMA_SYNC.spell(16)
+    stages = tile.num_stages * stage_bytes(problem, tile, teams)
+    most_warps = max(1, tile.block_n // MMA_SYNC.m)
+    return Demands(
+        instruction=name,
+        block_m=(16, 256),
+        block_n=(MMA_SYNC.m, 256),
+        block_k=_depths(problem),
+        num_warps=(max(1, most_warps // 2), most_warps),
+        num_stages=(2, _MOST_STAGES),
+        shared_bytes=stages + _other_bytes(problem, tile),
+        accumulator_bytes=problem.accumulator.itemsize,
+    )
+
+
+def bind(
+    kernel: Any,
+    problem: Problem,
+    tile: TileConfig,
+    source: Source,
+    teams: int,
+    wgmma: bool,
+    *constants: Any,
+    **options: Any,
+) -> Runner:
+    tile = as_run(problem, tile)
+    form, buffers, warps = _format(problem), _buffers(problem, tile, teams), tile.num_warps // teams
+    layouts = [problem.a, _elements(problem), *_terms(problem)]
+    sources: list[Sequence[Any]] = [
+        source(layout, (*problem.batch, form.planes)[: len(layout.batch_strides)], buffer)
+        for layout, buffer in zip(layouts, buffers, strict=True)
+    ]
+    sources += [(lambda _: None, (None,) * len(sources[0][1]))] * (4 - len(sources))
+    binders = [binder for binder, _ in sources]
+    binders[1] = reinterpreting(binders[1], layouts[1].dtype)
+    first, second = int(not form.scaled), int(form.zeroed)
+
+    def operands(given: Arguments) -> Sequence[Any]:
+        """`b` stands in for a term that is absent."""
+        terms = given.decoding if len(layouts) > 2 else (given.b, given.b)
+        return given.a, given.b, terms[first], terms[second], given.out
+
+    version, shape = ([3, 0], [16, tile.block_m, 16]) if wgmma else ([2, 0], [16, 8])
+    lanes = None
+    if _is_transposed(problem, tile):
+        lanes = loop.copy_layout(problem.out, _STRIP, tile.block_n // teams, warps, WARP_THREADS)
+    return loop.bind_loop(
+        kernel,
+        problem._replace(decoding=None),
+        tile,
+        (*binders, bind_view(problem.out)),
+        *(constant for _, each in sources for constant in each),
+        *(*buffers, None, None)[:4],
+        *(tile.num_stages, form),
+        *(gl.NVMMADistributedLayout(version, [warps, 1], shape), _STRIP, lanes),
+        *constants,
+        operands=operands,
+        **options,
+    )
