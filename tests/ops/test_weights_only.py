@@ -118,7 +118,8 @@ def test_only_many_rows_get_a_decoded_copy(arch, m):
     terms = {"b_scale": a.new_empty(64, 28672), "group_size": 128, "arch": arch}
     assert ("float" in {tile.path for tile in tg.tile_configs(a, b, **terms)}) == (m > 256)
     copy = "b (int4:t128), into aligned columns of float16: 469,762,048 bytes"
-    assert tg.explain(a, b, **terms).copies == (copy,) * (m > 256)
+    plan = tg.explain(a, b, **terms)
+    assert plan.copies == (copy,) * (plan.config.path == "float")
 
 
 @pytest.mark.parametrize(

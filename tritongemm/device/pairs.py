@@ -152,13 +152,15 @@ def _weights(
 
 @gluon.jit
 def _term(
-    block: gl.shared_memory_descriptor, INDEX: gl.constexpr, GROUP: gl.constexpr,
-    LAYOUT: gl.constexpr,
-) -> gl.tensor:  # fmt: skip
+    block: gl.shared_memory_descriptor, INDEX: gl.constexpr, GROUP: gl.constexpr, like: gl.tensor
+) -> gl.tensor:
     """A block has a line for each group of its stage. Stages cut no group that they could hold."""
     COUNT: gl.constexpr = 2 if GROUP == CHUNK // 2 else 1
     lines = block.slice(INDEX * CHUNK // GROUP if GROUP else 0, COUNT, 0)
-    return lines.permute((1, 0)).load(gl.SliceLayout(2, LAYOUT))[:, :, None]
+    # Triton would ignore a transposition of the block itself, which has no swizzle.
+    loaded = lines.load(gl.SliceLayout(2, like.permute(1, 0, 2).type.layout)).permute(1, 0)
+    loaded = gl.convert_layout(loaded, gl.SliceLayout(2, like.type.layout), assert_trivial=True)
+    return loaded[:, :, None]
 
 
 @gluon.jit
@@ -177,7 +179,7 @@ def decode_chunk(
     else:
         fields = _read_bytes(blocks[0], INDEX, WARPS)
     fields = gl.convert_layout(fields, LAYOUT, assert_trivial=True)
-    terms = [_term(block, INDEX, FORMAT.group_size, LAYOUT) for block in term_blocks]
+    terms = [_term(block, INDEX, FORMAT.group_size, fields) for block in term_blocks]
     near = _weights(fields, 0, terms, FORMAT, DTYPE)
     far = _weights(fields, 4 if FORMAT.per_element == 4 else 8, terms, FORMAT, DTYPE)
     in_order = gl.join(near, far).permute(0, 1, 4, 2, 3).reshape(ROWS, CHUNK)
