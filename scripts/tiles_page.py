@@ -50,8 +50,9 @@ def gpu_table() -> str:
 def loop_table() -> str:
     fields, rows = ("block_m", "block_n", "block_k", "num_warps", "num_stages"), []
     for name, loop in product.LOOPS.items():
-        problem = next(filter(loop.serves, map(large, ("fp16", "fp64"))))
-        demands = product.demands(problem, TileConfig(128, 128, 64, loop=name))
+        problem = next(filter(loop.serves, map(large, ("fp16", "fp64", "int4-fp16"))))
+        path = "widen" if problem.decoding else None
+        demands = product.demands(problem, TileConfig(128, 128, 64, loop=name, path=path))
         ranges = ("{} to {}".format(*getattr(demands, field)) for field in fields)
         rows.append((f"`{name}`", loop.needs, *ranges))
     return table(("loop", "needs", *(f"`{field}`" for field in fields)), rows)

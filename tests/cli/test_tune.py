@@ -65,6 +65,12 @@ def test_packed_products_are_checked_and_kept(timings):
     assert plan.config.path
 
 
+def test_weights_only_products_are_checked_and_kept(timings):
+    assert main(["tune", "9x16x64", "--dtype", "uint4-bf16"]) == 0
+    case = Case("uint4-bf16", 9, 16, 64, "nt")
+    assert tg.explain(*case.operands(DEVICE), **case.decoding(DEVICE)).source == "user"
+
+
 def test_it_resumes_after_an_interrupt(timings, monkeypatch, capsys):
     def interrupt_the_second(tile, run, arguments):
         if len(arguments.a) == 32:

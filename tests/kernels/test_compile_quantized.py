@@ -5,27 +5,61 @@ import torch
 
 import tritongemm as tg
 from tests.kernels import offline
+from tests.support import problem_on
+from tritongemm.cli.cases import Case
+from tritongemm.kernels import product
+from tritongemm.ops.dispatch import loop_tiles
+from tritongemm.tuning.tile import WEIGHTS_LOOPS, parse_tile
 
 pytestmark = pytest.mark.offline
 
 
+def binaries(build, capability, m, a, b, group_size, tile=None):
+    config = tile and parse_tile(tile)
+    return build(capability, m, a, b, group_size, config, using=offline.weights_only_binaries)
+
+
 @pytest.mark.parametrize(
-    ("capability", "a", "b", "group_size"),
+    ("capability", "m", "a", "b", "group_size", "kernel", "instruction"),
     [
-        (90, torch.float16, tg.uint4, 128),
-        (80, torch.bfloat16, torch.int8, 96),
-        (120, torch.float16, tg.int3, None),
+        (90, 64, torch.float16, tg.uint4, 128, "weights_tma_gemm", "HGMMA.64x64x16"),
+        (90, 256, torch.bfloat16, tg.int3, None, "weights_tma_gemm", "HGMMA"),
+        (80, 16, torch.bfloat16, torch.int8, 192, "weights_gemm", "HMMA.16816.F32.BF16"),
+        (89, 64, torch.float16, tg.uint4, 32, "weights_gemm", "HMMA.16816"),
+        (120, 1, torch.float16, tg.int3, None, "weights_gemm", "HMMA.16816"),
+        (80, 16, torch.bfloat16, torch.int8, 96, "pointer_gemm", "HMMA"),
     ],
     ids=str,
 )
-def test_each_loop_compiles_with_weights_decoded_in_registers(build, capability, a, b, group_size):
-    main, *rest = build(capability, 16, a, b, group_size, using=offline.weights_only_binaries)
+def test_weights_are_decoded_in_registers(
+    build, capability, m, a, b, group_size, kernel, instruction
+):
+    main, *rest = binaries(build, capability, m, a, b, group_size)
     assert [binary.name for binary in rest] in ([], ["sum_spans"])
-    assert "HMMA" in main.sass
+    assert main.name == kernel
+    assert instruction in main.sass
 
 
-def test_many_rows_get_decoded_weights_and_the_fastest_loop(build):
-    copy, main = build(90, 4096, torch.float16, tg.int4, 128, using=offline.weights_only_binaries)
+@pytest.mark.parametrize("loop", WEIGHTS_LOOPS)
+def test_a_pair_of_weights_takes_two_fmas(build, loop):
+    (main,) = binaries(build, 90, 8, torch.float16, tg.uint4, 128, f"{loop} 16x64x512 w4 s2")
+    pairs = 16 * 512 // 32 // 2  # of a lane, in a step
+    assert main.sass.count("HMMA") == pairs // 4
+    assert 2 * pairs <= main.sass.count("HFMA2") + main.sass.count("HADD2") < 2.25 * pairs
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("capability", "loop"), [(90, "weights_tma"), (86, "weights")])
+def test_every_tile_fits_and_keeps_its_mmas_in_flight(build, capability, loop):
+    problem = problem_on(f"sm_{capability}", Case("uint4-fp16", 4096, 4096, 4096, "nt"))
+    for tile in loop_tiles(problem, loop, "widen"):
+        (main,) = binaries(build, capability, 4096, torch.float16, tg.uint4, 128, str(tile))
+        assert main.shared_bytes <= product.demands(problem, tile).shared_bytes, tile
+        assert main.sass.count("DEPBAR.LE gsb0") <= main.sass.count("HGMMA") // 4, tile
+
+
+def test_a_decoded_copy_feeds_the_fastest_dense_loop(build):
+    copy, main = binaries(build, 90, 4096, torch.float16, tg.int4, 128, "128x256x64 w8 via float")
     assert (copy.name, main.name) == ("decode_weights", "wgmma_gemm")
     assert "STG.E.128" in copy.sass
 

@@ -11,6 +11,7 @@ from tests.integers import PACKED, draw
 from tests.quantized import HALVES, by_group, check, weights
 from tests.support import ones, random, relaid
 from tritongemm import reference
+from tritongemm.cli.cases import Case
 
 PATHS = ["widen", "float"]
 
@@ -159,3 +160,22 @@ def test_each_route(dtype, m):
     portable = [tg.TileConfig(64, 64, 64, loop="pointer", path=path) for path in PATHS]
     for tile in (*routes.values(), *portable):
         check(a, b, tile, **terms)
+
+
+def test_explain_names_the_copy_of_unaligned_scales():
+    a, b = Case("int4-fp16", 1, 50257, 768, "nt").operands("meta")
+    plan = tg.explain(a, b, b_scale=a.new_empty(6, 50257), group_size=128, arch="sm_90")
+    assert plan.kernel.startswith("weights")
+    assert plan.copies == ("b_scale, into aligned rows: 603,084 bytes",)
+
+
+@pytest.mark.parametrize("group_size", [32, 96, 192, 2048])
+@pytest.mark.parametrize("loop", ["weights", "weights_tma"])
+@pytest.mark.parametrize("blocks", [(1, 1, 1), (8, 512, 2048), (48, 96, 192)])
+def test_a_bad_tile_is_answered_with_a_legal_one(group_size, loop, blocks):
+    a, b = Case("int4-fp16", 16, 512, 6144, "nt").operands("meta")
+    terms = {"b_scale": a.new_empty(6144 // group_size, 512), "group_size": group_size}
+    with pytest.raises(ValueError, match="nearest legal tile") as refusal:
+        tg.explain(a, b, **terms, arch="sm_90", config=tg.TileConfig(*blocks, loop=loop))
+    nearest = eval(str(refusal.value).splitlines()[-1], vars(tg))
+    assert tg.explain(a, b, **terms, arch="sm_90", config=nearest).config == nearest

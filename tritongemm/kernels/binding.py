@@ -136,10 +136,6 @@ class Buffer:
     def of(cls, dtype: torch.dtype, lines: int, length: int, swizzled: bool = True) -> "Buffer":
         return cls(triton_dtype(dtype), lines, length, shared_layout(dtype, length, swizzled))
 
-    @property
-    def bytes(self) -> int:
-        return self.lines * self.length * self.dtype.primitive_bitwidth // 8
-
 
 class TensorMap(NamedTuple):
     """A layout as three TMA axes: matrix, line and element.

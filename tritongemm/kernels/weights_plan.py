@@ -81,21 +81,23 @@ def _elements(problem: Problem) -> Layout:
     return stored if _format(problem).per_element == WORD_BITS else as_elements(stored, torch.int16)
 
 
-def _buffers(problem: Problem, tile: TileConfig, teams: int) -> list[Buffer]:
+def _blocks(problem: Problem, tile: TileConfig, teams: int) -> list[tuple[Layout, int, int]]:
+    """What a stage holds of a, and for each team of a plane of b and of each term."""
     form, rows = _format(problem), max(1, tile.block_n // teams)
     groups = tile.block_k // (form.group_size or tile.block_k)
-    buffers = [
-        Buffer.of(problem.a.dtype, tile.block_m, tile.block_k),
-        Buffer.of(_elements(problem).dtype, rows, tile.block_k // form.per_element),
+    return [
+        (problem.a, tile.block_m, tile.block_k),
+        (_elements(problem), rows, tile.block_k // form.per_element),
+        *(
+            (term, max(1, groups, _BLOCK_ALIGNMENT // (rows * term.dtype.itemsize)), rows)
+            for term in _terms(problem)
+        ),
     ]
-    for term in _terms(problem):
-        lines = max(1, groups, _BLOCK_ALIGNMENT // (rows * term.dtype.itemsize))
-        buffers.append(Buffer.of(term.dtype, lines, rows, swizzled=False))
-    return buffers
 
 
 def stage_bytes(problem: Problem, tile: TileConfig, teams: int) -> int:
-    a, b, *terms = (buffer.bytes for buffer in _buffers(problem, tile, teams))
+    blocks = _blocks(problem, tile, teams)
+    a, b, *terms = (x.dtype.itemsize * lines * length for x, lines, length in blocks)
     return a + teams * (b * _format(problem).planes + sum(terms))
 
 
@@ -150,8 +152,12 @@ def bind(
     **options: Any,
 ) -> Runner:
     tile = as_run(problem, tile)
-    form, buffers, warps = _format(problem), _buffers(problem, tile, teams), tile.num_warps // teams
-    layouts = [problem.a, _elements(problem), *_terms(problem)]
+    form, blocks, warps = _format(problem), _blocks(problem, tile, teams), tile.num_warps // teams
+    layouts = [layout for layout, _, _ in blocks]
+    buffers = [
+        Buffer.of(layout.dtype, lines, length, swizzled=i < 2)
+        for i, (layout, lines, length) in enumerate(blocks)
+    ]
     sources: list[Sequence[Any]] = [
         source(layout, (*problem.batch, form.planes)[: len(layout.batch_strides)], buffer)
         for layout, buffer in zip(layouts, buffers, strict=True)

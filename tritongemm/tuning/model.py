@@ -34,9 +34,12 @@ _WARP_SHARE = 0.5  # of the rate of a group's MMA, where the GPU has one
 _EMULATION = 40  # times slower than int8
 _POINTER_WIDENING = 10  # values a clock, from nibbles or from each plane
 _WARP_WIDENING = 28
-_DECODING = 50  # weights a clock, from nibbles or bytes
+_DECODING = 44  # weights a clock, from nibbles or bytes
 _PLANE_DECODING = 0.3  # what each plane adds to that time
-_DECODING_WARPS = 6.0  # that it takes to decode and multiply at once
+_DECODING_WARPS = 2.2  # that it takes to decode and multiply at once
+_DECODING_STEP = 220
+_COPY_BYTES = 90  # that warps ask for themselves
+_REGISTER_OPERAND_ROWS = 31  # a wgmma that reads registers costs as much as these more
 _SCHEDULERS = 4
 _GROUPED_SHARE = 0.75  # of the tensor cores' rate
 _ATOMIC_SHARE = 0.65  # of memory's bandwidth, once atomics miss L2
@@ -94,13 +97,17 @@ def _widening_clocks(problem: Problem, tile: TileConfig, together: int) -> float
     return 0
 
 
-def _decoding_clocks(problem: Problem, tile: TileConfig, demands: Demands, warps: int) -> float:
+def _decoding_clocks(problem: Problem, tile: TileConfig, demands: Demands, together: int) -> float:
     """One step of a weights loop. Each warp decodes and multiplies by turns."""
     values, planes = tile.width * tile.block_k, problem.b.packing.planes if problem.b.packing else 1
     decoding = values / _DECODING * (1 + _PLANE_DECODING * planes * (planes > 1))
-    slower = problem.gpu.group_mma and demands.instruction.startswith("mma.sync")
-    products = values * tile.height / problem.gpu.rates.half / (_WARP_SHARE if slower else 1)
-    return _soft_max(decoding, products, (decoding + products) * _DECODING_WARPS / warps)
+    if not demands.residents:  # its warps also fetch
+        decoding += (values / 2 + 2 * tile.height * tile.block_k) / _COPY_BYTES
+    products = values * (tile.height + _REGISTER_OPERAND_ROWS) / problem.gpu.rates.half
+    if problem.gpu.group_mma and demands.instruction.startswith("mma.sync"):
+        products = values * tile.height / problem.gpu.rates.half / _WARP_SHARE
+    by_turns = (decoding + products) * _DECODING_WARPS / (tile.num_warps * together)
+    return _soft_max(decoding, products, by_turns) + _DECODING_STEP / together
 
 
 def _multiply_clocks(problem: Problem, tile: TileConfig, demands: Demands, together: int) -> float:
@@ -108,7 +115,7 @@ def _multiply_clocks(problem: Problem, tile: TileConfig, demands: Demands, toget
     columns = tile.width + _PANEL_COLUMNS * bool(tile.extra_n)
     peak = tile.height * columns * tile.block_k / _rate(problem, tile)
     if tile.loop in WEIGHTS_LOOPS:
-        return _decoding_clocks(problem, tile, demands, tile.num_warps * together) + _STEP
+        return _decoding_clocks(problem, tile, demands, together)
     if tile.loop == "wgmma":
         return peak + _STEP
     if demands.instruction.startswith(("fma", "mma.sync")) or problem.precision == "tf32x3":
