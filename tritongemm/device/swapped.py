@@ -63,10 +63,7 @@ def fill_stage(
     for team in gl.static_range(stages.teams):
         column, slot = tile.column + team * ROWS, stage * stages.teams + team
         for plane in gl.static_range(PLANES):
-            batch, block = (
-                with_plane(tile.batch, plane),
-                stages.b.index(slot * PLANES + plane),
-            )
+            batch, block = with_plane(tile.batch, plane), stages.b.index(slot * PLANES + plane)
             FETCH(b, batch, (column, element), (tile.n, elements), block, context)
         for i in gl.static_range(len(terms)):
             block = stages.terms[i].index(slot)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -35,11 +36,11 @@ def _decoded(problem: Problem) -> Layout:
 
 def _staged(term: Layout | None, batch: tuple[int, ...]) -> Layout | None:
     """Vectors along N. Terms apply in float32 at most, so a wider type's copy loses nothing."""
-    if term is None or (
-        term.transposed.rows_vectorized and term.dtype in _STAGED_DTYPES and not term.repeats
-    ):
-        return term
+    if term is None:
+        return None
     dtype = term.dtype if term.dtype in _STAGED_DTYPES else torch.float32
+    if dtype == term.dtype and term.transposed.rows_vectorized and not term.repeats:
+        return term
     return repack.packed_layout(term.transposed._replace(dtype=dtype), batch).transposed
 
 
@@ -103,3 +104,15 @@ def prepare(
         return copy, sums
 
     return run
+
+
+def prepare_terms(problem: Problem, taken: Problem) -> Callable[[Any], Any]:
+    """Gives the scale and the zero as `taken` has them."""
+    scale, zero = (
+        repack.prepare(problem, source, target) if source and target and source != target else None
+        for source, target in zip(problem.read[2:], taken.read[2:], strict=True)
+    )
+    return lambda given: (
+        scale(given[0]) if scale else given[0],
+        zero(given[1]) if zero else given[1],
+    )

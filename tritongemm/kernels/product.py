@@ -80,8 +80,8 @@ def binary(problem: Problem, tile: TileConfig) -> Hashable:
         for layout in (inner.a, inner.b, inner.out)
     ]
     unsplit, splits = dataclasses.replace(tile, split_k=1), tile.split_k
-    terms = [term and term.dtype for term in inner.read[2:]]
-    layouts += [(*terms, inner.decoding.group_size)] if inner.decoding else []
+    if decoding := inner.decoding:
+        layouts += [decoding.group_size, *(term and term.dtype for term in decoding[:2])]
     return unsplit, splits > 1, splits % 16 == 0, *layouts, LOOPS[tile.loop].variant(inner, tile)
 
 
@@ -102,20 +102,12 @@ def prepare(problem: Problem, tile: TileConfig) -> Runner:
         decoded = decode.prepare(problem, taken.b)
         return lambda given: multiply(given._replace(a=copy_a(given.a, None)[0], b=decoded(given)))
     copy_b = copies.prepare(problem, problem.b, taken.b, bool(taken.sums[1]))
-    copy_terms = [
-        source and target and copies.prepare(problem, source, target, False)
-        for source, target in zip(problem.read[2:], taken.read[2:], strict=True)
-    ]
+    copy_terms = copies.prepare_terms(problem, taken)
 
     def run(arguments: Arguments) -> None:
         a, a_sums = copy_a(arguments.a, arguments.sums[0])
         b, b_sums = copy_b(arguments.b, arguments.sums[1])
-        if problem.decoding:
-            given = zip(copy_terms, arguments.decoding, strict=True)
-            terms = tuple(
-                copy(term, None)[0] if copy and term is not None else None for copy, term in given
-            )
-            arguments = arguments._replace(decoding=terms)
-        multiply(arguments._replace(a=a, b=b, sums=(a_sums, b_sums)))
+        decoding = copy_terms(arguments.decoding)
+        multiply(arguments._replace(a=a, b=b, sums=(a_sums, b_sums), decoding=decoding))
 
     return run

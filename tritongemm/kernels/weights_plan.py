@@ -101,8 +101,8 @@ def stage_bytes(problem: Problem, tile: TileConfig, teams: int) -> int:
     return a + teams * (b * _format(problem).planes + sum(terms))
 
 
-def _is_transposed(problem: Problem, tile: TileConfig) -> bool:
-    """Lanes hold columns of the result, and eight narrow values are less than a sector."""
+def _regroups_result(problem: Problem, tile: TileConfig) -> bool:
+    """Only eight lanes hold neighbours in a row, which in 16 bits is half a sector."""
     return tile.block_m > _STRIP and problem.out.dtype.itemsize < 4 and problem.out.rows_vectorized
 
 
@@ -168,13 +168,13 @@ def bind(
     first, second = int(not form.scaled), int(form.zeroed)
 
     def operands(given: Arguments) -> Sequence[Any]:
-        """`b` stands in for a term that is absent."""
+        """An absent term's binder ignores the tensor that it gets."""
         terms = given.decoding if len(layouts) > 2 else (given.b, given.b)
         return given.a, given.b, terms[first], terms[second], given.out
 
     version, shape = ([3, 0], [16, tile.block_m, 16]) if wgmma else ([2, 0], [16, 8])
     lanes = None
-    if _is_transposed(problem, tile):
+    if _regroups_result(problem, tile):
         lanes = loop.copy_layout(problem.out, _STRIP, tile.block_n // teams, warps, WARP_THREADS)
     return loop.bind_loop(
         kernel,

@@ -199,6 +199,7 @@ def _source(
 def _prepare(problem: Problem, tile: TileConfig) -> Runner:
     teams, residents = _count_teams(tile.num_warps), _demands(problem, tile).residents
     at_launch, registers = _registers(problem, teams, residents)
+    tiles = problem.count_tiles(tile.height, tile.width)
     return plan.bind(
         weights_tma_gemm,
         problem,
@@ -209,9 +210,7 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
         plan.stage_bytes(problem, plan.as_run(problem, tile), teams),
         (WGMMA.warps,) * (teams - 1) + (1,),  # Gluon sees to the first warpgroup
         (registers,) * (teams - 1) + (_FILLER_REGISTERS,),
-        programs=min(
-            problem.count_tiles(tile.height, tile.width), residents * problem.gpu.sm_count
-        ),
+        programs=min(tiles, residents * problem.gpu.sm_count),
         num_warps=WGMMA.warps,
         **({"maxnreg": at_launch} if at_launch < THREAD_REGISTERS else {}),
     )
