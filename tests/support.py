@@ -149,3 +149,8 @@ def run_python(*arguments, **environment):
     env = {name: value for name, value in merged.items() if value is not None}
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+
+
+def skip_if_the_interpreter_cannot_run(finished):
+    if "interpreter fails with numpy" in finished.stderr:
+        pytest.skip("this Triton's interpreter cannot run with this numpy")

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support import run_python
+from tests.support import run_python, skip_if_the_interpreter_cannot_run
 from tritongemm.cli import bench, main
 from tritongemm.cli.cases import Case
 from tritongemm.cli.demo import DEMO_KINDS
@@ -12,8 +12,7 @@ from tritongemm.cli.measure_quantized import measure_quantizing, measure_weights
 
 def test_the_demo_restarts_in_the_interpreter_without_a_gpu():
     done = run_python("-m", "tritongemm", "demo", TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
-    if "interpreter fails with numpy" in done.stderr:
-        pytest.skip("this Triton's interpreter cannot run with this numpy")
+    skip_if_the_interpreter_cannot_run(done)
     assert done.returncode == 0, done.stderr
     assert "restarting under Triton's interpreter" in done.stdout
     table, _, indexed = done.stdout.partition("Gather and scatter")

@@ -21,6 +21,7 @@ from tritongemm.launch import OfflineDriver, compile_in_parallel, compile_only
 from tritongemm.ops import call, checks, indexed_call, known
 from tritongemm.ops.dispatch import indexed_tuner, tuner
 from tritongemm.ops.explain import problem_of
+from tritongemm.problem import Layout
 from tritongemm.tuning import model
 from tritongemm.tuning.space import shortlist
 
@@ -101,9 +102,9 @@ def weights_only_binaries(capability, m, a_type, b_type, group_size, config=None
 
 def quantizing_binaries(capability, bits):
     _use(capability)
-    with pytest.MonkeyPatch.context() as patch, compile_only() as compiled:
-        patch.setattr(quantize, "gpu_of", lambda _: GPUS[capability])
-        quantize.quantize(torch.empty(300, 4096, dtype=torch.bfloat16), bits)
+    x = torch.empty(300, 4096, dtype=torch.bfloat16)
+    with compile_only() as compiled:
+        quantize.prepare(GPUS[capability], Layout.of(x), bits)((x, *quantize.allocate(x, bits)))
     return [_inspect(binary) for _, binary in compiled]
 
 

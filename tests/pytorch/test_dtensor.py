@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import run_python
+from tests.support import run_python, skip_if_the_interpreter_cannot_run
 
 
 @pytest.mark.sweep
@@ -15,4 +15,5 @@ def test_two_ranks(tmp_path):
 
     with ThreadPoolExecutor(2) as pool:
         for finished in pool.map(run, range(2)):
+            skip_if_the_interpreter_cannot_run(finished)
             assert finished.returncode == 0, finished.stderr

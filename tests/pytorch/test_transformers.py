@@ -54,7 +54,7 @@ def test_logits_and_gradients(transformers, architecture):
 def test_ungated_experts_with_some_tokens_routed_elsewhere(transformers, normed):
     from transformers.integrations.moe import use_experts_implementation
 
-    @use_experts_implementation(has_gate=False, has_post_expert_norm=normed)
+    @use_experts_implementation(has_gate=False)
     class Experts(torch.nn.Module):
         def __init__(self, config):
             super().__init__()
@@ -65,6 +65,7 @@ def test_ungated_experts_with_some_tokens_routed_elsewhere(transformers, normed)
             return rows.tanh() + ids[:, None]
 
     experts = Experts(transformers.PretrainedConfig(experts_implementation="tritongemm"))
+    experts.has_post_expert_norm = normed  # older releases' decorator does not take it
     x, ids, weights = random(9, 8), torch.randint(4, (9, 2), device=DEVICE), random(9, 2)
     expected = torch.zeros_like(x)
     for expert in range(3):

@@ -1,7 +1,5 @@
 """Quantizes each row of a matrix symmetrically, by its own scale."""
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
@@ -9,7 +7,7 @@ import triton.language as tl
 from tritongemm.device.casts import cast
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
 from tritongemm.device.views import View, addresses
-from tritongemm.hardware import INTERPRETED, Gpu, gpu_of
+from tritongemm.hardware import INTERPRETED, Gpu
 from tritongemm.kernels.binding import bind_view
 from tritongemm.launch import Launch
 from tritongemm.problem import Layout, ceil_div
@@ -47,28 +45,18 @@ def quantize_rows(
         tl.store(pointers, codes, mask)
 
 
-@functools.lru_cache(maxsize=1024)
-def _prepared(gpu: Gpu, _: torch.device, bits: int, *layouts: Layout) -> Launch:
-    m, n = layouts[0].rows, layouts[0].columns
-    block_n = min(_BLOCK, max(16, triton.next_power_of_2(n)))
-    block_m = min(64, _BLOCK // block_n)
-    binders = [bind_view(layout) for layout in layouts]
-    return Launch(quantize_rows, gpu, ceil_div(m, block_m), binders, m, n, block_m, block_n, bits)
-
-
 def allocate(x: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
     return x.new_empty(x.shape, dtype=torch.int8), x.new_empty((x.shape[0], 1), dtype=torch.float32)
 
 
-def quantize(x: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Signed values of this many bits, as int8, and a column of scales.
+def prepare(gpu: Gpu, x: Layout, bits: int) -> Launch:
+    """It takes x and what `allocate` gives: signed values of this many bits, and their scales.
 
     A row's largest magnitude becomes the largest value. With one bit, the scale is their mean.
     """
-    values, scales = allocate(x, bits)
-    if not x.numel():
-        return values, scales.zero_()
-    tensors = (x, values, scales)
-    with torch.cuda.device_of(x):
-        _prepared(gpu_of(x.device), x.device, bits, *map(Layout.of, tensors))(tensors)
-    return values, scales
+    m, n = x.rows, x.columns
+    block_n = min(_BLOCK, max(16, triton.next_power_of_2(n)))
+    block_m = min(64, _BLOCK // block_n)
+    layouts = x, Layout.dense(torch.int8, (), m, n), Layout.dense(torch.float32, (), m, 1)
+    binders = [bind_view(layout) for layout in layouts]
+    return Launch(quantize_rows, gpu, ceil_div(m, block_m), binders, m, n, block_m, block_n, bits)

@@ -1,5 +1,6 @@
 """Symmetric quantization: of weights once, and of activations at every call."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,19 +8,25 @@ import torch.nn.functional as F
 
 from tritongemm import reference
 from tritongemm.formats.tensor import data_and_sums, from_content, pack
+from tritongemm.hardware import gpu_of
 from tritongemm.kernels import quantize
+from tritongemm.launch import Launch
 from tritongemm.operators import carries_tangents, traceable
 from tritongemm.ops import checks
 from tritongemm.ops.checks import Dtype, Operand
 from tritongemm.ops.dense import gemm, matmul
 from tritongemm.ops.staging import Staging
+from tritongemm.ops.tuned import run_on
 from tritongemm.packing import PackedDtype
+from tritongemm.problem import Layout
 
 Tensor = torch.Tensor
 
+_INT8 = PackedDtype(8, signed=True)
+
 
 def integer_type(dtype: Dtype) -> PackedDtype:
-    return dtype if isinstance(dtype, PackedDtype) else PackedDtype(8, signed=True)
+    return dtype if isinstance(dtype, PackedDtype) else _INT8
 
 
 def stored_as(values: Tensor, dtype: Dtype) -> Operand:
@@ -44,13 +51,25 @@ def quantize_weights(weight: Tensor, bits: int, group_size: int | None) -> tuple
     return values.flatten(1)[:, :k].to(torch.int8), scale.T.to(weight.dtype).contiguous()
 
 
+@functools.lru_cache(maxsize=1024)
+def _quantizer(x: checks.TensorInfo, bits: int) -> Launch | None:
+    """None where kernels cannot load x as it lies."""
+    device = checks.common_device({"input": x})
+    if Staging.on(None).needed_by({"input": x}):
+        return None
+    (m, n), (row_stride, column_stride) = x.shape, x.strides
+    layout = Layout(x.dtype, m, n, (), row_stride, column_stride, x.aligned)
+    return quantize.prepare(gpu_of(device), layout, bits)
+
+
 def _quantize_rows(x: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    described, staging = {"input": checks.describe("input", x)}, Staging.on(None)
-    if checks.common_device(described).type == "meta":
-        return quantize.allocate(x, bits)
-    if staging.needed_by(described):
-        x = staging.readable(x)
-    return quantize.quantize(x, bits)
+    values, scales = quantize.allocate(x, bits)
+    if x.is_meta or not x.numel():
+        return values, scales.zero_()
+    if launch := _quantizer(checks.describe("input", x), bits):
+        run_on(x.device, launch, (x, values, scales))
+        return values, scales
+    return _quantize_rows(Staging.on(None).readable(x), bits)
 
 
 quantize_rows = traceable("quantize_rows", _quantize_rows, quantize.allocate)

@@ -1,5 +1,8 @@
 """A product whose first run settles its tile."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import triton
 
@@ -40,7 +43,7 @@ class TunedProduct:
             self._settled, self.run = choice, runner
 
 
-def run_on(device: torch.device, run: Runner, arguments: Arguments) -> None:
+def run_on(device: torch.device, run: Callable[[Any], None], arguments: Any) -> None:
     if (index := device.index) is None or index == torch.cuda.current_device():
         run(arguments)
     else:
