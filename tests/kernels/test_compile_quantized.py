@@ -31,7 +31,7 @@ def binaries(build, capability, m, a, b, group_size, tile=None):
     ],
     ids=str,
 )
-def test_weights_are_decoded_in_registers(
+def test_each_loop_decodes_weights_in_registers(
     build, capability, m, a, b, group_size, kernel, instruction
 ):
     main, *rest = binaries(build, capability, m, a, b, group_size)
