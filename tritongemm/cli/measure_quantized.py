@@ -10,7 +10,7 @@ import torch
 from tritongemm import reference
 from tritongemm.cli import timing
 from tritongemm.cli.cases import TYPES, Case
-from tritongemm.cli.measure import Measurement, input_sets, judge_rows
+from tritongemm.cli.measure import Measurement, count_input_sets, input_sets, judge_rows
 from tritongemm.formats.tensor import plain
 from tritongemm.nn import QuantLinear
 from tritongemm.nn.quantization import quantize_rows
@@ -86,10 +86,10 @@ def measure_quantizing(case: Case, rounds: int = timing.ROUNDS) -> Measurement:
     """A `QuantLinear` that quantizes its input, beside the 16-bit layer that it was made from."""
     half, _ = TYPES[str(case.out_type)]
     inputs, layers = [], []
-    for x, _ in input_sets(case):
+    for _ in range(count_input_sets(case.input_bytes)):
         linear = torch.nn.Linear(case.k, case.n, bias=False, device="cuda", dtype=half)
         ours = QuantLinear.from_linear(linear, case.dtypes[1], activation_dtype=case.dtype)
-        inputs.append(torch.randn(x.shape, device="cuda", dtype=half))
+        inputs.append(torch.randn(case.m, case.k, device="cuda", dtype=half))
         layers.append(dict[str, Layer](ours=ours, torch=linear))
     times = _race(inputs, layers, rounds)
 

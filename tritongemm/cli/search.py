@@ -11,6 +11,7 @@ from tritongemm.formats.tensor import data_and_sums, from_words
 from tritongemm.hardware import INTERPRETED
 from tritongemm.ops.checks import Operand
 from tritongemm.ops.dispatch import tuner
+from tritongemm.ops.staging import Staging
 from tritongemm.problem import Arguments, Problem
 from tritongemm.tuning.race import CALLS_IN_A_SAMPLE
 from tritongemm.tuning.tile import TileConfig
@@ -27,17 +28,12 @@ def _arguments(a: Operand, b: Operand, out: torch.Tensor, terms: dict[str, Any])
     return Arguments(a_data, b_data, out, sums=(a_sums, b_sums), decoding=decoding)
 
 
-def _widened(value: Any) -> Any:
-    return value.float() if getattr(value, "dtype", None) == torch.bfloat16 else value
-
-
 def search(case: Case, problem: Problem, tiles: list[TileConfig]) -> Search:
     """The first tile is timed as closely as the winner, so that the two can be compared."""
-    inputs = input_sets(case, "cpu" if INTERPRETED else "cuda", CALLS_IN_A_SAMPLE)
-    terms = case.decoding(inputs[0][0].device)
-    if problem.a.dtype == torch.float32:  # the interpreter widens bfloat16
-        inputs = [(_widened(a), _widened(b)) for a, b in inputs]
-        terms = {name: _widened(term) for name, term in terms.items()}
+    device = "cpu" if INTERPRETED else "cuda"
+    readable = Staging.on(None).readable  # the interpreter widens bfloat16
+    inputs = [(readable(a), readable(b)) for a, b in input_sets(case, device, CALLS_IN_A_SAMPLE)]
+    terms = {name: readable(term) for name, term in case.decoding(device).items()}
     a, b = inputs[0]
     packing = problem.out.packing
     shape = (*a.shape[:-1], packing.row_size(case.n) if packing else case.n)

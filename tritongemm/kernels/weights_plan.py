@@ -11,7 +11,7 @@ from tritongemm.device.pairs import CHUNK, Format
 from tritongemm.hardware import INTERPRETER, MMA_SYNC, WARP_THREADS, WGMMA
 from tritongemm.kernels import loop
 from tritongemm.kernels.binding import Buffer, as_elements, bind_view, reinterpreting
-from tritongemm.packing import WORD_BITS, PackedDtype
+from tritongemm.packing import WORD_BITS
 from tritongemm.problem import VECTOR_BYTES, Arguments, Layout, Problem, Runner
 from tritongemm.relaunch import Binder
 from tritongemm.tuning.rules import Demands
@@ -41,7 +41,7 @@ def _format(problem: Problem) -> Format:
     (scale, zero, group_size), packing = problem.decoding, problem.b.packing
     dtype, in_pairs = problem.b.integer_type, not scale or scale.dtype == problem.a.dtype
     if zero and zero.dtype in (torch.int8, torch.uint8):
-        zeros = PackedDtype(8, zero.dtype.is_signed)
+        zeros = zero.integer_type
         farthest = max(zeros.max - dtype.min, dtype.max - zeros.min)
         in_pairs &= farthest * torch.finfo(problem.a.dtype).eps <= 2  # each difference is exact
     elif zero:
