@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-pytest.register_assert_rewrite("tests.support", "tests.quantized")
+pytest.register_assert_rewrite("tests.support", "tests.quantized", "tests.binary.calls")
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
@@ -51,7 +51,7 @@ def cold_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def timings(monkeypatch, cold_cache):
     """One entry for each turn that a tile is timed. Without a GPU, all tiles are equally fast."""
-    from tritongemm.ops.dispatch import indexed_tuner, tuner
+    from tritongemm.ops.dispatch import TUNERS, tuner
 
     seen, real = [], tuner.timer
 
@@ -59,6 +59,6 @@ def timings(monkeypatch, cold_cache):
         seen.append(call)
         return real(call, hopeless_ms) if real else 1.0
 
-    monkeypatch.setattr(tuner, "timer", counted)
-    monkeypatch.setattr(indexed_tuner, "timer", counted)
+    for each in TUNERS:
+        monkeypatch.setattr(each, "timer", counted)
     return seen

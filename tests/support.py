@@ -13,7 +13,7 @@ import torch
 import tritongemm as tg
 from tritongemm import reference
 from tritongemm.hardware import INTERPRETED, gpu_of
-from tritongemm.ops.dispatch import indexed_tuner, tuner
+from tritongemm.ops.dispatch import TUNERS
 from tritongemm.ops.explain import problem_of
 from tritongemm.ops.known import known_calls
 
@@ -129,8 +129,8 @@ def problem_on(arch, case):
 def forget_tiles():
     """As in a new process."""
     known_calls.clear()
-    tuner.forget()
-    indexed_tuner.forget()
+    for tuner in TUNERS:
+        tuner.forget()
 
 
 @contextlib.contextmanager

@@ -3,6 +3,8 @@
 from tritongemm import integrations, nn
 from tritongemm.formats.tensor import PackedTensor, pack
 from tritongemm.formats.tensor import _blank_packed_tensor as _blank_packed_tensor
+from tritongemm.ops.binary import binary_scores, binary_topk
+from tritongemm.ops.conv import conv2d
 from tritongemm.ops.dense import gemm, matmul
 from tritongemm.ops.explain import Plan, explain, tile_configs
 from tritongemm.ops.indexed import gather_k_gemm, gather_scatter_gemm, sort_groups
@@ -13,7 +15,7 @@ uint1, uint2, uint3, uint4, uint5, uint6, uint7 = (_PACKED_DTYPES[f"uint{n}"] fo
 int1, int2, int3, int4, int5, int6, int7 = (_PACKED_DTYPES[f"int{n}"] for n in range(1, 8))
 
 __all__ = [
-    "PackedTensor", "Plan", "TileConfig", "explain",
+    "PackedTensor", "Plan", "TileConfig", "binary_scores", "binary_topk", "conv2d", "explain",
     "gather_k_gemm", "gather_scatter_gemm", "gemm",
     "int1", "int2", "int3", "int4", "int5", "int6", "int7",
     "integrations", "matmul", "nn", "pack", "sort_groups", "tile_configs",

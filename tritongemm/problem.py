@@ -8,10 +8,12 @@ import torch
 
 from tritongemm.hardware import Gpu
 from tritongemm.packing import PackedDtype, Packing
+from tritongemm.sliding import Sliding
 
 VECTOR_BYTES = 16  # the widest load, and TMA's unit of alignment
 CACHE_LINE_BYTES = 128
 GROUP_MULTIPLE = 32  # of weights that share a scale, so that a group starts on a packed word
+WORD_BYTES = 4
 
 
 class Layout(NamedTuple):
@@ -178,18 +180,39 @@ class Problem(NamedTuple):
     scales_bias: bool = False  # a_scale comes after the bias
     adds: bool = False  # to what out holds, atomically
     decoding: Decoding | None = None  # of a weights-only product
+    sliding: Sliding | None = None  # of a convolution: a has a row a pixel, and b a row a tap
+    metric: str | None = None  # turns the ones that two rows share into their score
+    best_of: int = 0  # unless 0, out has the best score's key for each run of this many columns
 
     @property
     def m(self) -> int:
-        return self.a.rows
+        return self.sliding.rows if self.sliding else self.a.rows
 
     @property
     def n(self) -> int:
-        return self.b.rows
+        return self.b.rows // self.sliding.taps if self.sliding else self.b.rows
 
     @property
     def k(self) -> int:
-        return self.a.columns
+        if not self.sliding:
+            return self.a.columns
+        return self.sliding.taps * self.tap_length if self.a.rows else 0
+
+    @property
+    def tap_length(self) -> int:
+        """A pixel's share of K: its channels, in whole vectors, or whole words if they are few."""
+        if self.has_packed_operand:
+            return round_up(self.a.columns, 8 * VECTOR_BYTES if self.path == "planes" else 32)
+        return round_up(self.a.columns, WORD_BYTES if self.a.columns <= 8 else VECTOR_BYTES)
+
+    @property
+    def has_short_taps(self) -> bool:
+        return self.sliding is not None and self.tap_length < VECTOR_BYTES
+
+    @property
+    def reduces(self) -> bool:
+        """The epilogue makes one element of several."""
+        return bool(self.out.packing or self.best_of or (self.sliding and self.sliding.pool))
 
     @property
     def accumulator(self) -> torch.dtype:
@@ -214,6 +237,10 @@ class Problem(NamedTuple):
     @property
     def k_groups(self) -> int:
         return self.batch[0] if (ends := self.lookups.offsets) and ends.along_k else 0
+
+    @property
+    def can_split(self) -> bool:
+        return not (self.row_groups or self.sliding or self.best_of)
 
     @property
     def has_packed_operand(self) -> bool:
@@ -241,12 +268,15 @@ class Problem(NamedTuple):
     @property
     def sums(self) -> tuple[Layout | None, Layout | None]:
         """The row sums that the epilogue needs, each laid over the result."""
-        if self.path != "planes" or self.splits > 1:
+        if not self.metric and (self.path != "planes" or self.splits > 1):
             return None, None
-        return (
-            self.a.sums(self.batch) if self.b.integer_type.signed else None,
-            self.b.sums(self.batch).transposed if self.a.integer_type.signed else None,
-        )
+        a, b = self.a.sums(self.batch), self.b.sums(self.batch).transposed
+        if self.metric:  # a row's own ones add the same to each of its Hamming distances
+            return None if self.best_of and self.metric == "hamming" else a, b
+        if self.sliding:
+            a = a._replace(rows=self.m)
+            b = Layout.dense(b.dtype, self.batch, self.n, self.sliding.taps).transposed
+        return a if self.b.integer_type.signed else None, b if self.a.integer_type.signed else None
 
     def count_tiles(self, block_m: int, block_n: int) -> int:
         """With groups of rows only the GPU knows, and this is the likely count."""

@@ -16,6 +16,7 @@ _TF32_ERROR = 2 * 2**-10  # both factors lose all but ten bits
 # The arguments that say where values go, and take no part in the arithmetic.
 _PLACEMENTS = (
     "a_rows", "b_cols", "a_cols", "b_rows", "out_rows", "out_cols", "offsets", "out_shape", "out",
+    "stride", "padding",
 )  # fmt: skip
 
 _ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -178,6 +179,48 @@ def gather_k_gemm(
     return torch.stack(products) if products else left.new_zeros(0, len(left), right.shape[1])
 
 
+def conv2d(
+    x: torch.Tensor,
+    w: torch.Tensor,
+    c: torch.Tensor | None = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    **terms: Any,
+) -> torch.Tensor:
+    """`tritongemm.conv2d` in float64, up to its pool. `terms` have `gemm`'s names."""
+    images, filters = (each.double().permute(0, 3, 1, 2) for each in (x, w))
+    product = F.conv2d(images, filters, stride=stride, padding=padding).round()
+    return epilogue(product.permute(0, 2, 3, 1), (False, False), c, **terms)
+
+
+def pool2d(
+    images: torch.Tensor, kind: str | None, size: Any = 2, stride: Any = 2, padding: Any = 0
+) -> torch.Tensor:
+    """With the channels last."""
+    if kind is None:
+        return images
+    pool: Any = F.max_pool2d if kind == "max" else F.avg_pool2d
+    if images.shape[3] == 0:  # which torch refuses
+        return pool2d(images.sum(3, keepdim=True), kind, size, stride, padding)[..., :0]
+    return pool(images.permute(0, 3, 1, 2), size, stride, padding).permute(0, 2, 3, 1)
+
+
+def binary_scores(a: torch.Tensor, b: torch.Tensor, metric: str = "hamming") -> torch.Tensor:
+    """`tritongemm.binary_scores` of plain zeros and ones."""
+    shared = (a.double() @ b.double().T).int()
+    either = a.sum(1, keepdim=True, dtype=torch.int32) + b.sum(1, dtype=torch.int32) - shared
+    return either - shared if metric == "hamming" else shared / either.clamp(min=1)
+
+
+def binary_topk(
+    queries: torch.Tensor, database: torch.Tensor, k: int, metric: str = "hamming"
+) -> tuple[torch.Tensor, torch.Tensor]:
+    scores = binary_scores(queries, database, metric)
+    ordered, indices = scores.sort(dim=1, descending=metric == "tanimoto", stable=True)
+    return ordered[:, :k], indices[:, :k]
+
+
 def _magnitude(term: Any) -> Any:
     return term.double().abs() if isinstance(term, torch.Tensor) else term and abs(term)
 
@@ -195,16 +238,18 @@ def judge(
     operation: Callable[..., torch.Tensor] = gemm,
     activation: str | None = None,
     precision: str | None = None,
+    pool: tuple[Any, ...] = (None,),
     **terms: Any,
 ) -> Callable[[torch.Tensor], float]:
     """`error_ratio` for any number of results of this type, from one reference product.
 
-    Operands and results are plain tensors, so unpack any that are packed.
+    Operands and results are plain tensors, so unpack any that are packed. `pool` is for `pool2d`.
     """
     terms |= {} if c is None else {"c": c}
     exact = _ACTIVATIONS[activation](operation(a, b, **terms))
     values = {name: term for name, term in terms.items() if name not in _PLACEMENTS}
     floats = activation not in (None, "relu") or any(map(_is_float, (a, *values.values())))
+    floats |= pool[0] == "avg"
     eps = torch.finfo(torch.float64 if a.dtype == torch.float64 else torch.float32).eps
     relative = floats * TOLERANCE * eps + (precision == "tf32") * _TF32_ERROR
     if terms.get("k_weights") is not None and a.is_floating_point():
@@ -217,6 +262,7 @@ def judge(
     allowed = relative * operation(_magnitude(a), _magnitude(b), **magnitudes).abs().view_as(exact)
     if activation not in (None, "relu"):
         allowed *= 1.13  # GELU's and SiLU's steepest slope
+    exact, allowed = pool2d(exact, *pool), pool2d(allowed, *pool)
 
     if isinstance(dtype, torch.dtype) and dtype.is_floating_point:
         limits = torch.finfo(dtype)
@@ -239,6 +285,27 @@ def judge(
         return ratios.nan_to_num(torch.inf, torch.inf).max().item() if ratios.numel() else 0.0
 
     return worst_ratio
+
+
+def judge_conv2d(
+    dtype: torch.dtype | PackedDtype,
+    x: torch.Tensor,
+    w: torch.Tensor,
+    *,
+    scale: torch.Tensor | float | None = None,
+    residual: torch.Tensor | None = None,
+    residual_scale: float = 1,
+    pool: str | None = None,
+    pool_size: Any = 2,
+    pool_stride: Any = 2,
+    pool_padding: Any = 0,
+    **terms: Any,
+) -> Callable[[torch.Tensor], float]:
+    """`judge`, with the arguments of `tritongemm.conv2d`."""
+    terms["b_scale" if scale is None or isinstance(scale, torch.Tensor) else "alpha"] = scale
+    terms |= {} if residual is None else {"beta": residual_scale}
+    pooling = (pool, pool_size, pool_stride, pool_padding)
+    return judge(dtype, x, w, residual, operation=conv2d, pool=pooling, **terms)
 
 
 def error_ratio(got: torch.Tensor, *operands: Any, **options: Any) -> float:

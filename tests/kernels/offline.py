@@ -18,8 +18,8 @@ from tritongemm.formats import conversions, on_device, tensor
 from tritongemm.hardware import GPUS
 from tritongemm.kernels import quantize
 from tritongemm.launch import OfflineDriver, compile_in_parallel, compile_only
-from tritongemm.ops import call, checks, indexed_call, known
-from tritongemm.ops.dispatch import indexed_tuner, tuner
+from tritongemm.ops import binary_call, call, checks, conv_call, indexed_call, known
+from tritongemm.ops.dispatch import TUNERS, tuner
 from tritongemm.ops.explain import problem_of
 from tritongemm.problem import Layout
 from tritongemm.tuning import model
@@ -56,10 +56,12 @@ def _empty(dtype, rows, columns, letter):
 def _use(capability):
     triton.runtime.driver.set_active(OfflineDriver(capability))
     checks.INTERPRETED = True  # admits CPU tensors, whose memory is never touched
-    call.gpu_of = indexed_call.gpu_of = on_device.gpu_of = lambda device: GPUS[capability]
+    for module in (call, indexed_call, conv_call, binary_call, on_device):
+        module.gpu_of = lambda device: GPUS[capability]
     known.known_calls.clear()
     on_device._prepared.cache_clear()
-    tuner.timer = indexed_tuner.timer = None
+    for each in TUNERS:
+        each.timer = None
 
 
 def _product(capability, case, config=None, terms=(), **options):

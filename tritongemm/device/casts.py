@@ -17,8 +17,12 @@ def _saturate(values: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.te
     if not values.dtype.is_floating():
         return tl.minimum(tl.maximum(values, LOW), HIGH).to(tl.int32)
     elif HIGH < 2**22:
+        if LOW == 0:
+            values = tl.where(values > 0, values, 0.0)
+        else:
+            values = tl.maximum(tl.where(values == values, values, 0.0), LOW)
+        values = tl.minimum(values, HIGH)
         # Adding 1.5 * 2^23 rounds, and leaves the integer in the float's lowest bits.
-        values = tl.minimum(tl.maximum(tl.where(values == values, values, 0.0), LOW), HIGH)
         return (values + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
     else:
         values = _round_half_even(tl.where(values == values, values, 0.0))

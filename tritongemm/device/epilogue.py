@@ -1,6 +1,6 @@
 """The epilogue, which every loop and the split-K sum end in.
 
-It makes no tensors of its own, so it runs under Triton's layouts and under Gluon's.
+It takes a strip of values and the `Tile` of that strip, under Triton's layouts or under Gluon's.
 """
 
 from typing import NamedTuple
@@ -11,12 +11,13 @@ import triton.language as tl
 from tritongemm.device.activations import activate
 from tritongemm.device.casts import cast, cast_to_packed
 from tritongemm.device.indexing import Index, follow
+from tritongemm.device.metrics import WORST_KEY, key_of, score
 from tritongemm.device.planes import Encoding
 from tritongemm.device.ptx import prefetch
-from tritongemm.device.scheduler import Tile
-from tritongemm.device.views import View, addresses, with_plane
-
-PACKED_STRIP = tl.constexpr(32)  # columns that fill whole words of any packed result
+from tritongemm.device.scheduler import Tile, part_at, resized
+from tritongemm.device.views import View, addresses, positions
+from tritongemm.device.windows import Window, count_pools, pixel_at, pool_rows, unpooled
+from tritongemm.device.words import load_values, store_packed
 
 
 class Epilogue(NamedTuple):
@@ -25,14 +26,18 @@ class Epilogue(NamedTuple):
     bias: View | None
     c: View | None
     a_sums: View | None
-    b_sums: View | None
+    b_sums: View | None  # with a window, a row for each tap
     out_rows: Index | None
     out_columns: Index | None
     encoding: Encoding | None
+    window: Window | None
     scaled: tl.constexpr
     scales_bias: tl.constexpr  # a_scale comes after the bias
     adds: tl.constexpr  # to what the result holds, atomically
+    keeps_best: tl.constexpr  # of each row of a strip, as a key
     activation: tl.constexpr
+    pool: tl.constexpr  # of 2x2 pixels
+    metric: tl.constexpr
     dtype: tl.constexpr
     out_dtype: tl.constexpr
     packing: tl.constexpr  # the result's
@@ -75,11 +80,10 @@ def split_columns(values: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _load(
-    term: View, tile: Tile, rows: tl.tensor, columns: tl.tensor, DTYPE: tl.constexpr
-) -> tl.tensor:
+def _load(term: View, tile: Tile, like: tl.tensor, OTHER: tl.constexpr = None) -> tl.tensor:
+    rows, columns = positions(tile.row, tile.column, like)
     pointers, mask = addresses(term, tile.batch, rows, columns, tile.m, tile.n)
-    return tl.load(pointers, mask).to(DTYPE)
+    return tl.load(pointers, mask, OTHER).to(like.dtype)
 
 
 @triton.jit
@@ -96,92 +100,92 @@ def prefetch_vectors(epilogue: Epilogue, tile: Tile, rows: tl.tensor, columns: t
     _prefetch(epilogue.b_scale, tile, rows, columns)
     _prefetch(epilogue.bias, tile, rows, columns)
     _prefetch(epilogue.a_sums, tile, rows, columns)
-    _prefetch(epilogue.b_sums, tile, rows, columns)
+    if epilogue.window is None:
+        _prefetch(epilogue.b_sums, tile, rows, columns)
 
 
 @triton.jit
-def _decode(
-    values: tl.tensor,
-    encoding: Encoding,
-    epilogue: Epilogue,
-    tile: Tile,
-    rows: tl.tensor,
-    columns: tl.tensor,
-) -> tl.tensor:
+def _filter_sums(sums: View, window: Window, tile: Tile, like: tl.tensor) -> tl.tensor:
+    """Over the taps that meet no padding."""
+    rows, columns = positions(tile.row, tile.column, like)
+    total = like * 0
+    for tap in range(window.filter_height * window.filter_width):
+        pointers, mask = addresses(sums, tile.batch, tap + 0 * columns, columns, tap + 1, tile.n)
+        pixel, count = pixel_at(window, rows, tap)
+        total += tl.where(pixel < count, tl.load(pointers, mask), 0)
+    return total
+
+
+@triton.jit
+def _decode(values: tl.tensor, encoding: Encoding, epilogue: Epilogue, tile: Tile) -> tl.tensor:
     """From a product of codes to one of values."""
     shift = encoding.constant
     if epilogue.a_sums is not None:
-        shift += encoding.b_min * _load(epilogue.a_sums, tile, rows, columns, tl.int32)
+        shift += encoding.b_min * _load(epilogue.a_sums, tile, values)
     values = values * encoding.steps + shift
-    if epilogue.b_sums is not None:
-        values += encoding.a_min * _load(epilogue.b_sums, tile, rows, columns, tl.int32)
+    if epilogue.b_sums is not None and epilogue.window is not None:
+        values += encoding.a_min * _filter_sums(epilogue.b_sums, epilogue.window, tile, values)
+    elif epilogue.b_sums is not None:
+        values += encoding.a_min * _load(epilogue.b_sums, tile, values)
     return values
 
 
 @triton.jit
-def _destinations(
-    view: View, epilogue: Epilogue, tile: Tile, rows: tl.tensor, columns: tl.tensor
-) -> tl.tuple:
+def _scores(shared: tl.tensor, epilogue: Epilogue, tile: Tile) -> tl.tensor:
+    """A column past the last has so many ones that it is nobody's best."""
+    a_ones = 0 if epilogue.a_sums is None else _load(epilogue.a_sums, tile, shared)
+    return score(shared, a_ones, _load(epilogue.b_sums, tile, shared, WORST_KEY), epilogue.metric)
+
+
+@triton.jit
+def _destinations(view: View, epilogue: Epilogue, tile: Tile, like: tl.tensor) -> tl.tuple:
     """`addresses` in the result or in c, of the places that these elements go to."""
+    rows, columns = positions(tile.row, tile.column, like)
     rows, m = follow(epilogue.out_rows, rows, tile.m)
     columns, n = follow(epilogue.out_columns, columns, tile.n)
     return addresses(view, tile.batch, rows, columns, m, n)
 
 
 @triton.jit
-def finish(
-    values: tl.tensor,
-    epilogue: Epilogue,
-    scalars: Scalars,
-    tile: Tile,
-    rows: tl.tensor,
-    columns: tl.tensor,
-) -> tl.tensor:
-    """cast(activation(alpha * a_scale * values * b_scale + bias + beta * c))"""
+def _load_c(epilogue: Epilogue, tile: Tile, like: tl.tensor) -> tl.tensor:
+    if epilogue.window is None:
+        pointers, mask = _destinations(epilogue.c, epilogue, tile, like)
+        return tl.load(pointers, mask)
+    else:
+        rows, m = unpooled(epilogue.window, positions(tile.row, 0, like)[0], tile.m)
+        return load_values(epilogue.c, resized(tile, 0, tile.column, m, tile.n), rows, like)
+
+
+@triton.jit
+def finish(values: tl.tensor, epilogue: Epilogue, scalars: Scalars, tile: Tile) -> tl.tensor:
+    """cast(pool(activation(alpha * a_scale * values * b_scale + bias + beta * c)))"""
     DTYPE: tl.constexpr = epilogue.dtype
-    if epilogue.encoding is not None:
-        values = _decode(values, epilogue.encoding, epilogue, tile, rows, columns)
+    if epilogue.metric is not None:
+        values = _scores(values, epilogue, tile)
+    elif epilogue.encoding is not None:
+        values = _decode(values, epilogue.encoding, epilogue, tile)
     values = values.to(DTYPE)
     if epilogue.scaled:
         values *= scalars.alpha.to(DTYPE)
     if epilogue.a_scale is not None and not epilogue.scales_bias:
-        values *= _load(epilogue.a_scale, tile, rows, columns, DTYPE)
+        values *= _load(epilogue.a_scale, tile, values)
     if epilogue.b_scale is not None:
-        values *= _load(epilogue.b_scale, tile, rows, columns, DTYPE)
+        values *= _load(epilogue.b_scale, tile, values)
     if epilogue.bias is not None:
-        values += _load(epilogue.bias, tile, rows, columns, DTYPE)
+        values += _load(epilogue.bias, tile, values)
     if epilogue.scales_bias:
-        values *= _load(epilogue.a_scale, tile, rows, columns, DTYPE)
+        values *= _load(epilogue.a_scale, tile, values)
     if epilogue.c is not None:
-        pointers, mask = _destinations(epilogue.c, epilogue, tile, rows, columns)
-        values += scalars.beta.to(DTYPE) * tl.load(pointers, mask).to(DTYPE)
+        values += scalars.beta.to(DTYPE) * _load_c(epilogue, tile, values).to(DTYPE)
     values = activate(values, epilogue.activation)
-    if epilogue.packing is None:
+    if epilogue.pool is not None:
+        values = pool_rows(values, epilogue.pool)
+    if epilogue.keeps_best:
+        return key_of(values)
+    elif epilogue.packing is None:
         return cast(values, epilogue.out_dtype)
     else:
         return cast_to_packed(values, epilogue.packing)
-
-
-@triton.jit
-def _store_packed(
-    values: tl.tensor, out: View, tile: Tile, rows: tl.tensor, columns: tl.tensor
-) -> None:
-    """A strip's row becomes one word for each bit of the type. Bits past N are left to clear."""
-    DTYPE: tl.constexpr = out.packing.dtype
-    tl.static_assert(values.shape[1] == PACKED_STRIP)
-    place = (columns % PACKED_STRIP).to(tl.int32)
-    first = tl.min(columns, 1, keep_dims=True) // out.packing.per_word
-    count = tl.cdiv(tile.n, out.packing.per_word)
-    WORDS: tl.constexpr = DTYPE.bits
-    for i in tl.static_range(WORDS):
-        if out.packing.order == "planes":
-            fields = ((values - DTYPE.min) >> (i + DTYPE.step // 2) & 1) << place
-            pointers, mask = addresses(out, with_plane(tile.batch, i), rows, first, tile.m, count)
-        else:
-            fields = (values & 0xF) << (place % 4 * 8 + place // 16 * 4)
-            fields = tl.where(place % 16 // 4 == i, fields, 0)
-            pointers, mask = addresses(out, tile.batch, rows, first + i, tile.m, count)
-        tl.store(pointers, tl.sum(fields, 1, keep_dims=True), mask)
 
 
 @triton.jit
@@ -193,30 +197,26 @@ def put(values: tl.tensor, pointers: tl.tensor, mask: tl.tensor, ADDS: tl.conste
 
 
 @triton.jit
-def store(
-    values: tl.tensor,
-    out: View,
-    epilogue: Epilogue,
-    tile: Tile,
-    rows: tl.tensor,
-    columns: tl.tensor,
-) -> None:
+def store(values: tl.tensor, out: View, epilogue: Epilogue, tile: Tile) -> None:
+    if epilogue.pool is not None:
+        tile = resized(tile, tile.row // 4, tile.column, count_pools(epilogue.window), tile.n)
+    if epilogue.keeps_best:
+        WIDTH: tl.constexpr = values.shape[1]
+        tile = resized(tile, tile.row, tile.column // WIDTH, tile.m, tl.cdiv(tile.n, WIDTH))
+        values = tl.min(values, 1, keep_dims=True)
     if epilogue.packing is None:
-        pointers, mask = _destinations(out, epilogue, tile, rows, columns)
+        pointers, mask = _destinations(out, epilogue, tile, values)
         put(values, pointers, mask, epilogue.adds)
     else:
-        _store_packed(values, out, tile, rows, columns)
+        store_packed(values, out, tile)
 
 
 @triton.jit
 def finish_and_store(
-    values: tl.tensor,
-    out: View,
-    epilogue: Epilogue,
-    scalars: Scalars,
-    tile: Tile,
-    rows: tl.tensor,
-    columns: tl.tensor,
-) -> None:
-    values = finish(values, epilogue, scalars, tile, rows, columns)
-    store(values, out, epilogue, tile, rows, columns)
+    values: tl.tensor, out: View, epilogue: Epilogue, scalars: Scalars, tile: Tile,
+    STRIP: tl.constexpr,
+) -> None:  # fmt: skip
+    strips = split_columns(values, STRIP)
+    for i in tl.static_range(len(strips)):
+        strip = part_at(tile, 0, i * STRIP)
+        store(finish(strips[i], epilogue, scalars, strip), out, epilogue, strip)

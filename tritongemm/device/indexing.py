@@ -1,7 +1,8 @@
 """Indices that a kernel reads from memory.
 
 An index is taken as unsigned, so the one comparison that masks a matrix's edge also masks -1 and
-every other bad value. Gathering therefore changes a block's coordinates, and no loader.
+every other bad value. Gathering therefore changes a block's coordinates, and no loader. So does
+a convolution, whose `Window` works out the indices.
 """
 
 from typing import NamedTuple
@@ -9,22 +10,24 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tritongemm.device.views import View, round_down
+from tritongemm.device.views import View, round_down, size_of
+from tritongemm.device.windows import Window, tap_of
 
 
 class Index(NamedTuple):
     base: tl.tensor
     stride: tl.tensor
     slot_stride: tl.tensor
-    coded_limit: tl.tensor  # from `code_limit`
+    coded_limit: tl.tensor  # from `code_size`
     width: tl.constexpr  # unless 0, each position has several slots, for rows of this length
     along_k: tl.constexpr
+    slides: tl.constexpr  # tells it from a `Window`
 
 
 class Indices(NamedTuple):
     """All that a loop reads besides its operands and its epilogue."""
 
-    a: Index | None
+    a: Index | None  # or, for both, a `Window`
     b: Index | None
     row_ends: Index | None
     k_ends: Index | None
@@ -45,16 +48,6 @@ class Block(NamedTuple):
     k_size: tl.tensor
 
 
-def code_limit(limit: int) -> int:
-    """Inside a tuple, Triton would compile apart for 1 and for multiples of 16."""
-    return 2 * limit + 3
-
-
-@triton.jit
-def limit_of(index: Index) -> tl.tensor:
-    return (index.coded_limit >> 1) - 1
-
-
 @triton.jit
 def entries(index: Index, positions: tl.tensor) -> tl.tensor:
     return index.base + tl.cast(positions, tl.int64) * index.stride
@@ -72,7 +65,7 @@ def follow(index: Index | None, positions: tl.tensor, count: tl.tensor) -> tl.tu
     if index is None:
         return positions, count
     else:
-        return _read(entries(index, positions), positions < count), limit_of(index)
+        return _read(entries(index, positions), positions < count), size_of(index.coded_limit)
 
 
 @triton.jit
@@ -98,7 +91,7 @@ def first_block(
     k_size: tl.tensor,
 ) -> Block:
     """What a tile's steps share. An index that does not change along K is read here, once."""
-    if index is not None and not index.along_k and not index.width:
+    if index is not None and not index.slides and not index.along_k and not index.width:
         outer, outer_size = follow(index, outer, outer_size)
     return Block(outer, depth, 0, outer_size, k_size)
 
@@ -111,12 +104,21 @@ def _joined(index: Index, first: Block, k: tl.tensor) -> Block:
     slots = entries(index, first.outer) + (along // WIDTH).to(tl.int64) * index.slot_stride
     within = round_down(along, min(WIDTH & -WIDTH, 16)) < first.k_size
     outer = _read(slots, first.outer < tl.where(within, first.outer_size, 0))
-    return Block(outer, first.depth, k - round_down(along, WIDTH), limit_of(index), WIDTH)
+    limit = size_of(index.coded_limit)
+    return Block(outer, first.depth, k - round_down(along, WIDTH), limit, WIDTH)
+
+
+@triton.jit
+def _slid(window: Window, first: Block, k: tl.tensor) -> Block:
+    outer, limit, start = tap_of(window, first.outer, first.outer_size, k, first.depth)
+    return Block(outer, first.depth, k - start, limit, tl.cast(window.channels, tl.int32))
 
 
 @triton.jit
 def block_at(index: Index | None, first: Block, k: tl.tensor) -> Block:
-    if index is not None and index.width:
+    if index is not None and index.slides:
+        return _slid(index, first, k)
+    elif index is not None and index.width:
         return _joined(index, first, k)
     elif index is not None and index.along_k:
         depth, k_size = follow(index, k + first.depth, first.k_size)

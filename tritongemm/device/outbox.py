@@ -1,8 +1,8 @@
 """How the Hopper loop's results leave: strip by strip, through buffers in shared memory.
 
 TMA empties the buffers where it can. For any other result, such as one with odd rows, spare warps
-drain them. Either way the warpgroups go on multiplying. They store for themselves a packed result,
-which is small, and one whose rows or columns are picked at run time.
+drain them. Either way the warpgroups go on multiplying. They store for themselves a result
+whose rows or columns are picked at run time, and a small one bypasses the buffers.
 """
 
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from tritongemm.device.compat import tma_store
 from tritongemm.device.epilogue import Output, finish, put, split_columns, store
 from tritongemm.device.indexing import follow
 from tritongemm.device.ptx import await_previous_kernel, here
-from tritongemm.device.scheduler import Schedule, Tile, first_work, next_work, tile_at
+from tritongemm.device.scheduler import Schedule, Tile, first_work, next_work, part_at, tile_at
 from tritongemm.device.views import Tiled, View, addresses, as_matrix, coordinates, positions
 
 # A drained buffer holds stacks: this many rows of one column. A lane reads a stack in one load, and
@@ -30,6 +30,7 @@ class Outbox(NamedTuple):
     buffers: gl.shared_memory_descriptor
     barriers: gl.tuple  # `Barriers`, or empty unless spare warps drain the buffers
     lanes: gl.constexpr  # the layout in which the warpgroup scatters a strip, if it does
+    bypassed: gl.constexpr
 
 
 @gluon.jit
@@ -64,15 +65,14 @@ def write_strip(
     INDEX: gl.constexpr,
 ) -> None:
     """Run the epilogue on strip INDEX of the program's tile number `turn`, and send it off."""
-    row, column = tile.row + GROUP * strip.shape[0], tile.column + INDEX * out.strip
-    rows, columns = positions(row, column, strip)
-    values = finish(strip, out.epilogue, out.scalars, tile, rows, columns)
-    if out.epilogue.packing is not None:
-        store(values, out.target, out.epilogue, tile, rows, columns)
+    part = part_at(tile, GROUP * strip.shape[0], INDEX * out.strip)
+    values = finish(strip, out.epilogue, out.scalars, part)
+    if outbox.bypassed:
+        store(values, out.target, out.epilogue, part)
     elif outbox.lanes is not None:
-        _scatter(values, out, outbox, tile, targets, column, INDEX)
+        _scatter(values, out, outbox, tile, targets, part.column, INDEX)
     else:
-        _send(values, out, outbox, schedule, tile, turn, row, column, INDEX)
+        _send(values, out, outbox, schedule, tile, turn, part.row, part.column, INDEX)
 
 
 @gluon.jit

@@ -1,7 +1,7 @@
 """Reads and writes blocks of rows in each order of `packing.py`, by way of quads.
 
 A quad is an int32 whose bytes are four neighbouring values, so one instruction works on all four.
-Blocks start on a multiple of 32 values, and values past a row's end read as 0.
+Blocks start on a multiple of 32 values, and values that do not exist read as 0.
 """
 
 import triton
@@ -91,7 +91,8 @@ def read_planes(
         pointers, mask = _words(view, with_plane(batch, plane), rows, first, m, n, WIDTH, 32)
         words = tl.load(pointers, mask, other=0)
         if DTYPE.signed and plane == DTYPE.bits - 1:  # a 0 here means negative
-            quads += _spread(~words & _present(first, n, WIDTH)) * (DTYPE.min & 0xFF)
+            present = tl.where(mask, _present(first, n, WIDTH), 0)
+            quads += _spread(~words & present) * (DTYPE.min & 0xFF)
         if not DTYPE.signed or plane < DTYPE.bits - 1 or DTYPE.bits == 1:
             quads += _spread(words) << plane
     return quads

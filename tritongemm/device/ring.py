@@ -30,6 +30,8 @@ class Ring(NamedTuple):
     a: gl.shared_memory_descriptor  # a block for each warpgroup and stage; for asm, the whole ring
     b: gl.tuple  # for each panel, a block for each stage
     barriers: Barriers
+    a_rows: gl.constexpr  # of each block of `a`
+    depth: gl.constexpr  # of a stage, in the ring's elements: for planes, words
     stages: gl.constexpr
     warpgroups: gl.constexpr
     lag: gl.constexpr  # steps that a warpgroup leaves in flight
@@ -41,7 +43,7 @@ class Ring(NamedTuple):
 
 
 class Copied(NamedTuple):
-    """An operand that TMA cannot fetch: one that is gathered, or cut along K by offsets."""
+    """An operand that TMA cannot fetch: gathered, under a window, or cut along K by offsets."""
 
     view: Target
     picks: Index | None
@@ -65,6 +67,15 @@ def advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tupl
 
 
 @gluon.jit
+def _stacked(
+    ring: Ring, schedule: Schedule, stage: gl.tensor, LINE: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """The block of an asm ring that starts at this line of a stage."""
+    BLOCKS: gl.constexpr = (schedule.block_m + schedule.block_n) // ring.a_rows
+    return ring.a.index(stage * BLOCKS + LINE // ring.a_rows)
+
+
+@gluon.jit
 def fill_stage(
     ring: Ring,
     stage: gl.tensor,
@@ -80,13 +91,13 @@ def fill_stage(
     """TMA's part."""
     full = ring.barriers.full.index(stage)
     a_batch, b_batch = with_plane(tile.batch, pair[0]), with_plane(tile.batch, pair[1])
-    LINES: gl.constexpr = schedule.block_m + schedule.block_n
+    BY_TMA: gl.constexpr = schedule.block_m * (ring.a_lanes is None) + schedule.block_n * (
+        ring.b_lanes is None
+    )
+    if BY_TMA:
+        BITS: gl.constexpr = ring.a.dtype.primitive_bitwidth
+        mbarrier.expect(full, BY_TMA * ring.depth * BITS // 8)
     if ring.asm_types is None:
-        BY_TMA: gl.constexpr = schedule.block_m * (ring.a_lanes is None) + schedule.block_n * (
-            ring.b_lanes is None
-        )
-        if BY_TMA:
-            mbarrier.expect(full, BY_TMA * schedule.block_k * ring.a.dtype.primitive_bitwidth // 8)
         for i in gl.static_range(len(ring.b) * (ring.b_lanes is None)):
             column = tile.column + i * _first_panel(schedule.block_n)
             FETCH_B(b[i], b_batch, column, k, full, ring.b[i].index(stage))
@@ -94,10 +105,8 @@ def fill_stage(
             row = tile.row + group * (schedule.block_m // ring.warpgroups)
             FETCH_A(a, a_batch, row, k, full, ring.a.index(stage * ring.warpgroups + group))
     else:
-        ROWS: gl.constexpr = ring.a.shape[2]
-        mbarrier.expect(full, LINES * ring.a.shape[3] * ring.a.dtype.primitive_bitwidth // 8)
-        for line in gl.static_range(0, LINES, ROWS):
-            block = ring.a.index(stage * (LINES // ROWS) + line // ROWS)
+        for line in gl.static_range(0, BY_TMA, ring.a_rows):
+            block = _stacked(ring, schedule, stage, line)
             if line < schedule.block_n:
                 FETCH_B(b[0], b_batch, tile.column + line, k, full, block)
             else:
@@ -116,12 +125,12 @@ def _first_block(
 
 @gluon.jit
 def first_blocks(ring: Ring, a: Copied, b: gl.tuple, schedule: Schedule, tile: Tile) -> gl.tuple:
-    """One for each buffer of a stage that warps copy: each warpgroup's of a, then b's."""
-    ROWS: gl.constexpr = schedule.block_m // ring.warpgroups
-    DEPTH: gl.constexpr = schedule.block_k
+    """One for each buffer of a stage that warps copy: those of a, then b's."""
+    ROWS: gl.constexpr = ring.a_rows
+    DEPTH: gl.constexpr = ring.depth
     blocks: gl.tuple = ()
-    for group in gl.static_range(ring.warpgroups * (ring.a_lanes is not None)):
-        row = tile.row + group * ROWS
+    for i in gl.static_range(schedule.block_m // ROWS * (ring.a_lanes is not None)):
+        row = tile.row + i * ROWS
         blocks += (_first_block(a, row, tile.m, tile, ROWS, DEPTH, ring.a_lanes),)
     if ring.b_lanes is not None:
         WIDTH: gl.constexpr = schedule.block_n
@@ -131,6 +140,7 @@ def first_blocks(ring: Ring, a: Copied, b: gl.tuple, schedule: Schedule, tile: T
 
 @gluon.jit
 def blocks_at(ring: Ring, a: Copied, b: gl.tuple, firsts: gl.tuple, k: gl.tensor) -> gl.tuple:
+    """`k` counts the ring's elements."""
     blocks: gl.tuple = ()
     for i in gl.static_range(len(firsts)):
         first = Block(*firsts[i])  # inside a tuple, Triton 3.6 forgets the fields' names
@@ -147,15 +157,20 @@ def copy_stage(
     stage: gl.tensor,
     a: Copied,
     b: gl.tuple,
+    schedule: Schedule,
     tile: Tile,
+    pair: gl.tuple,
     blocks: gl.tuple,
     FETCH_A: gl.constexpr,
     FETCH_B: gl.constexpr,
 ) -> None:
     """The warps' part. Each thread arrives at the stage's barrier when its copies have."""
-    for group in gl.static_range(ring.warpgroups * (ring.a_lanes is not None)):
-        rows = as_matrix(ring.a.index(stage * ring.warpgroups + group), a.transposed)
-        FETCH_A(a.view, tile.batch, blocks[group], rows)
+    for i in gl.static_range(len(blocks) - (ring.b_lanes is not None)):
+        if ring.asm_types is None:
+            rows = ring.a.index(stage * ring.warpgroups + i)
+        else:
+            rows = _stacked(ring, schedule, stage, schedule.block_n + i * ring.a_rows)
+        FETCH_A(a.view, with_plane(tile.batch, pair[0]), blocks[i], as_matrix(rows, a.transposed))
     if ring.b_lanes is not None:
         columns = as_matrix(ring.b[0].index(stage), b[0].transposed)
         FETCH_B(b[0].view, tile.batch, blocks[len(blocks) - 1], columns)

@@ -122,6 +122,19 @@ def locate_block(
 
 
 @triton.jit
+def part_at(tile: Tile, row: tl.tensor, column: tl.tensor) -> Tile:
+    """The part of a tile whose corner is this far from its own."""
+    row, column = tile.row + row, tile.column + column
+    return Tile(tile.batch, row, column, tile.k, tile.m, tile.n, tile.k_end, tile.steps)
+
+
+@triton.jit
+def resized(tile: Tile, row: tl.tensor, column: tl.tensor, m: tl.tensor, n: tl.tensor) -> Tile:
+    """The tile's corner in another matrix."""
+    return Tile(tile.batch, row, column, tile.k, m, n, tile.k_end, tile.steps)
+
+
+@triton.jit
 def _seek(schedule: Schedule, cursor: Cursor, ends: Index, size: tl.tensor) -> Cursor:
     """On to the group of `cursor.work`. Offsets count as their running maximum, within `size`."""
     work, group, start, end, first_work, end_work = cursor

@@ -20,8 +20,8 @@ from tritongemm.device.epilogue import (
 )
 from tritongemm.device.loaders import allocate
 from tritongemm.device.pairs import CHUNK, decode_chunk
-from tritongemm.device.scheduler import Tile
-from tritongemm.device.views import as_matrix, positions, with_plane
+from tritongemm.device.scheduler import Tile, part_at
+from tritongemm.device.views import as_matrix, with_plane
 
 
 class Stages(NamedTuple):
@@ -111,12 +111,10 @@ def write_tile(
     acc: gl.tensor, out: Output, tile: Tile, TEAM: gl.constexpr, LANES: gl.constexpr
 ) -> None:
     """With LANES, values pass through shared memory, so that each lane stores whole vectors."""
-    strips, column = split_columns(acc, out.strip), tile.column + TEAM * acc.shape[0]
+    strips = split_columns(acc, out.strip)
     for i in gl.static_range(len(strips)):
-        values, row = strips[i].permute(1, 0), tile.row + i * out.strip
-        rows, columns = positions(row, column, values)
-        values = finish(values, out.epilogue, out.scalars, tile, rows, columns)
+        strip = part_at(tile, i * out.strip, TEAM * acc.shape[0])
+        values = finish(strips[i].permute(1, 0), out.epilogue, out.scalars, strip)
         if LANES is not None:
             values = gl.convert_layout(values, LANES)
-            rows, columns = positions(row, column, values)
-        store(values, out.target, out.epilogue, tile, rows, columns)
+        store(values, out.target, out.epilogue, strip)

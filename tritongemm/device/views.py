@@ -37,6 +37,16 @@ def _advances(stride: tl.tensor | int) -> bool:
     return not isinstance(stride, int) or stride != 0
 
 
+def code_size(size: int) -> int:
+    """Inside a tuple, Triton would compile apart for 1 and for multiples of 16."""
+    return 2 * size + 3
+
+
+@triton.jit
+def size_of(coded: tl.tensor) -> tl.tensor:
+    return (coded >> 1) - 1
+
+
 @triton.jit
 def round_down(value: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
     return value // RUN * RUN
@@ -87,11 +97,19 @@ def coordinates(tiled: Tiled, batch: tl.tuple, row: tl.tensor, column: tl.tensor
         return matrix, row, column
 
 
-@gluon.jit
-def positions(row: gl.tensor, column: gl.tensor, like: gl.tensor) -> gl.tuple:
-    """The rows and columns of a Gluon block with this corner, in the block's own layout."""
-    rows = row + gl.arange(0, like.shape[0], gl.SliceLayout(1, like.type.layout))
-    columns = column + gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))
+@triton.constexpr_function
+def _has_layout(block_type: tl.block_type) -> bool:
+    return hasattr(block_type, "layout")
+
+
+@triton.jit
+def positions(row: tl.tensor, column: tl.tensor, like: tl.tensor) -> tl.tuple:
+    """The rows and columns of a block with this corner. In Gluon they take the block's layout."""
+    if _has_layout(like.type):
+        rows = row + gl.arange(0, like.shape[0], gl.SliceLayout(1, like.type.layout))
+        columns = column + gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))
+    else:
+        rows, columns = row + tl.arange(0, like.shape[0]), column + tl.arange(0, like.shape[1])
     return rows[:, None], columns[None, :]
 
 

@@ -48,17 +48,18 @@ def _fill_ring(
         await_previous_kernel(OVERLAP)
         if COPIES:
             firsts = first_blocks(ring, a, b, schedule, tile)
-            blocks = blocks_at(ring, a, b, firsts, tile.k)
         pair = first_pair(schedule)
         for _ in range(count_passes(schedule)):
+            if COPIES:
+                blocks = blocks_at(ring, a, b, firsts, tile.k)
             for step in range(tile.steps):
                 k = tile.k + step * schedule.block_k
                 if COPIES:  # loads return in order, so the next indices go before these copies
-                    following = blocks_at(ring, a, b, firsts, k + schedule.block_k)
+                    following = blocks_at(ring, a, b, firsts, tile.k + (step + 1) * ring.depth)
                 mbarrier.wait(ring.barriers.empty.index(stage), phase)
                 fill_stage(ring, stage, a, b, schedule, tile, pair, k, FETCH_A, FETCH_B)
                 if COPIES:
-                    copy_stage(ring, stage, a, b, tile, blocks, FETCH_A, FETCH_B)
+                    copy_stage(ring, stage, a, b, schedule, tile, pair, blocks, FETCH_A, FETCH_B)
                     blocks = following
                 stage, phase = advance(stage, phase, ring.stages)
             pair = next_pair(schedule, pair)

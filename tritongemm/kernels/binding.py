@@ -12,12 +12,14 @@ import triton.language as tl
 from triton.experimental.gluon import language as gl
 
 from tritongemm.device.epilogue import Epilogue
-from tritongemm.device.indexing import Index, Indices, code_limit
+from tritongemm.device.indexing import Index, Indices
 from tritongemm.device.planes import Encoding
-from tritongemm.device.views import View
+from tritongemm.device.views import View, code_size
+from tritongemm.device.windows import Window
 from tritongemm.hardware import INTERPRETED
 from tritongemm.problem import Arguments, Layout, Lookup, Problem, ceil_div, type_name
 from tritongemm.relaunch import Binder
+from tritongemm.sliding import Sliding
 
 
 def triton_dtype(dtype: torch.dtype) -> tl.dtype:
@@ -58,10 +60,11 @@ def reinterpreting(bind: Binder, dtype: torch.dtype) -> Binder:
 
 
 def _encoding(problem: Problem) -> Encoding | None:
-    if not any(problem.sums):
+    if problem.metric or not any(problem.sums):
         return None
     a, b = problem.a.integer_type, problem.b.integer_type
-    return Encoding(a.step * b.step, a.min, b.min, ctypes.c_int32(-problem.k * a.min * b.min).value)
+    k = 0 if problem.sliding else problem.k  # the windows' sums have this term
+    return Encoding(a.step * b.step, a.min, b.min, ctypes.c_int32(-k * a.min * b.min).value)
 
 
 def bind_optional(binder: Binder | None) -> Callable[[Any], Any]:
@@ -71,9 +74,25 @@ def bind_optional(binder: Binder | None) -> Callable[[Any], Any]:
 def bind_index(lookup: Lookup) -> Binder:
     stride, slot_stride = (*lookup.strides, 0)[:2]
     limit = min(lookup.limit, torch.iinfo(lookup.dtype).max + 1)  # below every negative index
-    constants = tl.constexpr(lookup.width), tl.constexpr(lookup.along_k)
-    fields = (stride, slot_stride, code_limit(limit), *constants)
+    constants = tl.constexpr(lookup.width), tl.constexpr(lookup.along_k), tl.constexpr(False)
+    fields = (stride, slot_stride, code_size(limit), *constants)
     return lambda tensor: Index(tensor, *fields)
+
+
+def window_of(
+    sliding: Sliding, tap_length: int = 0, channels: int = 0, is_filter: bool = False
+) -> Window:
+    sizes = map(code_size, (sliding.images, *sliding.image, *sliding.positions))
+    geometry = (*sliding.size, *sliding.stride, *sliding.padding, sliding.pool is not None)
+    constants = (*geometry, tap_length, channels, is_filter, True)
+    return Window._make([*sizes, *map(tl.constexpr, constants)])
+
+
+def _bind_taps(problem: Problem, per_element: int, is_filter: bool) -> Callable[[Any], Window]:
+    assert problem.sliding
+    length, channels = (ceil_div(n, per_element) for n in (problem.tap_length, problem.a.columns))
+    window = window_of(problem.sliding, max(1, length), channels, is_filter)
+    return lambda _: window
 
 
 def _bundle(
@@ -88,10 +107,15 @@ def _bundle(
     )
 
 
-def bind_indices(problem: Problem) -> Callable[[Arguments], Indices]:
+def bind_indices(
+    problem: Problem, per_element: tuple[int, int] = (1, 1)
+) -> Callable[[Arguments], Indices]:
+    """`per_element` counts the values of a, and of b, that a loop loads as one element."""
     a, b, ends, weights, *_ = problem.lookups
     row_ends, k_ends = (None, ends) if problem.k_groups else (ends, None)
     binders = [lookup and bind_index(lookup) for lookup in (a, b, row_ends, k_ends)]
+    if problem.sliding:
+        binders[:2] = map(_bind_taps, [problem] * 2, per_element, (False, True))
     row = weights and Layout(
         weights.dtype, 1, problem.k, (), 0, weights.strides[0], picked_columns=True
     )
@@ -101,14 +125,25 @@ def bind_indices(problem: Problem) -> Callable[[Arguments], Indices]:
     return _bundle(Indices, binders, fixed, lambda x: x.lookups[:3] + x.lookups[2:4] + x.decoding)
 
 
+def _activation(problem: Problem) -> str | None:
+    """A cast to an unsigned type is a ReLU already."""
+    out, averages = problem.out, problem.sliding and problem.sliding.pool == "avg"
+    unsigned = not (out.packing.dtype.signed if out.packing else out.dtype.is_signed)
+    return (
+        None if problem.activation == "relu" and unsigned and not averages else problem.activation
+    )
+
+
 def bind_epilogue(problem: Problem) -> Callable[[Arguments], Epilogue]:
     layouts = (*problem.terms, *problem.sums)
     binders = [layout and bind_view(layout, broadcast=True) for layout in layouts]
     binders += [lookup and bind_index(lookup) for lookup in problem.lookups[-2:]]
     dtypes = [triton_dtype(dtype) for dtype in (problem.epilogue_dtype, problem.out.dtype)]
-    options = (problem.scaled, problem.scales_bias, problem.adds, problem.activation)
-    fixed = [_encoding(problem), *map(tl.constexpr, options)]
-    fixed += map(constant, (*dtypes, problem.out.packing))
+    sliding = problem.sliding
+    options = (problem.scaled, problem.scales_bias, problem.adds, problem.best_of > 0)
+    fixed = [_encoding(problem), sliding and window_of(sliding), *map(tl.constexpr, options)]
+    fixed.append(tl.constexpr(_activation(problem)))
+    fixed += map(constant, (sliding and sliding.pool, problem.metric, *dtypes, problem.out.packing))
     return _bundle(Epilogue, binders, fixed, lambda x: x.terms + x.sums + x.lookups[-2:])
 
 

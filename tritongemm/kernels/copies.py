@@ -76,6 +76,8 @@ def as_taken(problem: Problem, loop: Loop, path: str | None) -> Problem:
         along_k = repack.packed_layout(operand, problem.batch)
         along_outer = repack.packed_layout(operand.transposed, problem.batch).transposed
         copies = (along_outer, along_k) if operand.row_stride == 1 else (along_k, along_outer)
+        if problem.has_short_taps:
+            copies = (along_k._replace(row_stride=problem.tap_length), along_k)
         return next(layout for layout in (operand, *copies) if loop.takes(problem, layout))
 
     return problem._replace(a=taken(problem.a), b=taken(problem.b))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from triton.experimental.gluon import language as gl
 
-from tritongemm.device.epilogue import PACKED_STRIP
+from tritongemm.device.words import PACKED_STRIP
 from tritongemm.hardware import THREAD_REGISTERS, WARP_THREADS
 from tritongemm.kernels.binding import bind_epilogue, bind_indices
 from tritongemm.launch import Launch
@@ -50,8 +50,13 @@ def in_elements(rows: Iterable[TileRow], bits: int) -> list[TileRow]:
     return [(m, n, 8 * k_bytes // bits, warps, stages) for m, n, k_bytes, warps, stages in rows]
 
 
+def fixed_strip(problem: Problem) -> int:
+    """The columns that the epilogue must get at a time; 0 for any."""
+    return PACKED_STRIP.value if problem.out.packing else problem.best_of
+
+
 def least_width(problem: Problem, least: int) -> int:
-    return max(least, PACKED_STRIP.value) if problem.out.packing else least
+    return max(least, fixed_strip(problem))
 
 
 def grid(problem: Problem, tile: TileConfig, demands: Demands) -> dict[str, Any]:
@@ -83,13 +88,15 @@ def bind_loop(
     *constants: Any,
     programs: int,
     operands: Callable[[Arguments], Sequence[Any]] | None = None,
+    per_element: tuple[int, int] = (1, 1),
     **options: Any,
 ) -> Runner:
     """A loop takes its `operands`, indices, epilogue and schedule, then its `constants`.
 
     By default the operands are a, b's panels and out.
     """
-    indices, epilogue, panels = bind_indices(problem), bind_epilogue(problem), len(binders) - 2
+    indices, epilogue = bind_indices(problem, per_element), bind_epilogue(problem)
+    panels = len(binders) - 2
     span = problem.count_steps(tile.block_k) if problem.splits > 1 else 0
     sizes = (problem.batch, span, problem.m, problem.n, problem.k)
     planes = None if problem.planes == (1, 1) else problem.planes

@@ -13,29 +13,23 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from tritongemm.device import ptx
 from tritongemm.device.compat import barrier
-from tritongemm.device.epilogue import (
-    PACKED_STRIP,
-    Epilogue,
-    Scalars,
-    finish_and_store,
-    split_columns,
-)
+from tritongemm.device.epilogue import Epilogue, Scalars, finish_and_store
 from tritongemm.device.fragments import accumulator_layout, load_fragments
 from tritongemm.device.indexing import Block, Index, Indices, block_at, first_block
 from tritongemm.device.loaders import fetch_strided
 from tritongemm.device.planes import count_passes, doublings, first_pair, next_step
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
 from tritongemm.device.scheduler import Schedule, Tile, for_each_tile
-from tritongemm.device.views import View, positions, with_plane
+from tritongemm.device.views import View, with_plane
 from tritongemm.hardware import INTERPRETER, MMA_SYNC, WARP_THREADS, WIDE_FP64, Instruction
 from tritongemm.kernels import instructions, loop
 from tritongemm.kernels.binding import as_elements, bind_view, reinterpreting
-from tritongemm.problem import Layout, Problem, Runner
+from tritongemm.problem import WORD_BYTES, Layout, Problem, Runner
 from tritongemm.relaunch import Binder
 from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig
 
-STRIP = PACKED_STRIP
+_STRIP = 32
 
 # By the bits of an operand.
 _MMAS = {
@@ -75,6 +69,21 @@ _INTEGER_TILES = (
     (16, 32, 128, 2, 3),
     (16, 32, 64, 2, 3),
 )
+# Short lines, since a thread keeps the window of each row that it copies.
+_CONVOLUTION_TILES = (
+    (256, 128, 64, 8, 3),
+    (128, 128, 64, 4, 3),
+    (256, 64, 64, 8, 3),
+    (128, 64, 64, 4, 3),
+    (128, 64, 64, 4, 2),
+    (64, 64, 128, 4, 3),
+    (64, 64, 64, 4, 3),
+    (64, 32, 128, 4, 3),
+    (32, 32, 128, 2, 4),
+    (32, 32, 128, 2, 3),
+    (16, 32, 128, 2, 3),
+)
+_SEARCH_TILES = ((128, 128, 128, 4, 2), (64, 128, 128, 4, 2), (16, 128, 128, 4, 2))
 
 
 class Operand(NamedTuple):
@@ -133,7 +142,7 @@ def _one_tile(
     FETCH_A: gl.constexpr, A_WORDS: gl.constexpr, A_COPY: gl.constexpr, WIDEN_A: gl.constexpr,
     FETCH_B: gl.constexpr, B_WORDS: gl.constexpr, B_COPY: gl.constexpr, WIDEN_B: gl.constexpr,
     MMA: gl.constexpr, TYPES: gl.constexpr, MMAS: gl.constexpr, STAGES: gl.constexpr,
-    LAYOUT: gl.constexpr, OVERLAP: gl.constexpr,
+    LAYOUT: gl.constexpr, STRIP: gl.constexpr, OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
     BLOCK_M: gl.constexpr = schedule.block_m
     BLOCK_N: gl.constexpr = schedule.block_n
@@ -188,11 +197,7 @@ def _one_tile(
                 pair = next_planes
     async_copy.wait_group(0)
     admit_next_kernel(OVERLAP)
-
-    strips = split_columns(acc.reshape(BLOCK_M, BLOCK_N), STRIP)
-    for i in gl.static_range(len(strips)):
-        rows, columns = positions(tile.row, tile.column + i * STRIP, strips[i])
-        finish_and_store(strips[i], out, epilogue, scalars, tile, rows, columns)
+    finish_and_store(acc.reshape(BLOCK_M, BLOCK_N), out, epilogue, scalars, tile, STRIP)
 
 
 @gluon.jit(do_not_specialize=loop.SIZES)
@@ -204,7 +209,7 @@ def mma_sync_gemm(
     FETCH_A: gl.constexpr, A_WORDS: gl.constexpr, A_COPY: gl.constexpr, WIDEN_A: gl.constexpr,
     FETCH_B: gl.constexpr, B_WORDS: gl.constexpr, B_COPY: gl.constexpr, WIDEN_B: gl.constexpr,
     MMA: gl.constexpr, TYPES: gl.constexpr, MMAS: gl.constexpr, STAGES: gl.constexpr,
-    WARPS_M: gl.constexpr, WARPS_N: gl.constexpr, OVERLAP: gl.constexpr,
+    WARPS_M: gl.constexpr, WARPS_N: gl.constexpr, STRIP: gl.constexpr, OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
     LAYOUT: gl.constexpr = accumulator_layout(BLOCK_M, BLOCK_N, WARPS_M, WARPS_N)
     for_each_tile(
@@ -216,7 +221,7 @@ def mma_sync_gemm(
         ),
         (
             FETCH_A, A_WORDS, A_COPY, WIDEN_A, FETCH_B, B_WORDS, B_COPY, WIDEN_B,
-            MMA, TYPES, MMAS, STAGES, LAYOUT, OVERLAP,
+            MMA, TYPES, MMAS, STAGES, LAYOUT, STRIP, OVERLAP,
         ),
         OVERLAP,
     )  # fmt: skip
@@ -234,13 +239,19 @@ def _serves(problem: Problem) -> bool:
 
 
 def _takes(problem: Problem, operand: Layout) -> bool:
+    if problem.has_short_taps:
+        in_words = operand.base_aligned and operand.row_stride % WORD_BYTES == 0
+        return in_words and (operand.columns % WORD_BYTES == 0 or operand.zero_padded)
     return operand.rows_vectorized or not _is_integer(problem)
 
 
 def _tiles(problem: Problem) -> list[loop.TileRow]:
     if not _is_integer(problem):
         return loop.in_elements(_FP64_TILES + _INDEXED_FP64_TILES * problem.is_indexed, 64)
-    return loop.in_elements(_INTEGER_TILES, min(problem.bits_in_a_pass))
+    rows = _CONVOLUTION_TILES if problem.sliding else _INTEGER_TILES
+    return loop.in_elements(
+        rows + _SEARCH_TILES * bool(problem.best_of), min(problem.bits_in_a_pass)
+    )
 
 
 def _instruction(problem: Problem) -> Instruction:
@@ -256,7 +267,7 @@ def _demands(problem: Problem, tile: TileConfig) -> Demands:
     return Demands(
         instruction=instructions.spell(mma, problem) if _is_integer(problem) else mma.spell(bits),
         block_m=(mma.m, 256),
-        block_n=(STRIP.value, 256),
+        block_n=(loop.least_width(problem, _STRIP), 256),
         # Fragments load one instruction ahead.
         block_k=(2 * mma.depth(bits), most_mmas * mma.depth(bits)),
         num_warps=(1, max(1, most_warps)),
@@ -266,22 +277,35 @@ def _demands(problem: Problem, tile: TileConfig) -> Demands:
     )
 
 
+def _per_word(layout: Layout) -> int:
+    return (
+        layout.packing.per_word if layout.packing else max(1, WORD_BYTES // layout.dtype.itemsize)
+    )
+
+
 def _operand_of(
     problem: Problem, layout: Layout, outer: int, tile: TileConfig
 ) -> tuple[Binder, tuple[Any, ...]]:
     """Its binder, and the kernel's constants for it."""
-    per_word, bind = layout.packing.per_word if layout.packing else 1, bind_view(layout.stored)
+    width, bind = tile.block_k // _per_word(layout), bind_view(layout.stored)
     if layout.dtype.itemsize == 1:
-        per_word, layout = 4, as_elements(layout, torch.int32)
+        layout = as_elements(layout, torch.int32)
         bind = reinterpreting(bind_view(layout), layout.dtype)
-    width = tile.block_k // per_word
     widen = layout.packing.dtype if layout.packing and problem.path == "widen" else None
     lanes = loop.copy_layout(layout, outer, width, tile.num_warps, WARP_THREADS)
+    if problem.has_short_taps:  # a word for each lane, from neighbouring pixels
+        lanes = gl.BlockedLayout([1, 1], [8, 4], [tile.num_warps, 1], [1, 0])
     return bind, (fetch_strided, width, lanes, widen)
 
 
+def _warps_along_m(problem: Problem, tile: TileConfig) -> int:
+    if loop.fixed_strip(problem):  # the epilogue combines columns, which is cheap within a warp
+        return min(tile.num_warps, tile.block_m // MMA_SYNC.m)
+    return max(1, min(tile.block_m // 32, tile.num_warps // 2), tile.num_warps // 4)
+
+
 def _prepare(problem: Problem, tile: TileConfig) -> Runner:
-    warps_m = max(1, min(tile.block_m // 32, tile.num_warps // 2), tile.num_warps // 4)
+    warps_m = _warps_along_m(problem, tile)
     bind_a, a = _operand_of(problem, problem.a, tile.block_m, tile)
     bind_b, b = _operand_of(problem, problem.b, tile.block_n, tile)
     bits = instructions.operand_bits(problem)
@@ -294,6 +318,8 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
         instructions.operand_types(problem) if _is_integer(problem) else "f64.f64",
         tile.block_k // _instruction(problem).depth(bits),
         *(tile.num_stages, warps_m, tile.num_warps // warps_m),
+        loop.fixed_strip(problem) or _STRIP,
+        per_element=(_per_word(problem.a), _per_word(problem.b)),
         **loop.grid(problem, tile, _demands(problem, tile)),
         num_warps=tile.num_warps,
     )

@@ -1,5 +1,6 @@
 """The portable loop: any strides and indices, every GPU and the interpreter."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,14 +10,7 @@ import triton.language as tl
 
 from tritongemm.device.decoding import decode
 from tritongemm.device.dots import multiply, multiply_weighted
-from tritongemm.device.epilogue import (
-    PACKED_STRIP,
-    Epilogue,
-    Scalars,
-    finish_and_store,
-    make_scalars,
-    split_columns,
-)
+from tritongemm.device.epilogue import Epilogue, Scalars, finish_and_store, make_scalars
 from tritongemm.device.indexing import Block, Indices, block_at, first_block
 from tritongemm.device.loaders import load_plane, load_strided, load_widened
 from tritongemm.device.planes import count_passes, doublings, first_pair, next_pair
@@ -30,6 +24,8 @@ from tritongemm.problem import Layout, Problem, Runner
 from tritongemm.relaunch import Binder
 from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig
+
+_DEEPEST = 1024
 
 # block_m, block_n, bytes of K, warps, stages
 _NARROW_TILES = (
@@ -116,11 +112,7 @@ def _one_tile(
         acc = part if schedule.planes is None else (acc + part) << doublings(pair, following)
         pair = following
     admit_next_kernel(OVERLAP)
-
-    strips = split_columns(acc, STRIP)
-    for i in tl.static_range(len(strips)):
-        columns = tile.column + i * STRIP + tl.arange(0, STRIP)[None, :]
-        finish_and_store(strips[i], out, epilogue, scalars, tile, rows, columns)
+    finish_and_store(acc, out, epilogue, scalars, tile, STRIP)
 
 
 @triton.jit(do_not_specialize=loop.SIZES)
@@ -150,20 +142,29 @@ def _takes(problem: Problem, operand: Layout) -> bool:
     decoded = problem.decoding and not operand.dtype.is_floating_point
     if decoded or operand.dtype == torch.float64 or not repays_copy(problem, operand):
         return True
+    if problem.has_short_taps:
+        return True
     along_k, along_outer = operand.rows_vectorized, operand.transposed.rows_vectorized
     if operand.dtype.itemsize == 2:
         return along_k or along_outer
     return along_outer if dot.uses_fma(problem) else along_k
 
 
+def _deepest(problem: Problem) -> int:
+    """A step reads one run of packed words, so it must stay within a tap."""
+    length = problem.tap_length if problem.sliding and problem.has_packed_operand else 0
+    return math.gcd(length, _DEEPEST)
+
+
 def _tiles(problem: Problem) -> Iterable[loop.TileRow]:
     bits = dot.operand_bits(problem)
     rows = _NARROW_TILES if bits <= 16 else _FMA_TILES if dot.uses_fma(problem) else _WIDE_TILES
-    return loop.in_elements(rows, bits)
+    tiles = loop.in_elements(rows, bits)
+    return dict.fromkeys((m, n, min(k, _deepest(problem)), w, s) for m, n, k, w, s in tiles)
 
 
 def _demands(problem: Problem, tile: TileConfig) -> Demands:
-    return dot.demands(problem, tile, widest=512, deepest=1024, least_warps=1)
+    return dot.demands(problem, tile, widest=512, deepest=_deepest(problem), least_warps=1)
 
 
 def _operand(problem: Problem, layout: Layout) -> tuple[Binder, Any]:
@@ -185,7 +186,7 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
         triton_dtype(problem.accumulator),
         problem.precision,
         tl.int64 if problem.needs_int64 else tl.int32,
-        PACKED_STRIP.value if problem.out.packing else min(tile.block_n, 128),
+        loop.fixed_strip(problem) or min(tile.block_n, 128),
         **loop.grid(problem, tile, _demands(problem, tile)),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,

@@ -13,6 +13,7 @@ from tritongemm.kernels import (
     weights,
     weights_tma,
     wgmma,
+    window_sums,
 )
 from tritongemm.kernels.loop import Loop
 from tritongemm.problem import Arguments, Problem, Runner
@@ -36,7 +37,7 @@ def as_taken(problem: Problem, tile: TileConfig) -> Problem:
 def demands(problem: Problem, tile: TileConfig) -> rules.Demands:
     loop = LOOPS[tile.loop]
     problem = copies.on_path(problem, loop, tile.path)
-    if problem.row_groups:
+    if not problem.can_split:
         return loop.demands(problem, tile)._replace(split_k=(1, 1))
     if tile.split_k == 1:
         return loop.demands(problem, tile)
@@ -56,6 +57,10 @@ def obstacle(problem: Problem, name: str | None, path: str | None) -> str | None
         return f"path: {path} needs integer activations; with floats it can be widen or float"
     if path == "float" and not problem.decoding:
         return "path: float needs float activations"
+    if problem.best_of and path not in ("planes", "widen"):
+        return f"path: {path} would copy the database; a search takes planes or widen"
+    if problem.best_of and path == "widen" and name != "pointer":
+        return f"path: in {name}, widen would copy the database; take planes"
     if path == "int4" and (bits := max(problem.a.bits, problem.b.bits)) > 4:
         return f"path: int4 needs operands of at most 4 bits, and one has {bits}"
     if not (loop := LOOPS[name]).serves(copies.on_path(problem, loop, path)):
@@ -91,6 +96,8 @@ def prepare(problem: Problem, tile: TileConfig) -> Runner:
         multiply = split_k.prepare(taken, tile.split_k, lambda spans: loop.prepare(spans, tile))
     else:
         multiply = loop.prepare(taken, tile)
+    if taken.sliding and taken.sums[0]:
+        multiply = window_sums.before(multiply, taken)
     if taken.read == problem.read:
         return multiply
 

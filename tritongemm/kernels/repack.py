@@ -16,9 +16,9 @@ from tritongemm.problem import CACHE_LINE_BYTES, Layout, Problem, ceil_div, roun
 from tritongemm.tuning.keys import side_bucket
 
 
-@triton.jit(do_not_specialize=("m", "n"))
+@triton.jit(do_not_specialize=("m", "n", "width"))
 def repack(
-    source: View, target: View, batch: tl.tuple, m: tl.tensor, n: tl.tensor,
+    source: View, target: View, batch: tl.tuple, m: tl.tensor, n: tl.tensor, width: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     tile = locate_block(batch, m, n, BLOCK_M, BLOCK_N, tl.program_id(0))
@@ -28,7 +28,7 @@ def repack(
     await_previous_kernel(OVERLAP)
     values = tl.load(pointers, mask, other=0)
     admit_next_kernel(OVERLAP)
-    pointers, mask = addresses(target, tile.batch, rows, columns, m, n)
+    pointers, mask = addresses(target, tile.batch, rows, columns, m, width)
     tl.store(pointers, values, mask)
 
 
@@ -58,13 +58,14 @@ def prepare(
     if target.column_stride != 1:
         source, target = source.transposed, target.transposed
     batch = source.own_batch(problem.batch)
-    if source.row_stride == 1:
+    if source.row_stride == 1 and source.columns > 1:
         block_m = block_n = CACHE_LINE_BYTES // min(source.dtype.itemsize, 4)
     else:
-        block_n = max(32, min(256, triton.next_power_of_2(source.columns)))
+        block_n = min(256, triton.next_power_of_2(target.row_stride))
         block_m = 2048 // block_n
     tiles = ceil_div(source.rows, block_m) * ceil_div(source.columns, block_n)
-    sizes = (batch, source.rows, source.columns, block_m, block_n)
+    width = min(target.row_stride, round_up(source.columns, target.vector))  # with the zeros
+    sizes = (batch, source.rows, source.columns, width, block_m, block_n)
     binders = bind_view(source), bind_view(target)
     launch = Launch(repack, problem.gpu, math.prod(batch) * tiles, binders, *sizes, num_warps=4)
     length = math.prod(batch) * target.rows * target.row_stride

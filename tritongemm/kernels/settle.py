@@ -15,7 +15,7 @@ from tritongemm.device.epilogue import Epilogue, finish, make_scalars
 from tritongemm.device.hits import Hits, sum_hits
 from tritongemm.device.indexing import Index, follow, last_end
 from tritongemm.device.ptx import await_previous_kernel
-from tritongemm.device.scheduler import locate_block
+from tritongemm.device.scheduler import locate_block, resized
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.binding import bind_epilogue, bind_index, bind_optional, bind_view
 from tritongemm.kernels.sorting import Sorter
@@ -80,7 +80,8 @@ def settle(
     blocks = tl.cdiv(m - first, BLOCK_M) * tl.cdiv(n, BLOCK_N)
     for work in range(tl.program_id(0), blocks, tl.num_programs(0)):
         tile = locate_block((1,), m - first, n, BLOCK_M, BLOCK_N, work)
-        rows = first + tile.row + tl.arange(0, BLOCK_M)[:, None]
+        tile = resized(tile, first + tile.row, tile.column, m, n)
+        rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
         columns = tile.column + tl.arange(0, BLOCK_N)[None, :]
         pointers, mask = addresses(out, (), rows, columns, m, n)
         hit = tl.full((1, 1), HITS, tl.int1)
@@ -92,7 +93,7 @@ def settle(
         total = tl.zeros((BLOCK_M, BLOCK_N), epilogue.dtype)
         if sums is not None:
             total = sum_hits(total, sums, row_hits, column_hits, rows, columns, m, n)
-        values = finish(total, epilogue, make_scalars(1.0, beta), tile, rows, columns)
+        values = finish(total, epilogue, make_scalars(1.0, beta), tile)
         if MISSES:
             missed = _missed(c, epilogue, rows, columns, m, n)
             tl.store(pointers, tl.where(hit, values, missed), mask)

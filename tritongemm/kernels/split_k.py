@@ -10,10 +10,11 @@ import torch
 import triton
 import triton.language as tl
 
-from tritongemm.device.epilogue import PACKED_STRIP, Epilogue, finish_and_store, make_scalars
+from tritongemm.device.epilogue import Epilogue, finish_and_store, make_scalars
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
 from tritongemm.device.scheduler import locate_block
 from tritongemm.device.views import View, addresses, round_down
+from tritongemm.device.words import PACKED_STRIP
 from tritongemm.kernels.binding import bind_epilogue, bind_view
 from tritongemm.launch import Launch
 from tritongemm.problem import Arguments, Layout, Problem, Runner, round_up
@@ -35,8 +36,7 @@ def sum_spans(
     admit_next_kernel(OVERLAP)
     await_previous_kernel(OVERLAP)
     total = tl.sum(tl.load(pointers, mask[None] & (span < spans), other=0), 0)
-    scalars = make_scalars(alpha, beta)
-    finish_and_store(total, out, epilogue, scalars, tile, rows, columns)
+    finish_and_store(total, out, epilogue, make_scalars(alpha, beta), tile, BLOCK_N)
 
 
 def _partials(problem: Problem, spans: int) -> Layout:

@@ -17,7 +17,7 @@ from tritongemm.device.epilogue import (
 from tritongemm.device.indexing import Indices
 from tritongemm.device.loaders import load_tiled
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
-from tritongemm.device.scheduler import Schedule, Tile, count_steps, count_work, locate
+from tritongemm.device.scheduler import Schedule, Tile, count_steps, count_work, locate, part_at
 from tritongemm.device.views import Tiled, coordinates
 from tritongemm.hardware import MMA_SYNC
 from tritongemm.kernels import dot, loop
@@ -38,16 +38,16 @@ _TILES = (
 
 @triton.jit
 def _write_tile(acc: tl.tensor, out: Output, tile: Tile) -> None:
-    rows = tile.row + tl.arange(0, acc.shape[0])[:, None]
     strips = split_columns(acc, out.strip)
     for i in tl.static_range(len(strips)):
-        left = tile.column + i * out.strip
-        columns = left + tl.arange(0, out.strip)[None, :]
-        values = finish(strips[i], out.epilogue, out.scalars, tile, rows, columns)
+        strip = part_at(tile, 0, i * out.strip)
+        values = finish(strips[i], out.epilogue, out.scalars, strip)
         if out.matrices is None:
-            store(values, out.target, out.epilogue, tile, rows, columns)
+            store(values, out.target, out.epilogue, strip)
         else:
-            corner = coordinates(Tiled(out.target, out.matrices, False), tile.batch, tile.row, left)
+            corner = coordinates(
+                Tiled(out.target, out.matrices, False), tile.batch, strip.row, strip.column
+            )
             tl.store_tensor_descriptor(
                 out.target, corner, values.reshape(1, acc.shape[0], out.strip)
             )

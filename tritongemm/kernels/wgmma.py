@@ -22,6 +22,7 @@ from tritongemm.hardware import WARP_THREADS, WGMMA
 from tritongemm.kernels import instructions, loop
 from tritongemm.kernels import wgmma_budget as budget
 from tritongemm.kernels.binding import Buffer, TensorMap, bind_view, shared_layout, triton_dtype
+from tritongemm.kernels.repack import packed_layout
 from tritongemm.problem import Layout, Problem, Runner, ceil_div
 from tritongemm.relaunch import Binder
 from tritongemm.tuning.tile import TileConfig
@@ -48,6 +49,20 @@ _TILES: tuple[loop.TileRow, ...] = (
     (64, 64, 256, 4, 6),
     (64, 32, 256, 4, 8),
 )
+# A filter of bits is a few hundred bytes long, and long steps would run far past its end.
+_CONVOLUTION_TILES: tuple[loop.TileRow, ...] = tuple(
+    (height, width, k_bytes, warps, 512 // k_bytes)
+    for height, width, warps in [
+        (128, 256, 8),
+        (256, 128, 8),
+        (128, 128, 8),
+        (256, 64, 8),
+        (64, 64, 4),
+    ]
+    for k_bytes in (128, 64, 32)
+    if height * k_bytes <= 2**14
+)
+_SEARCH_TILES: tuple[loop.TileRow, ...] = ((64, 256, 128, 4, 5),)
 
 
 @gluon.jit(do_not_specialize=loop.SIZES)
@@ -77,6 +92,8 @@ def wgmma_gemm(
                 for panel in (B_BUFFER, EXTRA_BUFFER)[: PANELS * (ASM_TYPES is None)]
             ],
             barriers=make_barriers(STAGES, WRITERS, WARPGROUPS),
+            a_rows=A_BUFFER.length if A_TRANSPOSED else A_BUFFER.lines,
+            depth=A_BUFFER.lines if A_TRANSPOSED else A_BUFFER.length,
             stages=STAGES,
             warpgroups=WARPGROUPS,
             lag=LAG,
@@ -100,6 +117,7 @@ def wgmma_gemm(
                 else gl.allocate_shared_memory(epilogue.out_dtype, OUTBOX, OUTBOX_LAYOUT),
                 make_barriers(OUTBOX[0], 1, 1) if DRAINED and OUTBOX_LAYOUT is not None else (),
                 OUT_LANES,
+                OUTBOX_LAYOUT is None,
             )
             for _ in (0, 1, 2)[:WARPGROUPS]
         ],
@@ -120,7 +138,31 @@ def _serves(problem: Problem) -> bool:
     typed = problem.a.bits <= 16 or problem.precision == "tf32"
     typed &= problem.path in (None, "planes", "int8")
     sized = problem.k > 0 and not problem.needs_int64
-    return problem.gpu.wgmma and typed and sized and (not problem.is_indexed or _reads(problem))
+    readable = _reads(problem) if problem.is_indexed else not problem.sliding or _slides(problem)
+    return problem.gpu.wgmma and typed and sized and readable
+
+
+def _flat_filters(problem: Problem, b: Layout) -> Layout | None:
+    """A row for each filter, as TMA fetches them, if its taps lie end to end."""
+    length, per_element = problem.tap_length, _per_element(b)
+    if not b.rows_vectorized or b.row_stride * per_element != length:
+        return None
+    return b._replace(rows=problem.n, columns=problem.k, row_stride=problem.k // per_element)
+
+
+def _slides(problem: Problem) -> bool:
+    b = problem.b if problem.b.packing else packed_layout(problem.b, problem.batch)
+    return _flat_filters(problem, b) is not None
+
+
+def _per_element(operand: Layout) -> int:
+    return operand.packing.per_word if operand.packing else 1
+
+
+def _takes(problem: Problem, operand: Layout) -> bool:
+    if problem.sliding:
+        return _flat_filters(problem, operand) is not None
+    return problem.is_indexed or loop.tma_takes(problem, operand)
 
 
 def _reads(problem: Problem) -> bool:
@@ -136,7 +178,7 @@ def _reads(problem: Problem) -> bool:
 
 
 def _tiles(problem: Problem) -> list[loop.TileRow]:
-    rows = _TILES
+    rows = _CONVOLUTION_TILES if problem.sliding else _TILES + _SEARCH_TILES * bool(problem.best_of)
     if instructions.is_beyond_triton(problem):  # the same bytes in flight, in shorter lines
         shortened = [
             (m, n, min(k, budget.ASM_LINE_BYTES), w, s * ceil_div(k, budget.ASM_LINE_BYTES))
@@ -158,7 +200,8 @@ def _operand(
     _, lines, length = tensor_map.block
     buffer = Buffer.of(layout.dtype, lines, length)
     if copied:
-        lanes = loop.copy_layout(layout, rows, block_k, WGMMA.warps, _LANES_IN_A_LINE)
+        layout, depth = layout.stored, block_k // _per_element(layout)
+        lanes = loop.copy_layout(layout, rows, depth, WGMMA.warps, _LANES_IN_A_LINE)
         return bind_view(layout), (None, tensor_map.transposed, fetch_strided, lanes, buffer)
     fetch = fetch_tiled_bits if layout.packing else fetch_tiled
     constants = (tensor_map.matrix_strides, tensor_map.transposed, fetch, None, buffer)
@@ -168,7 +211,7 @@ def _operand(
 def _result(problem: Problem, tile: TileConfig) -> tuple[Binder, tuple[Any, ...]]:
     rows, strip = budget.warpgroup_rows(tile), budget.strip_width(problem, tile)
     buffers, out = budget.count_buffers(problem, tile), problem.out
-    if out.packing:
+    if budget.bypasses_outbox(problem):
         return bind_view(out), (None, strip, (), None, None)
     if budget.is_drained(problem):
         stacks = (buffers, rows * strip // STACK.value, STACK.value)
@@ -196,8 +239,9 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
     copied = budget.copied(problem)
     writers = (not all(copied)) + any(copied) * WGMMA.warps * WARP_THREADS
     bind_a, a = _operand(problem, problem.a, a_rows, tile.block_k, copied[0])
-    bind_b, b = _operand(problem, problem.b, b_rows, tile.block_k, copied[1])
-    bind_extra, extra = _operand(problem, problem.b, extra_rows or b_rows, tile.block_k)
+    b_layout = (problem.sliding and _flat_filters(problem, problem.b)) or problem.b
+    bind_b, b = _operand(problem, b_layout, b_rows, tile.block_k, copied[1])
+    bind_extra, extra = _operand(problem, b_layout, extra_rows or b_rows, tile.block_k)
     bind_out, out = _result(problem, tile)
     helpers = len(crew.helper_warps)
     return loop.bind_loop(
@@ -211,6 +255,7 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
         (4,) * (warpgroups - 1) + crew.helper_warps,  # Gluon sees to the first warpgroup
         (crew.registers,) * (warpgroups - 1) + (crew.helper_registers,) * helpers,
         programs=min(problem.count_tiles(tile.height, tile.width), problem.gpu.sm_count),
+        per_element=(_per_element(problem.a), 1),
         num_warps=4,
     )
 
@@ -218,8 +263,9 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
 LOOP = loop.Loop(
     serves=_serves,
     needs="planes, bytes, float16, bfloat16 or TF32 on sm_90, and sizes from 1 to 2^30. With "
-    "indices: no k_weights, and aligned lines along K, or for 16-bit types along either axis",
-    takes=lambda problem, operand: problem.is_indexed or loop.tma_takes(problem, operand),
+    "indices: no k_weights, and aligned lines along K, or for 16-bit types along either axis. To "
+    "convolve: filters of one plane, or of bytes in over 8 channels",
+    takes=_takes,
     tiles=_tiles,
     demands=budget.demands,
     prepare=_prepare,

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import torch
 
-from tritongemm.device.epilogue import PACKED_STRIP
 from tritongemm.hardware import WGMMA
 from tritongemm.kernels import instructions, loop
 from tritongemm.kernels.binding import tma_can_store
@@ -40,7 +39,7 @@ _COPYING_CREWS = {True: Crew(216, (4,), 72, 256), False: Crew(168, (4,), 168, 25
 def copied(problem: Problem) -> tuple[bool, bool]:
     """Which operands warps must copy: TMA neither gathers nor gives zeros past a group's end."""
     cut = problem.k_groups > 0
-    return cut or bool(problem.lookups.a), cut or bool(problem.lookups.b)
+    return cut or bool(problem.lookups.a or problem.sliding), cut or bool(problem.lookups.b)
 
 
 def _tma_stores(problem: Problem) -> bool:
@@ -48,12 +47,17 @@ def _tma_stores(problem: Problem) -> bool:
     return tma_can_store(out) and out.dtype != torch.float64 and not out.picked_rows
 
 
+def bypasses_outbox(problem: Problem) -> bool:
+    """A convolution has no warps to spare for draining."""
+    return problem.reduces or (problem.sliding is not None and not _tma_stores(problem))
+
+
 def is_scattered(problem: Problem) -> bool:
     return problem.is_indexed and not _tma_stores(problem)
 
 
 def is_drained(problem: Problem) -> bool:
-    return not problem.is_indexed and not _tma_stores(problem)
+    return not (problem.is_indexed or bypasses_outbox(problem) or _tma_stores(problem))
 
 
 def warpgroup_rows(tile: TileConfig) -> int:
@@ -62,8 +66,8 @@ def warpgroup_rows(tile: TileConfig) -> int:
 
 def strip_width(problem: Problem, tile: TileConfig) -> int:
     """Columns per store: 8 KiB for a warpgroup, and no more than a panel."""
-    if problem.out.packing:
-        return PACKED_STRIP.value
+    if fixed := loop.fixed_strip(problem):
+        return fixed
     columns = 2**13 // (warpgroup_rows(tile) * problem.out.dtype.itemsize)
     return min(tile.extra_n or tile.block_n, max(16, columns))
 
@@ -74,7 +78,7 @@ def _ring_bytes(problem: Problem, tile: TileConfig) -> int:
 
 def _outbox_bytes(problem: Problem, tile: TileConfig, buffers: int) -> int:
     """Of all warpgroups."""
-    size = 0 if problem.out.packing else problem.out.dtype.itemsize
+    size = 0 if bypasses_outbox(problem) else problem.out.dtype.itemsize
     return buffers * tile.height * strip_width(problem, tile) * size
 
 
@@ -114,7 +118,7 @@ def demands(problem: Problem, tile: TileConfig) -> Demands:
         accumulator_bytes=problem.accumulator.itemsize,
         extra_m=(WGMMA.m,) if third_warpgroup else (),
         extra_n=() if copied(problem)[1] else panels,
-        stored_by_tma=problem.out if tile.extra_m and not is_scattered(problem) else None,
+        stored_by_tma=problem.out if tile.extra_m and is_drained(problem) else None,
         residents=1,
     )
 
@@ -127,7 +131,7 @@ def crew_of(problem: Problem, tile: TileConfig) -> Crew:
 
 def count_buffers(problem: Problem, tile: TileConfig) -> int:
     """As many as fit. A divisor of the strips, so that each strip always has the same buffer."""
-    if problem.out.packing:
+    if bypasses_outbox(problem):
         return 0
     room = problem.gpu.shared_bytes - _shared_bytes(problem, tile, buffers=0)
     if instructions.is_beyond_triton(problem):
@@ -140,6 +144,8 @@ def count_buffers(problem: Problem, tile: TileConfig) -> int:
 def held_strips(problem: Problem, tile: TileConfig) -> int:
     """All SMs finish their tiles together, so a strip with no free buffer would wait on L2."""
     if problem.count_tiles(tile.height, tile.width) <= problem.gpu.sm_count or problem.terms.c:
+        return 0
+    if problem.sliding or problem.best_of:
         return 0
     rows, strip = warpgroup_rows(tile), strip_width(problem, tile)
     reserved = 24 + 16 * sum(map(bool, (*problem.terms, *problem.sums)))  # for each one's loads

@@ -32,13 +32,6 @@ class Options(NamedTuple):
     widened: bool = False  # a is a staged copy
 
 
-def _stored(shape: shapes.Shape, dtype: Dtype) -> tuple[shapes.Shape, torch.dtype]:
-    if isinstance(dtype, torch.dtype):
-        return shape, dtype
-    shapes.check_packable(shape, dtype)
-    return (*shape[:-1], Packing.of(dtype).row_size(shape[-1])), torch.int32
-
-
 def result_type(infos: Mapping[str, TensorInfo], options: Options) -> tuple[Dtype, bool]:
     """Checks every type. Gives the result's, and whether any float takes part."""
     inputs = {name: info for name, info in infos.items() if name != "out"}
@@ -78,7 +71,7 @@ class Call:
         self.requires_grad = needs_grad and self.dtype.is_floating_point
 
         # What a new result allocates.
-        self.stored_shape, self.stored_dtype = _stored(self.shape, self.dtype)
+        self.stored_shape, self.stored_dtype = shapes.stored(self.shape, self.dtype)
         self.strides = shapes.contiguous_strides(self.stored_shape)
         result = out or TensorInfo(
             self.shape, self.strides, self.stored_dtype, self.device, True, False, self.packing

@@ -63,7 +63,8 @@ def check_tensors(given: Mapping[str, Any]) -> None:
 
 def describe(name: str, tensor: Any, fake: bool = False) -> TensorInfo:
     if isinstance(tensor, PackedTensor) and name in ("a", "b"):
-        return _describe_packed(name, tensor)
+        _check_packed_along_k(name, tensor)
+        return _describe_packed(tensor)
     dense_tensor(name, tensor)
     aligned = fake or tensor.data_ptr() % VECTOR_BYTES == 0
     return TensorInfo(
@@ -83,8 +84,18 @@ def _check_packed_along_k(name: str, packed: PackedTensor) -> None:
         )
 
 
-def _describe_packed(name: str, packed: PackedTensor) -> TensorInfo:
-    _check_packed_along_k(name, packed)
+def check_packed_rows(name: str, packed: PackedTensor) -> None:
+    if is_transposed(packed):
+        raise ValueError(f"{name} must be packed along its last axis; pass it without .T")
+
+
+def describe_rows(name: str, tensor: Any, fake: bool = False) -> TensorInfo:
+    """Of a tensor that may be packed along its last axis."""
+    packed = isinstance(tensor, PackedTensor)
+    return _describe_packed(tensor) if packed else describe(name, tensor, fake)
+
+
+def _describe_packed(packed: PackedTensor) -> TensorInfo:
     shape, strides = packed.shape, content_of(packed).words.stride()
     if is_transposed(packed):
         strides = (*strides[:-2], strides[-1], strides[-2])
@@ -98,6 +109,10 @@ def describe_all(given: Mapping[str, Any], fake: bool = False) -> dict[str, Tens
         for name, tensor in given.items()
         if tensor is not None or name in ("a", "b")
     }
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, (int, float, *SYMBOLIC, numbers.Real))
 
 
 def is_float_scalar(name: str, value: Any) -> bool:
@@ -117,11 +132,13 @@ def has_floats(inputs: Mapping[str, TensorInfo], alpha: Any, beta: Any) -> bool:
     return float_alpha or (float_beta and "c" in inputs) or tensors
 
 
-def check_integer_scalars(alpha: float, beta: float) -> None:
+def check_integer_scalars(
+    alpha: float, beta: float, names: tuple[str, str] = ("alpha", "beta")
+) -> None:
     if max(abs(alpha), abs(beta)) >= 2**31:
         raise ValueError(
-            f"alpha is {alpha} and beta is {beta}; an integer epilogue needs both within int32, "
-            "so pass larger ones as floats"
+            f"{names[0]} is {alpha} and {names[1]} is {beta}; an integer epilogue needs both "
+            "within int32, so pass larger ones as floats"
         )
 
 
@@ -183,10 +200,14 @@ def is_weights_only(tensors: Mapping[str, TensorInfo]) -> bool:
     return tensors["a"].dtype.is_floating_point and bool(b.packing or b.dtype == torch.int8)
 
 
+def is_integer_operand(dtype: Dtype) -> bool:
+    return isinstance(dtype, PackedDtype) or dtype in BYTE_DTYPES
+
+
 def check_dtypes(tensors: Mapping[str, TensorInfo], widened: bool = False) -> None:
     a, b = tensors["a"].value_type, tensors["b"].value_type
     weights_only = is_weights_only(tensors) and (a in HALF_DTYPES or widened)
-    integers = all(x in BYTE_DTYPES or isinstance(x, PackedDtype) for x in (a, b))
+    integers = is_integer_operand(a) and is_integer_operand(b)
     if not integers and not weights_only and (a != b or a not in FLOAT_DTYPES):
         raise TypeError(
             f"a is {a} and b is {b}; both must be the same one of {_names(FLOAT_DTYPES)}, or each "

@@ -22,14 +22,10 @@ _ARGUMENTS = """(
 )"""
 
 
-def _type_name(dtype: Any) -> str | None:
-    return dtype.name if isinstance(dtype, PackedDtype) else None
-
-
 def _flatten(given: Tensors, options: Options) -> tuple[Any, ...]:
     a, b = given[:2]
     (a_data, a_sums), (b_data, b_sums) = data_and_sums(a), data_and_sums(b)
-    out_type, k = _type_name(options.out_dtype), 0
+    out_type, k = schema.packed_name(options.out_dtype), 0
     if a_sums is not None or b_sums is not None:
         k = shapes.inner_size(a.shape, b.shape)
     return (
@@ -37,7 +33,7 @@ def _flatten(given: Tensors, options: Options) -> tuple[Any, ...]:
         schema.scalar("alpha", options.alpha), schema.scalar("beta", options.beta),
         options.activation, None if out_type else options.out_dtype, options.precision,
         schema.tile_as_ints(options.config),
-        a_sums, b_sums, _type_name(a.dtype), _type_name(b.dtype), out_type, k,
+        a_sums, b_sums, schema.packed_name(a.dtype), schema.packed_name(b.dtype), out_type, k,
     )  # fmt: skip
 
 

@@ -18,6 +18,7 @@ from tritongemm.tuning.tile import PATH_NAMES, WEIGHTS_LOOPS, Route, TileConfig,
 from tritongemm.tuning.tuner import Tuner
 
 _FAST_LOOPS = ("wgmma", "mma_sync", "tma")
+_GATHERING_LOOPS = ("wgmma", "mma_sync")
 _HOPELESS_PATH = 2.5  # times the best estimate
 _MOST_ROWS_WITHOUT_A_COPY = 256  # of weights. It ends a bucket, so no stored tile crosses it
 _FEW_ROWS = sorted({1, *map(keys.side_bucket, range(1, 513))})
@@ -28,6 +29,9 @@ def choose_loops(problem: Problem) -> list[str]:
 
     A loop that cannot read an operand as it lies is left out unless a copy repays itself.
     """
+    if problem.sliding and problem.gpu != INTERPRETER:
+        serving = [name for name in _GATHERING_LOOPS if product.LOOPS[name].serves(problem)]
+        return [*serving, "pointer"]
     for name in () if problem.gpu == INTERPRETER else _FAST_LOOPS:
         loop = product.LOOPS[name]
         operands = (problem.a, problem.b)
@@ -49,6 +53,8 @@ def choose_routes(problem: Problem) -> list[Route]:
         routes = [Route(name, "widen") for name in (*WEIGHTS_LOOPS * readable, "pointer")]
         routes += [Route(name, "float") for name in copying]
         return [route for route in routes if not product.obstacle(problem, *route)]
+    if problem.sliding and not problem.k:  # there is nothing to copy
+        return [Route("pointer", "widen" if problem.needs_path else None)]
     if not problem.has_packed_operand:
         return [Route(name) for name in choose_loops(problem)]
     routes, rates = [], problem.gpu.rates
@@ -69,7 +75,7 @@ def is_legal(problem: Problem, tile: TileConfig) -> bool:
 
 def _split_counts(problem: Problem, tile: TileConfig) -> list[int]:
     """No split, and those that fill the GPU, if each span still has two steps."""
-    if problem.out.picked_rows or problem.out.picked_columns:
+    if problem.out.picked_rows or problem.out.picked_columns or not problem.can_split:
         return [1]
     steps = problem.count_steps(tile.block_k)
     tiles, counts = problem.count_tiles(tile.height, tile.width), {1}
@@ -84,8 +90,8 @@ def loop_tiles(problem: Problem, name: str, path: str | None = None) -> Iterator
     loop = product.LOOPS[name]
     on_path = copies.on_path(problem, loop, path)
     for height, width, block_k, warps, stages in loop.tiles(on_path):
-        steps = problem.count_steps(block_k) * math.prod(on_path.planes)
-        stages = min(stages, 4) if steps <= 4 else stages
+        steps = on_path.count_steps(block_k) * math.prod(on_path.planes)
+        stages = min(stages, 4) if steps <= 4 and not problem.sliding else stages
         tile = tile_of(
             height, width, block_k, num_warps=warps, num_stages=stages, loop=name, path=path
         )
@@ -105,7 +111,8 @@ def _route_estimates(problem: Problem, route: Route) -> dict[TileConfig, float]:
     return {
         tile: _clocks(problem, tile)
         for tile in loop_tiles(problem, *route)
-        if tile.height < max(128, 2 * problem.m) and tile.width < max(128, 2 * problem.n)
+        if tile.height < max(128, 2 * problem.m)
+        and tile.width < 2 * max(64, problem.n, problem.best_of)
     }
 
 
@@ -185,8 +192,13 @@ DENSE = Space(
     binary=product.binary,
 )
 INDEXED = DENSE._replace(name="indexed", key=keys.indexed_key, siblings=lambda _: ())
-tuner, indexed_tuner = Tuner(DENSE), Tuner(INDEXED)
+CONVOLUTION = INDEXED._replace(name="convolution", key=keys.convolution_key)
+SCORES = INDEXED._replace(name="scores", key=keys.scores_key)
+TUNERS = tuple(map(Tuner, (DENSE, INDEXED, CONVOLUTION, SCORES)))
+tuner, indexed_tuner, _convolution_tuner, _scores_tuner = TUNERS
 
 
 def tuner_for(problem: Problem) -> Tuner:
-    return indexed_tuner if problem.is_indexed else tuner
+    if problem.sliding:
+        return _convolution_tuner
+    return _scores_tuner if problem.metric else indexed_tuner if problem.is_indexed else tuner

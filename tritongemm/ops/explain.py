@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,9 +10,11 @@ import torch
 
 from tritongemm.hardware import gpu_named
 from tritongemm.kernels import product
-from tritongemm.ops import dispatch, index_checks, indexed_call
+from tritongemm.ops import binary, conv, dispatch, index_checks, indexed_call
+from tritongemm.ops.binary_call import BinaryCall
 from tritongemm.ops.call import INPUTS, Call, Options
 from tritongemm.ops.checks import Operand
+from tritongemm.ops.conv_call import ConvCall
 from tritongemm.ops.known import known_call
 from tritongemm.ops.tuned import TunedProduct
 from tritongemm.problem import Layout, Problem, type_name
@@ -24,6 +27,11 @@ _ALONG_K = ("a_cols", "b_rows", "k_weights")
 _ONLY_INDEXED = {*indexed_call.INDICES, "row_weights", "k_weights"}
 _ONLY_INDEXED |= {"out_shape", "unique", "check_indices"}
 _FOR_ROWS = [name for name in indexed_call.Given._fields if name not in _ALONG_K]
+_OTHER_OPERATIONS: dict[Any, tuple[Any, Any, Any]] = {
+    conv.conv2d: (ConvCall, conv.conv_call_for, conv.call_of),
+    binary.binary_scores: (BinaryCall, binary.binary_call_for, binary.scores_call_of),
+    binary.binary_topk: (BinaryCall, binary.binary_call_for, binary.topk_call_of),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +67,9 @@ def _final_product(
         raise ValueError("a is on meta, which names no GPU; pass arch, such as 'sm_90' or 'native'")
     if not call.staged:
         return call.product, []
-    copies = [f"{name}, into plain values of a type that kernels take" for name in call.staged]
+    copies = [
+        f"{name}, into plain values of a type and layout that kernels take" for name in call.staged
+    ]
     given, options = call.stage(given, options)
     return _final_product(kind, known, given, options, arch)[0], copies
 
@@ -70,10 +80,26 @@ def _is_along_k(b: Any, given: Mapping[str, Any]) -> bool:
     return not only_for_rows and (one_matrix or not given.keys().isdisjoint(_ALONG_K))
 
 
+def _describe_other(
+    operation: Any, a: Operand, b: Operand, arch: str | None, named: Mapping[str, Any]
+) -> tuple[TunedProduct, list[str]]:
+    if not any(operation is each for each in _OTHER_OPERATIONS):
+        raise ValueError(
+            f"of must be conv2d, binary_scores, binary_topk or None, got {operation!r}"
+        )
+    kind, known, call_of = _OTHER_OPERATIONS[operation]
+    bound = inspect.signature(operation).bind(a, b, **named)
+    bound.apply_defaults()
+    given, options = call_of(**bound.arguments)
+    return _final_product(kind, known, given, options, arch)
+
+
 def _describe(
     a: Operand, b: Operand, c: torch.Tensor | None = None, *, arch: str | None = None, **named: Any
 ) -> tuple[TunedProduct, list[str]]:
     named = {name: value for name, value in {"c": c, **named}.items() if value is not None}
+    if "of" in named:
+        return _describe_other(named.pop("of"), a, b, arch, named)
     if named.keys().isdisjoint(_ONLY_INDEXED):
         given: Any = (a, b, *(named.pop(name, None) for name in (*INPUTS[2:], "out")))
         kinds: Any = (Call, functools.partial(known_call, Call), Options)
@@ -162,6 +188,7 @@ def explain(
     """What `gemm(a, b, c, **arguments)` would run, and why. Nothing is compiled or timed.
 
     With any argument that only `gather_scatter_gemm` or `gather_k_gemm` has, the call is theirs.
+    With `of=conv2d`, `of=binary_scores` or `of=binary_topk`, it is that function's.
 
     Args:
         arch: such as `"sm_80"`, for a typical card of that architecture, or `"native"` for the

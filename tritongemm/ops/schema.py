@@ -1,10 +1,12 @@
-"""Options in the forms that an operator's schema can carry."""
+"""Arguments in the forms that an operator's schema can carry."""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from tritongemm.formats.tensor import PackedTensor, data_and_sums, from_content
 from tritongemm.ops import checks
+from tritongemm.packing import PACKED_DTYPES, PackedDtype
 from tritongemm.tuning.tile import LOOP_NAMES, PATH_NAMES, TileConfig
 
 _COUNTS = tuple(field.name for field in dataclasses.fields(TileConfig) if field.type is int)
@@ -24,6 +26,25 @@ def tile_from_ints(ints: Sequence[int] | None) -> TileConfig | None:
     *counts, loop, path = map(int, ints)
     fields: dict[str, Any] = dict(zip(_COUNTS, counts, strict=True))
     return TileConfig(**fields, loop=_LOOPS[loop], path=_PATHS[path])
+
+
+def packed_name(dtype: Any) -> str | None:
+    return dtype.name if isinstance(dtype, PackedDtype) else None
+
+
+def operand_arguments(name: str) -> str:
+    """For rows that may be packed: their words, their sums, their type and their length."""
+    return f"Tensor? {name}, Tensor? {name}_sums, str? {name}_type, SymInt {name}_length"
+
+
+def operand_fields(rows: Any) -> tuple[Any, Any, str | None, int]:
+    if isinstance(rows, PackedTensor):
+        return (*data_and_sums(rows), rows.dtype.name, rows.shape[-1])
+    return rows, None, None, 0
+
+
+def operand_from(data: Any, sums: Any, name: str | None, length: int) -> Any:
+    return from_content(data, sums, PACKED_DTYPES[name], length) if name else data
 
 
 def scalar(name: str, value: Any) -> int | float:

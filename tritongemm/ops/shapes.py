@@ -6,8 +6,8 @@ from typing import NoReturn
 
 import torch
 
-from tritongemm.ops.checks import TensorInfo
-from tritongemm.packing import PackedDtype
+from tritongemm.ops.checks import Dtype, TensorInfo
+from tritongemm.packing import PackedDtype, Packing
 from tritongemm.problem import Layout, ceil_div
 
 Shape = tuple[int, ...]
@@ -65,6 +65,14 @@ def check_packable(result: Shape, dtype: PackedDtype) -> None:
         raise ValueError(
             f"out_dtype is {dtype}, but the product of two vectors has no axis to pack"
         )
+
+
+def stored(shape: Shape, dtype: Dtype) -> tuple[Shape, torch.dtype]:
+    """What a result allocates."""
+    if isinstance(dtype, torch.dtype):
+        return shape, dtype
+    check_packable(shape, dtype)
+    return (*shape[:-1], Packing.of(dtype).row_size(shape[-1])), torch.int32
 
 
 def result_shape(a: TensorInfo, b: TensorInfo) -> Shape:

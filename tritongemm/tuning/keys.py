@@ -48,6 +48,21 @@ def product_key(problem: Problem) -> str:
     return " ".join([*words, "x".join(map(str, sizes))])
 
 
+def convolution_key(problem: Problem) -> str:
+    sliding = problem.sliding
+    assert sliding
+    words = _operand_words(problem)
+    words += ["filter={}x{}".format(*sliding.size), "stride={}x{}".format(*sliding.stride)]
+    words += [name for name, used in (("pool", sliding.pool), ("c", problem.terms.c)) if used]
+    return " ".join(
+        [*words, f"{side_bucket(problem.m)}x{side_bucket(problem.n)}x{problem.a.columns}"]
+    )
+
+
+def scores_key(problem: Problem) -> str:
+    return f"{problem.metric} best_of={problem.best_of} {product_key(problem)}"
+
+
 def indexed_key(problem: Problem) -> str:
     """The length of an index changes from call to call, so it rounds up to a power of two."""
     a, b, ends, weights, out_rows, out_columns = problem.lookups

@@ -150,10 +150,11 @@ def clocks(problem: Problem, taken: Problem, tile: TileConfig, demands: Demands)
     step += _INTERPRETED_STEP * (gpu == INTERPRETER)
     out_size = problem.accumulator.itemsize if tile.split_k > 1 else problem.out.bits / 8
     stored = min(tile.height, problem.m) * min(tile.width, problem.n) * out_size
+    stored /= problem.best_of or 1
     between_tiles = _TILE + stored / _STORE_BYTES
     if not persistent:  # the pipeline starts empty, and nothing overlaps the stores
         between_tiles += (_FILL + stored / _EXPOSED_STORE_BYTES) / together
-    steps = problem.count_steps(tile.block_k * tile.split_k) * math.prod(taken.planes)
+    steps = taken.count_steps(tile.block_k * tile.split_k) * math.prod(taken.planes)
     on_chip = waves * (steps * step + between_tiles) + _DESCRIPTORS * persistent
 
     moved = sum(x.count_bytes(problem.batch) for x in (taken.a, taken.b, problem.out))

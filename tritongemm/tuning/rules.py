@@ -135,8 +135,8 @@ RULES = (
     Rule(
         "split-K",
         _split_k,
-        f"`split_k` is at most {MAX_SPLITS}, and 1 for groups of rows. The partial sums take at "
-        f"most {MAX_WORKSPACE_BYTES // 2**20} MiB.",
+        f"`split_k` is at most {MAX_SPLITS}, and 1 for groups of rows, convolutions and top-k. "
+        f"The partial sums take at most {MAX_WORKSPACE_BYTES // 2**20} MiB.",
     ),
 )
 

@@ -1,0 +1,209 @@
+"""Everything about a convolution that follows from its tensors' descriptions, worked out once."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from tritongemm.formats.tensor import PackedTensor, data_and_sums, from_content
+from tritongemm.hardware import Gpu, gpu_of
+from tritongemm.kernels import pool
+from tritongemm.ops import checks, shapes
+from tritongemm.ops.checks import Dtype, TensorInfo
+from tritongemm.ops.staging import Staging
+from tritongemm.ops.tuned import TunedProduct
+from tritongemm.packing import PackedDtype, Packing
+from tritongemm.problem import Arguments, Layout, Problem, Terms
+from tritongemm.sliding import Pair, Sliding
+from tritongemm.tuning.tile import TileConfig
+from tritongemm.tuning.tuner import tune_mode
+
+IMAGES = ("x", "w", "residual")  # four axes each, and perhaps packed
+_MAX_PIXELS = 2**29  # kernels count them in 32 bits
+
+
+class Given(NamedTuple):
+    x: Any
+    w: Any
+    scale: Any
+    bias: Any
+    residual: Any
+
+
+class Options(NamedTuple):
+    alpha: float  # a scale that is a number
+    beta: float
+    precision: None
+    out_dtype: Dtype | None
+    config: TileConfig | None
+    activation: str | None
+    pool: str | None
+    stride: Pair
+    padding: Pair
+    pool_size: Pair
+    pool_stride: Pair
+    pool_padding: Pair
+
+
+def describe(given: Given, fake: bool = False) -> dict[str, TensorInfo]:
+    return {
+        name: (checks.describe_rows if name in IMAGES else checks.describe)(name, tensor, fake)
+        for name, tensor in given._asdict().items()
+        if tensor is not None
+    }
+
+
+def has_floats(given: Given, options: Options) -> bool:
+    float_scale = checks.is_float_scalar("scale", options.alpha)
+    float_residual = checks.is_float_scalar("residual_scale", options.beta)
+    return (
+        float_scale
+        or (float_residual and given.residual is not None)
+        or any(term is not None and term.dtype.is_floating_point for term in given[2:])
+        or options.activation not in (None, "relu")
+        or options.pool == "avg"
+    )
+
+
+def result_type(given: Given, options: Options) -> Dtype:
+    """Checks every type."""
+    for name, tensor in zip(Given._fields, given, strict=True):
+        if name in ("x", "w") and not checks.is_integer_operand(tensor.dtype):
+            raise TypeError(f"{name} is {tensor.dtype}; it must be int8, uint8 or packed")
+        if isinstance(tensor, torch.Tensor) and tensor.dtype.is_complex:
+            raise TypeError(f"{name} is {tensor.dtype}; it must be real")
+    return checks.result_dtype(given.x.dtype, has_floats(given, options), None, options.out_dtype)
+
+
+def _fitting(sliding: Sliding, what: str) -> Sliding:
+    if any(count < 1 for count in sliding.positions):
+        raise ValueError(
+            f"{what} is {list(sliding.size)}, and must fit an image of {list(sliding.image)} with "
+            f"a padding of {list(sliding.padding)}"
+        )
+    return sliding
+
+
+def check_shapes(given: Given, options: Options) -> tuple[Sliding, Sliding | None, shapes.Shape]:
+    """Gives the filter, any pool, and the result's shape."""
+    x, w = list(given.x.shape), list(given.w.shape)
+    if len(x) != 4 or len(w) != 4 or x[3] != w[3]:
+        raise ValueError(
+            f"x has shape {x} and w {w}; they must be [N, H, W, C] and [O, R, S, C], with the "
+            "channels last"
+        )
+    if w[1] == 0 or w[2] == 0:
+        raise ValueError(f"w has shape {w}; a filter needs at least one tap")
+    filters = Sliding(x[0], (x[1], x[2]), (w[1], w[2]), options.stride, options.padding)
+    unpooled = [x[0], *_fitting(filters, "w's filter").positions, w[0]]
+    if given.residual is not None and list(given.residual.shape) != unpooled:
+        raise ValueError(
+            f"residual has shape {list(given.residual.shape)}; it must have the result's before "
+            f"any pool, {unpooled}"
+        )
+    for name, term in (("scale", given.scale), ("bias", given.bias)):
+        if term is not None:
+            shapes.check_broadcast(name, term.shape, (1, 1, 1, w[0]), term.shape)
+    if not options.pool:
+        return filters, None, tuple(unpooled)
+    pools = _fitting(Sliding(x[0], filters.positions, *options[-3:]), "pool_size")
+    return filters, pools, (x[0], *pools.positions, w[0])
+
+
+def _pixels(dtype: Dtype, count: int, channels: int) -> Layout:
+    if isinstance(dtype, PackedDtype):
+        return Layout.packed(Packing.of(dtype), (1,), count, channels)
+    return Layout.dense(dtype, (1,), count, channels)
+
+
+def _layouts(infos: Mapping[str, TensorInfo], rows: int) -> dict[str, Layout]:
+    filters, layouts = infos["w"].shape[0], {}
+    for name, info in infos.items():
+        if name in IMAGES:
+            dense = _pixels(info.value_type, math.prod(info.shape[:3]), info.shape[3])
+            layouts[name] = dense._replace(base_aligned=info.aligned)
+        else:
+            layouts[name] = shapes.spread(info, (1, 1, rows, filters))._replace(batch_strides=(0,))
+    return layouts
+
+
+def _contiguous(tensor: Any) -> Any:
+    if not isinstance(tensor, PackedTensor):
+        return tensor.contiguous()
+    words, sums = data_and_sums(tensor)
+    assert sums is not None
+    return from_content(words.contiguous(), sums, tensor.dtype, tensor.shape[-1])
+
+
+class ConvCall:
+    """Making one checks the call. With a `gpu`, it is only for looking at, on any device."""
+
+    def __init__(self, given: Given, options: Options, gpu: Gpu | None = None) -> None:
+        tune_mode()
+        infos = describe(given)
+        self.dtype, self.has_floats = result_type(given, options), has_floats(given, options)
+        self.device = infos["x"].device if gpu else checks.common_device(infos)
+        filters, pools, self.shape = check_shapes(given, options)
+        if pools and pools[2:5] == ((2, 2), (2, 2), (0, 0)):
+            filters, pools = filters._replace(pool=options.pool), None
+        layouts = _layouts(infos, filters.rows)
+        self.stored_shape, self.stored_dtype = shapes.stored(self.shape, self.dtype)
+
+        self._staging = Staging.on(gpu)
+        strided = [x for x in IMAGES if x in infos and not _data(given, x).is_contiguous()]
+        self.staged = list(dict.fromkeys([*self._staging.needed_by(infos), *strided]))
+        self.staged += ["out"] * (self._staging.dtype(self.stored_dtype) != self.stored_dtype)
+        self.product, self._pool = TunedProduct(None, None), None
+        self.is_meta = not gpu and self.device.type == "meta"
+        if 0 in self.shape or self.is_meta or self.staged:
+            return
+        unpooled = filters.images * math.prod(filters.positions)
+        if (most := max(layouts["x"].rows, layouts["w"].rows, unpooled)) >= _MAX_PIXELS:
+            raise ValueError(
+                f"x, w or the result has {most:,} pixels, and may have fewer than 2^29; convolve "
+                "a part of the batch at a time"
+            )
+
+        gpu, channels = gpu or gpu_of(self.device), self.shape[3]
+        c = layouts.get("residual") if options.beta != 0 else None
+        terms, scaled = (
+            Terms(None, layouts.get("scale"), layouts.get("bias"), c),
+            options.alpha != 1,
+        )
+        # A cast keeps the order of all values but NaN, so a maximum may follow it.
+        may_hold_nan = c and c.dtype.is_floating_point and not self.dtype.is_floating_point
+        early = torch.float32 if pools and (options.pool == "avg" or may_hold_nan) else self.dtype
+        self._out = _pixels(early, filters.result_pixels, channels)
+        if pools:
+            result = _pixels(self.dtype, pools.result_pixels, channels)
+            self._pool = pool.prepare(gpu, pools, str(options.pool), self._out, result)
+        problem = Problem(
+            *(gpu, (1,), layouts["x"], layouts["w"], self._out, "ieee"),
+            epilogue_dtype=checks.epilogue_dtype(torch.int8, self.has_floats, scaled or any(terms)),
+            terms=terms,
+            scaled=bool(scaled),
+            activation=options.activation,
+            sliding=filters,
+        )
+        self.product = TunedProduct(problem, options.config)
+
+    def run(self, arguments: Arguments) -> None:
+        if self._pool is None:
+            return self.product.run(arguments)
+        images = arguments.out.new_empty(
+            self._out.rows * self._out.row_stride, dtype=self._out.dtype
+        )
+        self.product.run(arguments._replace(out=images))
+        self._pool(images, arguments.out)
+
+    def stage(self, given: Given, options: Options) -> tuple[Given, Options]:
+        """The same convolution, on copies that kernels can load and to a type that they store."""
+        readable = {name: self._staging.readable(x) for name, x in given._asdict().items()}
+        readable |= {name: _contiguous(readable[name]) for name in IMAGES if name in self.staged}
+        out_dtype = self._staging.dtype(self.stored_dtype) if "out" in self.staged else self.dtype
+        return Given(**readable), options._replace(out_dtype=out_dtype)
+
+
+def _data(given: Given, name: str) -> torch.Tensor:
+    return data_and_sums(getattr(given, name))[0]
