@@ -16,7 +16,7 @@ import tritongemm as tg
 from tests.kernel_cache import forget_kernels
 from tritongemm.formats import conversions, on_device, tensor
 from tritongemm.hardware import GPUS
-from tritongemm.kernels import quantize
+from tritongemm.kernels import quantize, window_sums
 from tritongemm.launch import OfflineDriver, compile_in_parallel, compile_only
 from tritongemm.ops import binary_call, call, checks, conv_call, indexed_call, known
 from tritongemm.ops.dispatch import TUNERS, tuner
@@ -44,13 +44,15 @@ def _inspect(kernel):
     return Binary(kernel.name, kernel.metadata.shared, kernel.metadata.tmem_size or 0, stack, dump)
 
 
-def _empty(dtype, rows, columns, letter):
-    if letter == "t":
-        return _empty(dtype, columns, rows, "n").T
+def _blank(dtype, *shape):
     if isinstance(dtype, torch.dtype):
-        return torch.empty(rows, columns, dtype=dtype)
-    content = conversions.Content.empty(torch.empty(()), (rows, columns), dtype)
-    return tensor.from_content(*content, dtype, columns)
+        return torch.empty(shape, dtype=dtype)
+    content = conversions.Content.empty(torch.empty(()), shape, dtype)
+    return tensor.from_content(*content, dtype, shape[-1])
+
+
+def _empty(dtype, rows, columns, letter):
+    return _blank(dtype, columns, rows).T if letter == "t" else _blank(dtype, rows, columns)
 
 
 def _use(capability):
@@ -92,6 +94,14 @@ def indexed_binaries(capability, operation, arguments, holds=False, in_order=Fal
     return [_inspect(binary) for _, binary in compiled]
 
 
+def call_binaries(capability, operation, *operands, **options):
+    """Each operand is a type, then its sizes."""
+    _use(capability)
+    with compile_only() as compiled:
+        operation(*(_blank(*operand) for operand in operands), **options)
+    return [_inspect(binary) for _, binary in compiled]
+
+
 def weights_only_binaries(capability, m, a_type, b_type, group_size, config=None):
     _use(capability)
     a, b = _empty(a_type, m, 4096, "n"), _empty(b_type, 4096, 4096, "t")
@@ -114,8 +124,8 @@ class _Allocated(Exception):
     """Carries a module whose shared memory has been laid out."""
 
 
-def shared_memory_offsets(*arguments, **options):
-    """Of the last kernel's allocations, in their order. Runs Triton's own passes, up to LLVM."""
+def shared_memory_offsets(*arguments, using=binaries, **options):
+    """Of the loop's allocations, in their order. Runs Triton's own passes, up to LLVM."""
     make_llir = CUDABackend.make_llir
 
     def stop(manager, *_):
@@ -133,8 +143,9 @@ def shared_memory_offsets(*arguments, **options):
         patch.setattr(triton.knobs.compilation, "always_compile", True)
         patch.setattr(nvidia.passes.ttgpuir, "add_to_llvmir", stop)
         patch.setattr(CUDABackend, "make_llir", allocate_only)
+        patch.setattr(window_sums, "before", lambda multiply, _: multiply)
         with pytest.raises(_Allocated) as allocated:
-            _product(*arguments, **options)()
+            using(*arguments, **options)
     return [int(at) for at in re.findall(r"local_alloc .*offset = (\d+)", str(allocated.value))]
 
 

@@ -44,6 +44,30 @@ def test_gemm(activation):
         assert_same_with_gradients(ours(tg.gemm, *leaves), layer(reference.gemm, *leaves), leaves)
 
 
+def test_convolutions_that_stay_packed():
+    first, second = draw(torch.int8, 9, 3, 3, 3), tg.pack(draw(tg.int1, 4, 2, 2, 9), tg.int1)
+
+    def network(images):
+        hidden = tg.conv2d(images, first, padding=1, pool="max", out_dtype=tg.int1)
+        return tg.conv2d(hidden, second, stride=2)
+
+    ours = compiled(network)
+    for size in SIZES:
+        images = draw(torch.uint8, size - 3, size + 3, size + 4, 3)
+        assert torch.equal(ours(images), network(images))
+
+
+def test_a_search():
+    def search(queries, database):
+        return tg.binary_topk(tg.pack(queries > 0, tg.uint1), tg.pack(database > 0, tg.uint1), 3)
+
+    ours = compiled(search)
+    for m in SIZES:
+        queries, database = random(m, m + 40), random(10 * m, m + 40)
+        expected = reference.binary_topk(queries > 0, database > 0, 3)
+        assert all(map(torch.equal, ours(queries, database), expected))
+
+
 def test_a_mixture_of_experts():
     def layer(multiply, x, up, down, experts, gates):
         order, offsets = tg.sort_groups(experts, up.shape[0])

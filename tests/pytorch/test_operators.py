@@ -58,6 +58,24 @@ CALLS = [
         ),
     ),
     ("indexed_gemm", lambda: tg.gather_k_gemm(leaf(3, 4), leaf(2, 5), a_cols=index(3, 1))),
+    (
+        "conv2d",
+        lambda: tg.conv2d(
+            packed(tg.uint2, 2, 4, 5, 9),
+            packed(tg.int1, 6, 3, 3, 9),
+            padding=1,
+            scale=random(6),
+            residual=packed(tg.int4, 2, 4, 5, 6),
+            pool="max",
+            out_dtype=tg.uint2,
+        ),
+    ),
+    ("conv2d", lambda: tg.conv2d(draw(torch.uint8, 1, 4, 5, 3), draw(torch.int8, 2, 2, 2, 3))),
+    ("binary_search", lambda: tg.binary_topk(packed(tg.uint1, 2, 40), packed(tg.uint1, 9, 40), 3)),
+    (
+        "binary_search",
+        lambda: tg.binary_scores(*[packed(tg.uint1, 3, 40)] * 2, metric="tanimoto"),
+    ),
     ("sort_groups", lambda: tg.sort_groups(index(2, 0, 1, 0), 3)),
     (
         "gemm",

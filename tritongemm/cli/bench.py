@@ -4,7 +4,8 @@ import argparse
 import json
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 import triton
@@ -15,7 +16,14 @@ from rich.table import Column, Table
 
 from tritongemm.cli import options
 from tritongemm.cli.cases import DENSE_SUITES, Case
-from tritongemm.cli.measure import Measurement, measure
+from tritongemm.cli.measure import AnyCase, Measurement, measure
+from tritongemm.cli.measure_binary import (
+    BINARY_SUITES,
+    Convolution,
+    Search,
+    measure_convolution,
+    measure_search,
+)
 from tritongemm.cli.measure_indexed import measure_indexed
 from tritongemm.cli.measure_quantized import measure_quantizing, measure_weights_only
 from tritongemm.cli.timing import ROUNDS
@@ -23,9 +31,14 @@ from tritongemm.cli.workloads import INDEXED_SUITES, IndexedCase
 from tritongemm.hardware import INTERPRETED
 
 Results = dict[str, list[Measurement]]
-Groups = Mapping[str, Sequence[Case | IndexedCase]]
+Groups = Mapping[str, Sequence[AnyCase]]
 
-SUITES: dict[str, Groups] = {**DENSE_SUITES, **INDEXED_SUITES}
+SUITES: dict[str, Groups] = {**DENSE_SUITES, **INDEXED_SUITES, **BINARY_SUITES}
+_MEASURES: dict[type, Callable[[Any, int], Measurement]] = {
+    IndexedCase: measure_indexed,
+    Convolution: measure_convolution,
+    Search: measure_search,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -98,9 +111,9 @@ def table(group: str, measurements: list[Measurement]) -> Table:
     return result
 
 
-def _measure(case: Case | IndexedCase, rounds: int) -> Measurement:
+def _measure(case: AnyCase, rounds: int) -> Measurement:
     if not isinstance(case, Case):
-        return measure_indexed(case, rounds)
+        return _MEASURES[type(case)](case, rounds)
     if case.is_weights_only:
         return measure_weights_only(case, rounds)
     return measure_quantizing(case, rounds) if case.quantizes else measure(case, rounds)

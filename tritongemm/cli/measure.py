@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from tritongemm import reference
 from tritongemm.cli import cublas, timing
 from tritongemm.cli.cases import TYPES, Case, random
-from tritongemm.cli.workloads import IndexedCase
 from tritongemm.formats.tensor import plain
 from tritongemm.hardware import gpu_of
 from tritongemm.ops.checks import Dtype, Operand
@@ -22,11 +21,18 @@ from tritongemm.ops.explain import explain
 Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 _CHECKED_ROWS = 256
-_MAX_INPUT_SETS = 256
+MAX_INPUT_SETS = 256
+
+
+class AnyCase(Protocol):
+    """Its `str` is its name."""
+
+    @property
+    def operations(self) -> int: ...
 
 
 class Measurement(NamedTuple):
-    case: Case | IndexedCase
+    case: AnyCase
     tile: str
     error: float  # in allowances: above 1 is wrong
     microseconds: float
@@ -84,8 +90,15 @@ def count_input_sets(input_bytes: int, device: str = "cuda") -> int:
     return math.ceil(3 * gpu_of(torch.device(device)).l2_bytes / input_bytes)
 
 
+def peak_bytes(call: Callable[[], object]) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - before
+
+
 def input_sets(
-    case: Case, device: str = "cuda", most: int = _MAX_INPUT_SETS
+    case: Case, device: str = "cuda", most: int = MAX_INPUT_SETS
 ) -> list[tuple[Any, Any]]:
     sets = count_input_sets(case.input_bytes, device)
     return [case.operands(device) for _ in range(min(sets, most))]

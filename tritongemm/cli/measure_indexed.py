@@ -10,7 +10,7 @@ import torch._functorch.config
 
 from tritongemm import reference
 from tritongemm.cli import timing
-from tritongemm.cli.measure import Measurement, count_input_sets
+from tritongemm.cli.measure import Measurement, count_input_sets, peak_bytes
 from tritongemm.cli.workloads import IndexedCase, Workload
 from tritongemm.ops.explain import explain
 
@@ -54,13 +54,6 @@ def _gradient_error(work: Workload, grad: torch.Tensor) -> float:
     return worst.max().nan_to_num(math.inf).item() / torch.finfo(grad.dtype).eps
 
 
-def _peak_bytes(call: Callable[[], object]) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    call()
-    return torch.cuda.max_memory_allocated() - before
-
-
 def measure_indexed(case: IndexedCase, rounds: int = timing.ROUNDS) -> Measurement:
     torch.compiler.reset()
     first = case.draw()
@@ -77,7 +70,7 @@ def measure_indexed(case: IndexedCase, rounds: int = timing.ROUNDS) -> Measureme
 
     with torch._functorch.config.patch(donated_buffer=False):  # or a backward runs only once
         times = timing.race(calls, rounds)
-    memory = {name: _peak_bytes(each[0]) for name, each in calls.items()}
+    memory = {name: peak_bytes(each[0]) for name, each in calls.items()}
     error = _error(first) if grad is None else _gradient_error(first, grad)
     tile = "" if case.backward else str(explain(**first.arguments).config)
     ours, eager = times.pop("ours"), min(first.forms, key=times.__getitem__)

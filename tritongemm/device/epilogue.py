@@ -203,7 +203,8 @@ def store(values: tl.tensor, out: View, epilogue: Epilogue, tile: Tile) -> None:
     if epilogue.keeps_best:
         WIDTH: tl.constexpr = values.shape[1]
         tile = resized(tile, tile.row, tile.column // WIDTH, tile.m, tl.cdiv(tile.n, WIDTH))
-        values = tl.min(values, 1, keep_dims=True)
+        # With `keep_dims`, an MMA's layout would store each value once for every column it had.
+        values = tl.min(values.reshape(values.shape[0], 1, WIDTH), 2)
     if epilogue.packing is None:
         pointers, mask = _destinations(out, epilogue, tile, values)
         put(values, pointers, mask, epilogue.adds)

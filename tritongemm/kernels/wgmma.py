@@ -62,7 +62,8 @@ _CONVOLUTION_TILES: tuple[loop.TileRow, ...] = tuple(
     for k_bytes in (128, 64, 32)
     if height * k_bytes <= 2**14
 )
-_SEARCH_TILES: tuple[loop.TileRow, ...] = ((64, 256, 128, 4, 5),)
+# Beside 256 columns, a third warpgroup has no registers for a whole block's sums.
+_SEARCH_TILES = (*(row for row in _TILES if row[:2] != (192, 256)), (64, 256, 128, 4, 5))
 
 
 @gluon.jit(do_not_specialize=loop.SIZES)
@@ -178,7 +179,7 @@ def _reads(problem: Problem) -> bool:
 
 
 def _tiles(problem: Problem) -> list[loop.TileRow]:
-    rows = _CONVOLUTION_TILES if problem.sliding else _TILES + _SEARCH_TILES * bool(problem.best_of)
+    rows = _CONVOLUTION_TILES if problem.sliding else _SEARCH_TILES if problem.best_of else _TILES
     if instructions.is_beyond_triton(problem):  # the same bytes in flight, in shorter lines
         shortened = [
             (m, n, min(k, budget.ASM_LINE_BYTES), w, s * ceil_div(k, budget.ASM_LINE_BYTES))

@@ -161,6 +161,8 @@ def clocks(problem: Problem, taken: Problem, tile: TileConfig, demands: Demands)
     total = LAUNCH + _soft_max(on_chip, moved / gpu.memory_bytes_per_clock)
     if tile.split_k > 1:
         total += _SUM_LAUNCH + _PARTIAL_TRIPS * tiles * stored / gpu.memory_bytes_per_clock
+    if taken.sliding and taken.sums[0]:
+        total += LAUNCH  # the windows' sums
     for source, target in zip(problem.read, taken.read, strict=True):
         if source and target and source != target:
             copied = source.count_bytes(problem.batch) + target.count_bytes(problem.batch)

@@ -1,0 +1,66 @@
+"""Convolutions and searches build, and their SASS holds the real instruction."""
+
+import pytest
+import torch
+
+import tritongemm as tg
+from tests.kernels import offline
+from tritongemm.tuning.tile import parse_tile
+
+pytestmark = pytest.mark.offline
+
+LAYER = (tg.conv2d, (tg.uint2, 32, 28, 28, 256), (tg.int1, 256, 3, 3, 256))
+SIGNED_LAYER = (tg.conv2d, (tg.int2, 2, 9, 9, 96), (tg.int1, 96, 3, 3, 96))
+FIRST_LAYER = (tg.conv2d, (torch.uint8, 8, 64, 64, 3), (torch.int8, 64, 7, 7, 3))
+SEARCH = (tg.binary_topk, (tg.uint1, 300, 1024), (tg.uint1, 10**6, 1024))
+
+
+def by_name(binaries):
+    return {"loop" if each.name.endswith("_gemm") else each.name: each for each in binaries}
+
+
+@pytest.mark.parametrize(
+    ("capability", "call", "options", "instruction"),
+    [
+        (90, LAYER, {"padding": 1, "out_dtype": tg.uint2}, "BGMMA"),
+        (80, LAYER, {"padding": 1}, "BMMA.168256.AND.POPC"),
+        (120, LAYER, {"padding": 1}, "IMMA.16832"),
+        (90, SEARCH, {"k": 10}, "BGMMA"),
+        (80, SEARCH, {"k": 10}, "BMMA.168256.AND.POPC"),
+    ],
+)
+@pytest.mark.sweep
+def test_the_instruction_on_each_gpu(build, capability, call, options, instruction):
+    loop = by_name(build(capability, *call, using=offline.call_binaries, **options))["loop"]
+    assert instruction in loop.sass
+    assert loop.stack_bytes == 0 or capability != 90
+
+
+@pytest.mark.parametrize(
+    ("call", "tile", "copy"),
+    [
+        (SIGNED_LAYER, "wgmma 64x32x256 s2 via planes", "LDGSTS.E.BYPASS.128"),
+        (FIRST_LAYER, "mma_sync 64x32x64 s2", "LDGSTS.E"),
+    ],
+    ids=["planes", "few channels"],
+)
+def test_each_loop_convolves_and_pools(build, call, tile, copy):
+    options = {"padding": 1, "pool": "max", "out_dtype": tg.uint2, "config": parse_tile(tile)}
+    found = by_name(build(90, *call, using=offline.call_binaries, **options))
+    assert "pool" not in found
+    assert copy in found["loop"].sass
+
+
+def test_a_search_stores_each_blocks_best_once(build):
+    """A thread has two rows of the tile, which is one block wide."""
+    options = {"k": 10, "metric": "tanimoto", "config": parse_tile("wgmma 64x128x1024 via planes")}
+    found = by_name(build(90, *SEARCH, using=offline.call_binaries, **options))
+    assert list(found) == ["loop", "choose_blocks", "rescore", "rank_rows"]
+    assert found["loop"].sass.count(" STG.") == 2
+
+
+def test_the_ring_that_warps_copy_into_starts_at_0(compiler):
+    tile = parse_tile("wgmma 64x256x256 s2 via planes")
+    options = {"using": offline.call_binaries, "config": tile}
+    ring, *others = compiler.submit(offline.shared_memory_offsets, 90, *LAYER, **options).result()
+    assert ring == 0 < min(others)
