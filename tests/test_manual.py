@@ -45,6 +45,24 @@ def test_the_packed_page():
     assert made["again"].unpack().tolist() == [1, -2, 3]
 
 
+def test_the_convolution_page():
+    made = run_page("docs/convolution.md")
+    exact = reference.conv2d(made["x"].unpack(), made["w"].unpack(), padding=1)
+    assert torch.equal(made["sums"], exact)
+    pooled = reference.pool2d(exact / 64 + 1, "max")
+    assert torch.equal(made["y"].unpack(), pooled.round().clamp(0, 3))
+
+
+def test_the_search_page():
+    made = run_page("docs/search.md")
+    bits = torch.from_numpy(made["embeddings"] > 0).to(DEVICE)
+    distances, rows = reference.binary_topk(bits[:2], bits, 5)
+    assert torch.equal(made["distances"], distances)
+    assert torch.equal(made["rows"], rows)
+    assert torch.equal(made["similar"], reference.binary_scores(bits[:2], bits, "tanimoto"))
+    assert torch.equal(made["ubinary"], made["data"])
+
+
 def test_the_gather_scatter_page():
     made = run_page("docs/gather-scatter.md")
     a, b, y = made["a"], made["b"], made["y"]

@@ -83,6 +83,15 @@ _CONVOLUTION_TILES = (
     (32, 32, 128, 2, 3),
     (16, 32, 128, 2, 3),
 )
+# Every word has an address of its own, which leaves no registers for more than 64 sums.
+_SHORT_TAP_TILES = (
+    (128, 128, 64, 8, 2),
+    (128, 64, 64, 4, 2),
+    (128, 64, 64, 8, 2),
+    (128, 32, 64, 4, 2),
+    (64, 64, 64, 4, 3),
+    (64, 32, 64, 4, 2),
+)
 _SEARCH_TILES = ((128, 128, 128, 4, 2), (64, 128, 128, 4, 2), (16, 128, 128, 4, 2))
 
 
@@ -248,10 +257,10 @@ def _takes(problem: Problem, operand: Layout) -> bool:
 def _tiles(problem: Problem) -> list[loop.TileRow]:
     if not _is_integer(problem):
         return loop.in_elements(_FP64_TILES + _INDEXED_FP64_TILES * problem.is_indexed, 64)
-    rows = _CONVOLUTION_TILES if problem.sliding else _INTEGER_TILES
-    return loop.in_elements(
-        rows + _SEARCH_TILES * bool(problem.best_of), min(problem.bits_in_a_pass)
-    )
+    rows: tuple[loop.TileRow, ...] = _INTEGER_TILES + _SEARCH_TILES * bool(problem.best_of)
+    if problem.sliding:
+        rows = _SHORT_TAP_TILES if problem.has_short_taps else _CONVOLUTION_TILES
+    return loop.in_elements(rows, min(problem.bits_in_a_pass))
 
 
 def _instruction(problem: Problem) -> Instruction:

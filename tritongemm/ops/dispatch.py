@@ -31,7 +31,7 @@ def choose_loops(problem: Problem) -> list[str]:
     """
     if problem.sliding and problem.gpu != INTERPRETER:
         serving = [name for name in _GATHERING_LOOPS if product.LOOPS[name].serves(problem)]
-        return [*serving, "pointer"]
+        return serving if serving and problem.has_short_taps else [*serving, "pointer"]
     for name in () if problem.gpu == INTERPRETER else _FAST_LOOPS:
         loop = product.LOOPS[name]
         operands = (problem.a, problem.b)
