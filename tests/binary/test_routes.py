@@ -75,7 +75,7 @@ def test_searches(tile, metric, monkeypatch, cold_cache):
     monkeypatch.setattr(top_k, "_BLOCK_ROWS", (128, 128))
     queries, database = (
         bits(3 if INTERPRETED else 301, 200),
-        bits(777 if INTERPRETED else 40001, 200),
+        bits(777 if INTERPRETED else 40004, 200),
     )
     check_search(queries, database, 3, metric, tile)
     check_scores(queries, database, metric, tile)

@@ -95,8 +95,10 @@ def indexed_binaries(capability, operation, arguments, holds=False, in_order=Fal
 
 
 def call_binaries(capability, operation, *operands, **options):
-    """Each operand is a type, then its sizes."""
+    """Each operand, and any residual, is a type and then its sizes."""
     _use(capability)
+    if "residual" in options:
+        options["residual"] = _blank(*options["residual"])
     with compile_only() as compiled:
         operation(*(_blank(*operand) for operand in operands), **options)
     return [_inspect(binary) for _, binary in compiled]

@@ -37,16 +37,21 @@ def test_the_instruction_on_each_gpu(build, capability, call, options, instructi
 
 
 @pytest.mark.parametrize(
-    ("call", "tile", "copy"),
+    ("call", "residual", "tile", "copy"),
     [
-        (SIGNED_LAYER, "wgmma 64x32x256 s2 via planes", "LDGSTS.E.BYPASS.128"),
-        (FIRST_LAYER, "mma_sync 64x32x64 s2", "LDGSTS.E"),
+        (
+            SIGNED_LAYER,
+            (tg.uint2, 2, 9, 9, 96),
+            "wgmma 64x32x256 s2 via planes",
+            "LDGSTS.E.BYPASS.128",
+        ),
+        (FIRST_LAYER, (tg.int4, 8, 60, 60, 64), "mma_sync 64x32x64 s2", "LDGSTS.E"),
     ],
     ids=["planes", "few channels"],
 )
-def test_each_loop_convolves_and_pools(build, call, tile, copy):
+def test_each_loop_convolves_and_pools(build, call, residual, tile, copy):
     options = {"padding": 1, "pool": "max", "out_dtype": tg.uint2, "config": parse_tile(tile)}
-    found = by_name(build(90, *call, using=offline.call_binaries, **options))
+    found = by_name(build(90, *call, using=offline.call_binaries, residual=residual, **options))
     assert "pool" not in found
     assert copy in found["loop"].sass
 

@@ -31,6 +31,7 @@ class Epilogue(NamedTuple):
     out_columns: Index | None
     encoding: Encoding | None
     window: Window | None
+    has_c: tl.constexpr  # Triton 3.6 cannot compare a packed view with None
     scaled: tl.constexpr
     scales_bias: tl.constexpr  # a_scale comes after the bias
     adds: tl.constexpr  # to what the result holds, atomically
@@ -175,7 +176,7 @@ def finish(values: tl.tensor, epilogue: Epilogue, scalars: Scalars, tile: Tile) 
         values += _load(epilogue.bias, tile, values)
     if epilogue.scales_bias:
         values *= _load(epilogue.a_scale, tile, values)
-    if epilogue.c is not None:
+    if epilogue.has_c:
         values += scalars.beta.to(DTYPE) * _load_c(epilogue, tile, values).to(DTYPE)
     values = activate(values, epilogue.activation)
     if epilogue.pool is not None:

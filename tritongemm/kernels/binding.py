@@ -140,7 +140,8 @@ def bind_epilogue(problem: Problem) -> Callable[[Arguments], Epilogue]:
     binders += [lookup and bind_index(lookup) for lookup in problem.lookups[-2:]]
     dtypes = [triton_dtype(dtype) for dtype in (problem.epilogue_dtype, problem.out.dtype)]
     sliding = problem.sliding
-    options = (problem.scaled, problem.scales_bias, problem.adds, problem.best_of > 0)
+    has_c = problem.terms.c is not None
+    options = (has_c, problem.scaled, problem.scales_bias, problem.adds, problem.best_of > 0)
     fixed = [_encoding(problem), sliding and window_of(sliding), *map(tl.constexpr, options)]
     fixed.append(tl.constexpr(_activation(problem)))
     fixed += map(constant, (sliding and sliding.pool, problem.metric, *dtypes, problem.out.packing))
