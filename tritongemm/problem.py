@@ -196,14 +196,15 @@ class Problem(NamedTuple):
     def k(self) -> int:
         if not self.sliding:
             return self.a.columns
-        return self.sliding.taps * self.tap_length if self.a.rows else 0
+        return self.sliding.taps * self.tap_length if self.a.rows and self.a.columns else 0
 
     @property
     def tap_length(self) -> int:
         """A pixel's share of K: its channels, in whole vectors, or whole words if they are few."""
+        channels = max(1, self.a.columns)  # kernels divide by it, even where K is 0
         if self.has_packed_operand:
-            return round_up(self.a.columns, 8 * VECTOR_BYTES if self.path == "planes" else 32)
-        return round_up(self.a.columns, WORD_BYTES if self.a.columns <= 8 else VECTOR_BYTES)
+            return round_up(channels, 8 * VECTOR_BYTES if self.path == "planes" else 32)
+        return round_up(channels, WORD_BYTES if channels <= 8 else VECTOR_BYTES)
 
     @property
     def has_short_taps(self) -> bool:

@@ -56,6 +56,12 @@ def test_each_loop_convolves_and_pools(build, call, residual, tile, copy):
     assert copy in found["loop"].sass
 
 
+@pytest.mark.parametrize("dtype", [tg.int1, torch.int8], ids=str)
+def test_a_convolution_of_no_channels_builds(build, dtype):
+    call = tg.conv2d, (dtype, 2, 4, 4, 0), (dtype, 3, 1, 3, 0)
+    assert "loop" in by_name(build(90, *call, using=offline.call_binaries))
+
+
 def test_a_search_stores_each_blocks_best_once(build):
     """A thread has two rows of the tile, which is one block wide."""
     options = {"k": 10, "metric": "tanimoto", "config": parse_tile("wgmma 64x128x1024 via planes")}

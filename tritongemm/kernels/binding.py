@@ -91,7 +91,7 @@ def window_of(
 def _bind_taps(problem: Problem, per_element: int, is_filter: bool) -> Callable[[Any], Window]:
     assert problem.sliding
     length, channels = (ceil_div(n, per_element) for n in (problem.tap_length, problem.a.columns))
-    window = window_of(problem.sliding, max(1, length), channels, is_filter)
+    window = window_of(problem.sliding, length, channels, is_filter)
     return lambda _: window
 
 
