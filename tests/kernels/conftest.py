@@ -25,6 +25,7 @@ def build(compiler):
         found = compiler.submit(using, capability, *arguments, **options).result()
         assert all(b.shared_bytes <= GPUS[capability].shared_bytes for b in found)
         assert all(b.tmem <= 512 for b in found)
+        assert not any(b.negated_extremes for b in found)
         return found
 
     return build

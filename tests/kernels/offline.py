@@ -32,6 +32,14 @@ class Binary(NamedTuple):
     tmem: int  # columns of tensor memory
     stack_bytes: int
     sass: str
+    negated_extremes: list[str]
+
+
+def _negated_extremes(ptx):
+    """Integer minima and maxima of a negation, which ptxas may drop when it fuses two of them."""
+    negated = set(re.findall(r"neg\.s32\s+(%r\d+)", ptx))
+    extremes = re.findall(r"\b(?:min|max)\.s32[^;]*", ptx)
+    return [each for each in extremes if negated & set(re.findall(r"%r\d+", each))]
 
 
 def _inspect(kernel):
@@ -41,7 +49,8 @@ def _inspect(kernel):
         command = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", file.name]
         dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     stack = int(re.search(r"STACK:(\d+)", dump)[1])
-    return Binary(kernel.name, kernel.metadata.shared, kernel.metadata.tmem_size or 0, stack, dump)
+    memory = kernel.metadata.shared, kernel.metadata.tmem_size or 0, stack
+    return Binary(kernel.name, *memory, dump, _negated_extremes(kernel.asm["ptx"]))
 
 
 def _blank(dtype, *shape):

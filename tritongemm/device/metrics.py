@@ -20,9 +20,10 @@ def score(
 @triton.jit
 def key_of(scores: tl.tensor) -> tl.tensor:
     """An int32 that is smaller for a better score. Positive floats order as their bits do."""
-    return -scores.to(tl.int32, bitcast=True) if scores.dtype.is_floating() else scores
+    # Not a negation: ptxas 12.8 loses those when it fuses minima.
+    return ~scores.to(tl.int32, bitcast=True) if scores.dtype.is_floating() else scores
 
 
 @triton.jit
 def score_of(keys: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    return (-keys).to(DTYPE, bitcast=True) if DTYPE.is_floating() else keys
+    return (~keys).to(DTYPE, bitcast=True) if DTYPE.is_floating() else keys
