@@ -45,7 +45,8 @@ def test_gemm(activation):
 
 
 def test_convolutions_that_stay_packed():
-    first, second = draw(torch.int8, 9, 3, 3, 3), tg.pack(draw(tg.int1, 4, 2, 2, 9), tg.int1)
+    # torch gives equal sizes one symbol, so no image's side equals the fixed count of channels.
+    first, second = draw(torch.int8, 19, 3, 3, 3), tg.pack(draw(tg.int1, 4, 2, 2, 19), tg.int1)
 
     def network(images):
         hidden = tg.conv2d(images, first, padding=1, pool="max", out_dtype=tg.int1)
