@@ -1,15 +1,27 @@
 """Each loop and tile, forced in turn, so that no good tile hides a bad one."""
 
 import dataclasses
+import math
 import weakref
 
 import pytest
 import torch
 
 import tritongemm as tg
-from tests.support import DEVICE, GPU, check_gemm, ones, poisoned, random, relaid, result_dtype
+from tests.support import (
+    DEVICE,
+    GPU,
+    check_gemm,
+    ones,
+    poisoned,
+    problem_on,
+    random,
+    relaid,
+    result_dtype,
+)
 from tritongemm import relaunch
 from tritongemm.cli.cases import LAYOUTS, TYPES, Case
+from tritongemm.kernels.loop import legs
 from tritongemm.kernels.product import LOOPS
 from tritongemm.ops import explain
 from tritongemm.ops.dispatch import loop_tiles
@@ -198,6 +210,27 @@ def test_results_that_tma_cannot_store_over_several_waves(kind, out_dtype, laid,
     c = out.copy_(random(*out.shape)) if in_place else None
     config = dataclasses.replace(tile, loop="wgmma")
     check_gemm(a, b, c, out=out, config=config, alpha=1e-3, bias=random(3, 1, 2003))
+
+
+@pytest.mark.parametrize(("side", "count"), [(100, 1), (8192, 1), (16384, 8), (30000, 43)])
+def test_legs_share_out_every_tile_in_whole_waves(side, count):
+    found = legs(problem_on("sm_90", Case("fp16", side, side, side)), Tile(128, 256, 64))
+    firsts, ends = zip(*found, strict=True)
+    assert len(found) == count
+    assert (*firsts, math.ceil(side / 128) * math.ceil(side / 256)) == (0, *ends)
+    assert all(first % 132 == 0 and first < end for first, end in found)
+
+
+@pytest.mark.gpu
+@needs_wgmma
+@pytest.mark.parametrize(("n", "split_k"), [(2000, 1), (2003, 1), (2000, 2)])
+def test_a_product_in_several_legs_updates_each_element_once(n, split_k, cold_cache, monkeypatch):
+    monkeypatch.setattr("tritongemm.kernels.loop.LEG_BYTES", 2**20)
+    case = Case("fp16", 1500, n, 1008, "nt", batch=5)
+    tile = Tile(128, 256, 64, num_warps=8, num_stages=4, split_k=split_k, loop="wgmma")
+    assert len(legs(problem_on("sm_90", case), tile)) > 1
+    c = relaid(random(5, 1500, n, dtype=torch.float16))
+    check_gemm(*case.operands(DEVICE), c, out=c, config=tile)
 
 
 @pytest.mark.gpu

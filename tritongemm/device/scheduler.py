@@ -26,6 +26,7 @@ class Schedule(NamedTuple):
     planes: tl.tuple | None  # how many a and b have, if either has several
     row_ends: Index | None
     k_ends: Index | None
+    leg: tl.tuple  # this launch's first work item and its end; None unless `first_work` reads it
     block_m: tl.constexpr
     block_n: tl.constexpr
     block_k: tl.constexpr
@@ -124,7 +125,7 @@ def locate_block(
     work: tl.tensor,
 ) -> Tile:  # fmt: skip
     """For a kernel that only passes over matrices."""
-    return locate(Schedule(batch, 0, m, n, 0, None, None, None, BLOCK_M, BLOCK_N, 1), work)
+    return locate(Schedule(batch, 0, m, n, 0, None, None, None, None, BLOCK_M, BLOCK_N, 1), work)
 
 
 @triton.jit
@@ -170,7 +171,7 @@ def first_work(schedule: Schedule, OVERLAP: tl.constexpr) -> Cursor:
     """A persistent program's loop starts here, and runs while `work < end_work`."""
     none = tl.cast(0, tl.int32)
     if schedule.row_ends is None and schedule.k_ends is None:
-        return Cursor(tl.program_id(0), none, none, none, none, count_work(schedule))
+        return Cursor(schedule.leg[0] + tl.program_id(0), none, none, none, none, schedule.leg[1])
     else:
         await_previous_kernel(OVERLAP)
         ends = schedule.k_ends if schedule.row_ends is None else schedule.row_ends

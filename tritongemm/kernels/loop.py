@@ -1,5 +1,6 @@
 """What every main loop declares, and the launch that they share."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from tritongemm.hardware import THREAD_REGISTERS, WARP_THREADS
 from tritongemm.kernels.binding import bind_epilogue, bind_indices
 from tritongemm.launch import Launch
 from tritongemm.packing import Order
-from tritongemm.problem import Arguments, Layout, Problem, Runner
+from tritongemm.problem import Arguments, Layout, Problem, Runner, ceil_div
 from tritongemm.relaunch import Binder
 from tritongemm.tuning import model
 from tritongemm.tuning.rules import Demands
@@ -19,6 +20,8 @@ from tritongemm.tuning.tile import TileConfig
 
 # Sizes reach the compiler only through each view's runs, so a new size compiles nothing.
 SIZES = ("span", "m", "n", "k")
+
+LEG_BYTES = 96 * 2**20  # that each program loads in one launch
 
 TileRow = tuple[int, int, int, int, int]  # height, width, block_k, warps, stages
 
@@ -80,6 +83,21 @@ def grid(problem: Problem, tile: TileConfig, demands: Demands) -> dict[str, Any]
     return {"programs": min(programs, count * gpu.sm_count), **limit}
 
 
+def legs(problem: Problem, tile: TileConfig) -> list[tuple[int, int]]:
+    """Work items for each launch of a persistent loop, in whole waves.
+
+    Programs share operands in L2 only while they keep step. Over some milliseconds they drift
+    apart, which can halve their speed, and a new launch lines them up again.
+    """
+    tiles, wave = problem.count_tiles(tile.height, tile.width), problem.gpu.sm_count
+    if problem.lookups.offsets:  # only the GPU knows their count
+        return [(0, tiles)]
+    waves, steps = ceil_div(tiles, wave), problem.count_steps(tile.block_k)
+    loaded = waves * steps * math.prod(problem.planes) * stage_bytes(problem, tile)
+    length = wave * ceil_div(waves, ceil_div(loaded, LEG_BYTES))
+    return [(first, min(first + length, tiles)) for first in range(0, tiles, length)]
+
+
 def copy_layout(words: Layout, outer: int, width: int, warps: int, most: int) -> gl.BlockedLayout:
     """Up to `most` lanes side by side along the contiguous axis, a vector each if it has them."""
     if along_outer := words.row_stride == 1 and not words.rows_vectorized:
@@ -97,11 +115,12 @@ def bind_loop(
     binders: Sequence[Binder],
     *constants: Any,
     programs: int,
+    legs: Sequence[Sequence[int]] = ((),),
     operands: Callable[[Arguments], Sequence[Any]] | None = None,
     per_element: tuple[int, int] = (1, 1),
     **options: Any,
 ) -> Runner:
-    """A loop takes its `operands`, indices, epilogue and schedule, then its `constants`.
+    """A loop takes its `operands`, indices, epilogue, any leg and schedule, then its `constants`.
 
     By default the operands are a, b's panels and out.
     """
@@ -118,6 +137,7 @@ def bind_loop(
         tensors: Sequence[Any] = (a, b, out) if panels == 1 else (a, b, b, out)
         if operands:
             tensors = operands(arguments)
-        launch(tensors, indices(arguments), epilogue(arguments), alpha, beta)
+        for leg in legs:
+            launch(tensors, indices(arguments), epilogue(arguments), alpha, beta, *leg)
 
     return run

@@ -225,7 +225,7 @@ def mma_sync_gemm(
         _one_tile,
         (a, b, out, indices, epilogue, Scalars(alpha, beta)),
         Schedule(
-            batch, span, m, n, k, planes, indices.row_ends, indices.k_ends,
+            batch, span, m, n, k, planes, indices.row_ends, indices.k_ends, None,
             BLOCK_M, BLOCK_N, BLOCK_K,
         ),
         (

@@ -129,7 +129,7 @@ def pointer_gemm(
         _one_tile,
         (a, b, out, indices, epilogue, make_scalars(alpha, beta)),
         Schedule(
-            batch, span, m, n, k, planes, indices.row_ends, indices.k_ends,
+            batch, span, m, n, k, planes, indices.row_ends, indices.k_ends, None,
             BLOCK_M, BLOCK_N, BLOCK_K,
         ),
         (LOAD_A, LOAD_B, ACCUMULATOR, PRECISION, STRIP, OVERLAP),

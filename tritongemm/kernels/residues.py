@@ -96,6 +96,5 @@ def prepare(problem: Problem, operand: Layout, target: Layout, bits: int, count:
         (bind_view(operand), squares, bind_view(target)),
         *(problem.batch, operand.rows, operand.columns, bits, across, every, count),
         count == 0,
-        num_warps=8,
     )
     return lambda tensors, *corner: launch(tensors, _table(tensors[0].device), *corner)

@@ -94,7 +94,7 @@ def tma_gemm(
         Tiled(a, a_matrices, A_TRANSPOSED),
         Tiled(b, b_matrices, B_TRANSPOSED),
         Output(out, out_matrices, epilogue, make_scalars(alpha, beta), STRIP),
-        Schedule(batch, span, m, n, k, planes, None, None, BLOCK_M, BLOCK_N, BLOCK_K),
+        Schedule(batch, span, m, n, k, planes, None, None, None, BLOCK_M, BLOCK_N, BLOCK_K),
         LOAD_A,
         LOAD_B,
         PRECISION,

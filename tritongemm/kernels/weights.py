@@ -106,7 +106,7 @@ def weights_gemm(
         (first_term, second_term)[: FORMAT.scaled + FORMAT.zeroed],
         Output(out, None, epilogue, Scalars(alpha, beta), STRIP),
         locate(
-            Schedule(batch, span, m, n, k, None, None, None, BLOCK_M, BLOCK_N, BLOCK_K),
+            Schedule(batch, span, m, n, k, None, None, None, None, BLOCK_M, BLOCK_N, BLOCK_K),
             gl.program_id(0),
         ),
         OUT_LANES,

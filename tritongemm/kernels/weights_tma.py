@@ -144,7 +144,7 @@ def weights_tma_gemm(
             : FORMAT.scaled + FORMAT.zeroed
         ],
         Output(out, None, epilogue, Scalars(alpha, beta), STRIP),
-        Schedule(batch, span, m, n, k, None, None, None, BLOCK_M, BLOCK_N, BLOCK_K),
+        Schedule(batch, span, m, n, k, None, None, None, None, BLOCK_M, BLOCK_N, BLOCK_K),
         STAGE_BYTES,
         OUT_LANES,
         WARPS,

@@ -72,10 +72,11 @@ _CONVOLUTION_TILES: tuple[loop.TileRow, ...] = tuple(
 _SEARCH_TILES = (*(row for row in _TILES if row[:2] != (192, 256)), (64, 256, 128, 4, 5))
 
 
-@gluon.jit(do_not_specialize=loop.SIZES)
+@gluon.jit(do_not_specialize=(*loop.SIZES, "first", "end"))
 def wgmma_gemm(
     a: Target, b: Target, b_extra: tma.tensor_descriptor, out: Target,
     indices: Indices, epilogue: Epilogue, alpha: gl.float64, beta: gl.float64,
+    first: gl.tensor, end: gl.tensor,
     batch: gl.tuple, span: gl.tensor, m: gl.tensor, n: gl.tensor, k: gl.tensor,
     BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, BLOCK_K: gl.constexpr, planes: gl.tuple,
     a_matrices: gl.tuple, A_TRANSPOSED: gl.constexpr, FETCH_A: gl.constexpr,
@@ -129,7 +130,7 @@ def wgmma_gemm(
             for _ in (0, 1, 2)[:WARPGROUPS]
         ],
         Schedule(
-            batch, span, m, n, k, planes, indices.row_ends, indices.k_ends,
+            batch, span, m, n, k, planes, indices.row_ends, indices.k_ends, (first, end),
             BLOCK_M, BLOCK_N, BLOCK_K,
         ),
         FETCH_A,
@@ -264,6 +265,7 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
         (4,) * (warpgroups - 1) + crew.helper_warps,  # Gluon sees to the first warpgroup
         (crew.registers,) * (warpgroups - 1) + (crew.helper_registers,) * helpers,
         programs=min(problem.count_tiles(tile.height, tile.width), problem.gpu.sm_count),
+        legs=loop.legs(problem, tile),
         per_element=(_per_element(problem.a), 1),
         num_warps=4,
     )

@@ -1,7 +1,8 @@
 """A float64 product as exact int8 ones, by the Ozaki scheme II, wherever the data allows it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 
@@ -15,66 +16,71 @@ from tritongemm.tuning import model
 from tritongemm.tuning.tuner import is_capturing
 
 Tensors = Sequence[torch.Tensor]
+Result = TypeVar("Result")
+# Of the call, both operands' squared norms, and a panel's three buffers.
+Step = Callable[[Arguments, Tensors, Tensors], Result]
 
 # Any part of K bounds |a| @ |b| from below, and a long K leaves bits to spare.
 _SAMPLED_SHARE, _SHORTEST_SAMPLE = 8, 2048
 
 
-def _of_bytes(problem: Problem, panel: Panel, count: int, out: torch.dtype) -> Problem:
-    m, n, k, _ = panel
-    a, b = (Layout.dense(torch.int8, (count,), lines, k) for lines in (m, n))
-    product = Layout.dense(out, (count,), m, n)
-    return Problem(problem.gpu, (count,), a, b, product, "ieee", torch.int32)
+class _ByteProduct:
+    """Turns panels of a and b into bytes, and multiplies them: with no moduli, their magnitudes."""
 
-
-class _Guard:
-    """Finds the fewest moduli that keep the bound. That waits for the GPU."""
-
-    def __init__(self, problem: Problem, panel: Panel) -> None:
-        sample = round_up(max(_SHORTEST_SAMPLE, problem.k // _SAMPLED_SHARE), residues.BLOCK.value)
-        self._problem, self._panel = problem, panel._replace(k=min(panel.k, sample))
-        inner = _of_bytes(problem, self._panel, 1, torch.int32)
-        bits = moduli.magnitude_bits(problem.k)
-        self._convert_a = residues.prepare(problem, problem.a, inner.a, bits, 0)
-        self._convert_b = residues.prepare(problem, problem.b, inner.b, bits, 0)
-        self._product = TunedProduct(inner, None)
-
-    def __call__(self, call: Arguments, squares: Tensors, buffers: Tensors) -> int | None:
-        a, b, product = buffers
-        product, minima = product.view(torch.int32)[: self._panel.m * self._panel.n], []
-        for matrix, left, top in self._panel.corners(self._problem):
-            if top == 0:
-                self._convert_b((call.b, squares[1], b), matrix, left, 0)
-            self._convert_a((call.a, squares[0], a), matrix, top, 0)
-            self._product.run(Arguments(a, b, product))
-            minima.append(product.min())
-        every = torch.cat(list(squares))
-        in_range = (every == 0) | (every == every.clamp(*moduli.SQUARED_NORMS))  # NaN is not
-        least = torch.stack(minima).min() * in_range.all()
-        return moduli.count_needed(self._problem.k, least.item())
-
-
-class _Multiplier:
-    def __init__(self, problem: Problem, panel: Panel, count: int) -> None:
-        self._problem, self._panel, basis = problem, panel, moduli.basis(count)
-        inner = _of_bytes(problem, panel, count, torch.uint8)._replace(modular=True)
-        self._convert_a = residues.prepare(problem, problem.a, inner.a, basis.a_bits, count)
-        self._convert_b = residues.prepare(problem, problem.b, inner.b, basis.b_bits, count)
+    def __init__(self, problem: Problem, panel: Panel, bits: Sequence[int], count: int) -> None:
+        batch, dtype = (count or 1,), torch.uint8 if count else torch.int32
+        a, b = (Layout.dense(torch.int8, batch, lines, panel.k) for lines in (panel.m, panel.n))
+        self.out = Layout.dense(dtype, batch, panel.m, panel.n)
+        inner = Problem(problem.gpu, batch, a, b, self.out, "ieee", torch.int32, modular=count > 0)
+        self._problem, self._panel = problem, panel
+        self._spans = range(0, problem.k, panel.k) if count else range(1)
+        self._convert_a = residues.prepare(problem, problem.a, a, bits[0], count)
+        self._convert_b = residues.prepare(problem, problem.b, b, bits[1], count)
         self._first = TunedProduct(inner, None)
-        self._later = TunedProduct(inner._replace(terms=Terms(c=inner.out)), None)
-        self._recombine = recombine.prepare(problem, inner.out, count)
+        self._later = TunedProduct(inner._replace(terms=Terms(c=self.out)), None)
 
-    def __call__(self, call: Arguments, squares: Tensors, buffers: Tensors) -> None:
-        a, b, product = *buffers[:2], buffers[2].view(torch.uint8)
-        spans = range(0, self._problem.k, self._panel.k)
+    def panels(
+        self, call: Arguments, squares: Tensors, buffers: Tensors
+    ) -> Iterator[tuple[torch.Tensor, int, int, int]]:
+        """Each one's product, which the next overwrites; then its matrix and its corner."""
+        a, b, product = *buffers[:2], buffers[2].view(self.out.dtype)
         for matrix, left, top in self._panel.corners(self._problem):
-            for k in spans:
-                if top == 0 or len(spans) > 1:
+            for k in self._spans:
+                if top == 0 or len(self._spans) > 1:
                     self._convert_b((call.b, squares[1], b), matrix, left, k)
                 self._convert_a((call.a, squares[0], a), matrix, top, k)
                 so_far = (None, None, None, product if k else None)
                 (self._later if k else self._first).run(Arguments(a, b, product, so_far))
-            self._recombine(call, (product, *squares), matrix, top, left)
+            yield product, matrix, top, left
+
+
+def _guard(problem: Problem, panel: Panel) -> Step[int | None]:
+    """Finds the fewest moduli that keep the bound. That waits for the GPU."""
+    sample = round_up(max(_SHORTEST_SAMPLE, problem.k // _SAMPLED_SHARE), residues.BLOCK.value)
+    bits = moduli.magnitude_bits(problem.k)
+    magnitudes = _ByteProduct(problem, panel._replace(k=min(panel.k, sample)), (bits, bits), 0)
+
+    def run(call: Arguments, squares: Tensors, buffers: Tensors) -> int | None:
+        products = magnitudes.panels(call, squares, buffers)
+        minima = [product[: panel.m * panel.n].min() for product, *_ in products]
+        every = torch.cat(list(squares))
+        in_range = (every == 0) | (every == every.clamp(*moduli.SQUARED_NORMS))  # NaN is not
+        least = torch.stack(minima).min() * in_range.all()
+        return moduli.count_needed(problem.k, least.item())
+
+    return run
+
+
+def _multiplier(problem: Problem, panel: Panel, count: int) -> Step[None]:
+    basis = moduli.basis(count)
+    modular = _ByteProduct(problem, panel, (basis.a_bits, basis.b_bits), count)
+    finish = recombine.prepare(problem, modular.out, count)
+
+    def run(call: Arguments, squares: Tensors, buffers: Tensors) -> None:
+        for product, *corner in modular.panels(call, squares, buffers):
+            finish(call, (product, *squares), *corner)
+
+    return run
 
 
 class Emulation:
@@ -86,8 +92,8 @@ class Emulation:
         self.problem, self.choice, self.most_moduli = problem, native.choice, most_moduli
         self._native = native
         self._norms = norms.prepare(problem, problem.a), norms.prepare(problem, problem.b)
-        self._guard = functools.cache(functools.partial(_Guard, problem))
-        self._multiplier = functools.cache(functools.partial(_Multiplier, problem))
+        self._guard = functools.cache(functools.partial(_guard, problem))
+        self._multiplier = functools.cache(functools.partial(_multiplier, problem))
 
     def run(self, call: Arguments) -> None:
         if is_capturing() or not self._emulate(call):
