@@ -68,6 +68,13 @@ def test_gptq_with_a_short_last_group_or_only_one(size, reordered):
     assert (again.zero, again.perm) == (None, None)
 
 
+def test_gptq_whose_inputs_fit_one_word():
+    codes, zeros, scales = quantized(8, 8, 1, 4)
+    tensors = gptq(codes, zeros, scales)
+    tensors["qweight"] = tensors["qweight"].flatten()[None]  # with a checkpoint's strides
+    assert torch.equal(weights_of(QuantLinear.from_gptq(**tensors)), (codes - zeros) * scales)
+
+
 @pytest.mark.parametrize("size", [96, 192])
 def test_awq(size):
     codes, zeros, scales = quantized(192, 16, 192 // size, 4)

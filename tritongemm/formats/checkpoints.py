@@ -26,7 +26,8 @@ class Layer(NamedTuple):
 
 def _fields(words: Tensor, bits: int) -> Tensor:
     """Each row of words is one stream of bits, also where a field spans two words."""
-    stream = words.contiguous().view(torch.uint8)
+    # `contiguous` would keep any stride in rows of one word, which `view` refuses.
+    stream = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
     if bits < 8:
         stream = PackedTensor.from_bytes(stream, PACKED_DTYPES[f"uint{bits}"]).unpack()
     return stream.view(torch.uint8)
