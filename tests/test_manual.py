@@ -1,5 +1,7 @@
-"""The code in the README, the docs and the examples runs, and is right."""
+"""The code in the README, the docs, the docstrings and the examples runs, and is right."""
 
+import doctest
+import inspect
 import re
 import runpy
 
@@ -17,6 +19,38 @@ def run_page(name):
     names = {}
     exec("\n".join(blocks).replace('"cuda"', f'"{DEVICE}"'), names)
     return names
+
+
+def public_objects(module):
+    for name in module.__all__:
+        found = getattr(module, name)
+        if hasattr(found, "__all__"):
+            yield from public_objects(found)
+        elif inspect.ismodule(found):
+            yield found.register
+        else:
+            yield found if callable(found) else type(found)
+
+
+METHODS = {
+    tg.PackedTensor: ("from_bytes", "to_bytes", "unpack", "to"),
+    tg.nn.Linear: ("from_linear",),
+    tg.nn.QuantLinear: ("from_linear", "from_gptq", "from_awq"),
+}
+PUBLIC = [*dict.fromkeys(public_objects(tg))]
+PUBLIC += [getattr(owner, name) for owner, names in METHODS.items() for name in names]
+
+
+@pytest.mark.parametrize("public", PUBLIC, ids=lambda public: public.__qualname__)
+def test_each_public_name_has_an_example_that_holds(public):
+    if "transformers" in public.__module__:
+        pytest.importorskip("transformers", "5")
+    text = inspect.getdoc(public).replace('"cuda"', f'"{DEVICE}"')
+    names = {"torch": torch, "tg": tg}
+    example = doctest.DocTestParser().get_doctest(text, names, public.__qualname__, None, 0)
+    outcome = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS).run(example)
+    assert outcome.attempted
+    assert not outcome.failed
 
 
 @pytest.mark.gpu

@@ -11,7 +11,12 @@ _VECTOR_WORDS = 4
 
 @dataclasses.dataclass(frozen=True)
 class PackedDtype:
-    """An integer type of a few bits, whose values are `min + step * code`."""
+    """An integer type of a few bits, whose values are `min + step * code`.
+
+    Example:
+        >>> [(dtype.min, dtype.max) for dtype in (tg.uint1, tg.int1, tg.int4)]
+        [(0, 1), (-1, 1), (-8, 7)]
+    """
 
     bits: int
     signed: bool

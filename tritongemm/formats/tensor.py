@@ -19,6 +19,10 @@ class PackedTensor(Member):
 
     Its values never change. As an attribute of a module, it moves with that module and is in its
     `state_dict`. `torch.save` stores it as `to_bytes()`, whatever its layout in memory.
+
+    Example:
+        >>> tg.pack(torch.tensor([[1, -2, 3]]), tg.int4).T
+        PackedTensor(shape=[3, 1], dtype=tritongemm.int4, device='cpu', packed along axis -2)
     """
 
     __module__ = "tritongemm"  # saved files hold this name
@@ -84,21 +88,41 @@ class PackedTensor(Member):
             length: values in a row; by default all whole ones.
             bit_order: `"big"` starts from each byte's highest bit, as `numpy.packbits` does, and
                 from each value's.
+
+        Example:
+            >>> data = torch.tensor([0xE1, 0x03], dtype=torch.uint8)
+            >>> tg.PackedTensor.from_bytes(data, tg.int4, length=3).unpack().tolist()
+            [1, -2, 3]
         """
         stream = checks.stream(data, dtype, length, bit_order)
         return cls._of(conversions.read(stream), dtype, stream.length)
 
     def to_bytes(self) -> torch.Tensor:
-        """uint8. Each row is one stream of bits, first value lowest. `.T` makes no difference."""
+        """uint8. Each row is one stream of bits, first value lowest. `.T` makes no difference.
+
+        Example:
+            >>> bytes(tg.pack(torch.tensor([1, -2, 3]), tg.int4).to_bytes()).hex()
+            'e103'
+        """
         return self._unpacked(as_bytes=True)
 
     def unpack(self) -> torch.Tensor:
-        """The values, as int8."""
+        """The values, as int8.
+
+        Example:
+            >>> tg.pack(torch.tensor([True, False]), tg.int1).unpack()
+            tensor([ 1, -1], dtype=torch.int8)
+        """
         values = self._unpacked(as_bytes=False)
         return values.mT if self._transposed else values
 
     def to(self, device: torch.device | str | int) -> Self:  # type: ignore[override]
-        """The same values on another device."""
+        """The same values on another device.
+
+        Example:
+            >>> tg.pack(torch.tensor([5, 6]), tg.uint3).to("cuda").unpack().tolist()
+            [5, 6]
+        """
         if isinstance(device, torch.dtype | PackedDtype):
             raise TypeError(f"to takes a device, got {device}; for another type, unpack and pack")
         words, sums = self._content()
@@ -227,7 +251,10 @@ def pack(x: torch.Tensor, dtype: PackedDtype, *, check_range: bool = True) -> Pa
             graph capture skips it. Unchecked values saturate, and as `int1`, 0 is +1.
 
     Example:
-        >>> tg.matmul(tg.pack(x, tg.uint2), tg.pack(w, tg.int1).T)
+        >>> x = tg.pack(torch.tensor([[3, 0, 2]], device="cuda"), tg.uint2)
+        >>> w = tg.pack(torch.tensor([[1, 1, -1], [-1, 1, -1]], device="cuda"), tg.int1)
+        >>> tg.matmul(x, w.T).tolist()
+        [[1, -5]]
     """
     checks.integers(x, dtype)
     return cast_and_pack(x.resolve_neg(), dtype, bool(check_range))

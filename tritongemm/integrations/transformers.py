@@ -11,8 +11,10 @@ def register() -> None:
     """Lets models take `experts_implementation="tritongemm"`. It needs transformers 5.
 
     Example:
+        >>> from transformers import AutoModelForCausalLM, MixtralConfig
         >>> tg.integrations.transformers.register()
-        >>> AutoModelForCausalLM.from_pretrained(name, experts_implementation="tritongemm")
+        >>> config = MixtralConfig(hidden_size=64, intermediate_size=32, num_hidden_layers=1)
+        >>> model = AutoModelForCausalLM.from_config(config, experts_implementation="tritongemm")
     """
     from transformers.integrations.moe import ExpertsInterface
 

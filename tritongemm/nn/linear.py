@@ -16,11 +16,22 @@ def check_linear(linear: object) -> None:
 
 
 class Linear(torch.nn.Linear):
-    """`torch.nn.Linear`, with the same arguments and `state_dict`, on these kernels."""
+    """`torch.nn.Linear`, with the same arguments and `state_dict`, on these kernels.
+
+    Example:
+        >>> tg.nn.Linear(4, 2, device="cuda")(torch.ones(3, 4, device="cuda")).shape
+        torch.Size([3, 2])
+    """
 
     @classmethod
     def from_linear(cls, linear: torch.nn.Linear) -> Self:
-        """A layer that shares the parameters of `linear`, so tied weights stay tied."""
+        """A layer that shares the parameters of `linear`, so tied weights stay tied.
+
+        Example:
+            >>> linear = torch.nn.Linear(4, 2)
+            >>> tg.nn.Linear.from_linear(linear).weight is linear.weight
+            True
+        """
         check_linear(linear)
         layer = cls(linear.in_features, linear.out_features, bias=False, device="meta")
         layer.weight, layer.bias = linear.weight, linear.bias
@@ -39,7 +50,10 @@ def replace_linears(
     places is converted once, under its first name.
 
     Example:
-        >>> tg.nn.replace_linears(model, lambda name, linear: tg.nn.Linear.from_linear(linear))
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.ReLU())
+        >>> _ = tg.nn.replace_linears(model, lambda name, linear: tg.nn.Linear.from_linear(linear))
+        >>> isinstance(model[0], tg.nn.Linear)
+        True
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")

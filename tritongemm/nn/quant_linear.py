@@ -55,7 +55,9 @@ class QuantLinear(torch.nn.Module):
         dtype: of the scales and the bias.
 
     Example:
-        >>> layer = tg.nn.QuantLinear.from_linear(linear, tg.int4)
+        >>> state = tg.nn.QuantLinear(256, 8, weight_dtype=tg.int4).state_dict()
+        >>> state["qweight"].shape, state["scale"].shape
+        (torch.Size([8, 128]), torch.Size([2, 8]))
     """
 
     qweight: Any  # [N, K]: a PackedTensor, or int8
@@ -124,7 +126,14 @@ class QuantLinear(torch.nn.Module):
         group_size: GroupSize = "auto",
         activation_dtype: Dtype | None = None,
     ) -> Self:
-        """Rounds each weight to the nearest value. `linear` is left as it is."""
+        """Rounds each weight to the nearest value. `linear` is left as it is.
+
+        Example:
+            >>> linear, x = torch.nn.Linear(64, 8, device="cuda"), torch.ones(64, device="cuda")
+            >>> layer = tg.nn.QuantLinear.from_linear(linear, torch.int8)
+            >>> torch.allclose(layer(x), linear(x), atol=0.02)
+            True
+        """
         check_linear(linear)
         weight = linear.weight.detach()
         if not weight.is_meta and not weight.isfinite().all():
@@ -172,6 +181,13 @@ class QuantLinear(torch.nn.Module):
             bits: 2, 3, 4 or 8.
             zero_format: `"v1"` stores each zero point minus one, modulo 2^bits. `"v1_word"` takes
                 those ones from the whole word, borrows included. `"v2"` stores it as it is.
+
+        Example:
+            >>> qweight = torch.full((1, 8), 0x76543210, dtype=torch.int32)
+            >>> qzeros, scales = torch.zeros(1, 1, dtype=torch.int32), torch.ones(1, 8)
+            >>> layer = tg.nn.QuantLinear.from_gptq(qweight, qzeros, scales).to("cuda")
+            >>> layer(torch.eye(8, device="cuda"))[:, 0].tolist()
+            [-1.0, 0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0]
         """
         read = checkpoints.read_gptq(qweight, qzeros, scales, g_idx, bits, zero_format)
         return cls._from_checkpoint(read, bits, bias)
@@ -180,7 +196,15 @@ class QuantLinear(torch.nn.Module):
     def from_awq(
         cls, qweight: Tensor, qzeros: Tensor, scales: Tensor, bias: Tensor | None = None
     ) -> Self:
-        """A layer of an AWQ checkpoint in its GEMM layout, from its tensors of these names."""
+        """A layer of an AWQ checkpoint in its GEMM layout, from its tensors of these names.
+
+        Example:
+            >>> qweight = torch.full((1, 1), 0x76543210, dtype=torch.int32)
+            >>> qzeros, scales = torch.zeros(1, 1, dtype=torch.int32), torch.ones(1, 8)
+            >>> layer = tg.nn.QuantLinear.from_awq(qweight, qzeros, scales).to("cuda")
+            >>> layer(torch.ones(1, device="cuda")).tolist()
+            [0.0, 4.0, 1.0, 5.0, 2.0, 6.0, 3.0, 7.0]
+        """
         return cls._from_checkpoint(checkpoints.read_awq(qweight, qzeros, scales), 4, bias)
 
     def forward(self, input: Tensor) -> Tensor:

@@ -38,7 +38,9 @@ def binary_scores(
         out_dtype, config: as for `gemm`.
 
     Example:
-        >>> tg.binary_scores(fingerprints, fingerprints, metric="tanimoto")
+        >>> rows = tg.pack(torch.tensor([[1, 1, 0], [0, 1, 0]], device="cuda"), tg.uint1)
+        >>> tg.binary_scores(rows, rows, metric="tanimoto").tolist()
+        [[1.0, 0.5], [0.5, 1.0]]
     """
     return _score(*scores_call_of(a, b, metric, out_dtype, config))[0]
 
@@ -60,7 +62,11 @@ def binary_topk(
         k: up to 1024.
 
     Example:
-        >>> distances, rows = tg.binary_topk(queries, database, 10)
+        >>> bits = torch.tensor([[1, 1, 0], [0, 0, 1], [0, 1, 0]], device="cuda")
+        >>> query, database = tg.pack(bits[:1], tg.uint1), tg.pack(bits, tg.uint1)
+        >>> distances, rows = tg.binary_topk(query, database, 2)
+        >>> distances.tolist(), rows.tolist()
+        ([[0, 1]], [[0, 2]])
     """
     scores, indices = _score(*topk_call_of(queries, database, k, metric, config))
     return scores, indices

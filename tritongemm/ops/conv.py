@@ -67,7 +67,10 @@ def conv2d(
             float. Any pool but the default 2x2 one takes a second kernel.
 
     Example:
-        >>> tg.conv2d(x, w, padding=1, scale=scale, bias=bias, pool="max", out_dtype=tg.uint2)
+        >>> x = tg.pack(torch.full((1, 2, 3, 32), 3, device="cuda"), tg.uint2)
+        >>> w = tg.pack(torch.full((1, 3, 3, 32), -1, device="cuda"), tg.int1)
+        >>> tg.conv2d(x, w, padding=1).squeeze().tolist()
+        [[-384, -576, -384], [-384, -576, -384]]
     """
     given, options = call_of(
         x, w, stride, padding, scale, bias, residual, residual_scale, activation,

@@ -43,7 +43,9 @@ def matmul(
         config: a tile to use instead of the tuned one.
 
     Example:
-        >>> tg.matmul(x, weight.T)
+        >>> a = torch.tensor([[1.0, 2.0], [3.0, 4.0]], device="cuda")
+        >>> tg.matmul(a, a.T).tolist()
+        [[5.0, 11.0], [11.0, 25.0]]
     """
     a, b = autocast.operands(a, b, out, precision)
     options = (1, 1, precision, out_dtype, config, None, None, False)
@@ -85,7 +87,10 @@ def gemm(
         activation: None, `"relu"`, `"gelu"`, `"gelu_tanh"` or `"silu"`.
 
     Example:
-        >>> tg.gemm(x, weight.T, bias=bias, activation="gelu")
+        >>> a = torch.tensor([[1.0, 2.0], [3.0, 4.0]], device="cuda")
+        >>> bias = torch.tensor([-6.0, 1.0], device="cuda")
+        >>> tg.gemm(a, a.T, bias=bias, activation="relu").tolist()
+        [[0.0, 12.0], [5.0, 26.0]]
     """
     a, b = autocast.operands(a, b, out, precision)
     options = (alpha, beta, precision, out_dtype, config, activation, group_size, False)

@@ -49,6 +49,12 @@ class Plan:
         copies: the copies that each call makes, in words.
         most_moduli: unless 0, a float64 product is emulated if its data needs no more moduli than
             these. The other attributes describe the native kernel, which runs otherwise.
+
+    Example:
+        >>> x = torch.empty(4096, 4096, dtype=torch.int8, device="meta")
+        >>> plan = tg.explain(x, x.T, arch="sm_80")
+        >>> plan.kernel, plan.instruction, plan.copies
+        ('pointer', 'mma.sync.m16n8k32', ())
     """
 
     kernel: str
@@ -211,7 +217,11 @@ def explain(
             current GPU. The tensors may then be on any device, `"meta"` too.
 
     Example:
-        >>> print(tg.explain(x, weight.T))
+        >>> x = torch.empty(4096, 4096, dtype=torch.float16, device="meta")
+        >>> tg.explain(x, x.T, arch="sm_90")
+        float16 4096x4096x4096 on sm_90 with 132 SMs
+          kernel       wgmma
+          ...
     """
     tuned, copies = _describe(a, b, c, arch=arch, **arguments)
     if (problem := tuned.problem) is None:
@@ -254,8 +264,9 @@ def tile_configs(
     """The tuning space for these operands, likeliest first. Takes the arguments of `explain`.
 
     Example:
-        >>> for tile in tg.tile_configs(a, b):
-        ...     tg.matmul(a, b, config=tile)
+        >>> a = torch.ones(8, 8, dtype=torch.float16, device="cuda")
+        >>> [tg.matmul(a, a, config=tile)[0, 0].item() for tile in tg.tile_configs(a, a)[:2]]
+        [8.0, 8.0]
     """
     problem = problem_of(a, b, c=c, arch=arch, **arguments)
     return dispatch.tuner_for(problem).whole_space(problem) if problem else []

@@ -55,7 +55,12 @@ def gather_scatter_gemm(
             Unchecked, a bad index acts as -1, and offsets count as their running maximum.
 
     Example:
-        >>> tg.gather_scatter_gemm(x, w, a_rows=sources, out_rows=targets, out_shape=(9, 64))
+        >>> a = torch.tensor([[1.0], [2.0], [3.0]], device="cuda")
+        >>> b = torch.tensor([[1.0, 10.0]], device="cuda")
+        >>> sources, targets = torch.tensor([[2, 0], [1, 1]], device="cuda")
+        >>> y = tg.gather_scatter_gemm(a, b, a_rows=sources, out_rows=targets, out_shape=(2, 2))
+        >>> y.tolist()
+        [[0.0, 0.0], [4.0, 40.0]]
     """
     a, b = autocast.operands(a, b, out, precision)
     given = Given(
@@ -90,7 +95,10 @@ def gather_k_gemm(
         k_weights: `[K]`. A weighted float is rounded to `a`'s dtype before it is multiplied.
 
     Example:
-        >>> tg.gather_k_gemm(x.T, grad, a_cols=tokens, offsets=offsets)  # each expert's gradient
+        >>> a = torch.tensor([[1.0, 2.0, 3.0]], device="cuda")
+        >>> picked = torch.tensor([2, 0], device="cuda")
+        >>> tg.gather_k_gemm(a, a.T, a_cols=picked, b_rows=picked).tolist()
+        [[10.0]]
     """
     a, b = autocast.operands(a, b, None, precision)
     given = Given(a, b, k_weights=k_weights, a_cols=a_cols, b_rows=b_rows, offsets=offsets)
@@ -106,8 +114,9 @@ def sort_groups(ids: torch.Tensor, num_groups: int) -> tuple[torch.Tensor, torch
     It never waits for the GPU. Ids outside `[0, num_groups)` come last, past the last offset.
 
     Example:
-        >>> order, offsets = tg.sort_groups(experts, 8)  # experts is [tokens, top_k]
-        >>> tg.gather_scatter_gemm(x, w, a_rows=order // top_k, offsets=offsets)
+        >>> order, offsets = tg.sort_groups(torch.tensor([2, 0, 2, 0], device="cuda"), 3)
+        >>> order.tolist(), offsets.tolist()
+        ([1, 3, 0, 2], [2, 2, 4])
     """
     dense_tensor("ids", ids)
     index_checks.check_dtype("ids", ids)

@@ -39,7 +39,9 @@ class TileConfig:
             `"float"` (by a copy). None takes the best that can run the tile.
 
     Example:
-        >>> tg.matmul(a, b, config=tg.TileConfig(128, 128, 64, num_warps=8))
+        >>> a = torch.ones(2, 2, dtype=torch.float16, device="cuda")
+        >>> tg.matmul(a, a, config=tg.TileConfig(128, 128, 64, num_warps=8)).tolist()
+        [[2.0, 2.0], [2.0, 2.0]]
     """
 
     block_m: int
