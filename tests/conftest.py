@@ -29,6 +29,14 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
+def allocator(monkeypatch):
+    """scripts/sanitize turns off torch's, which graphs and counts of memory need."""
+    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING"):
+        for name in ("CUDAGraph", "reset_peak_memory_stats"):
+            monkeypatch.setattr(torch.cuda, name, lambda: pytest.skip("needs torch's allocator"))
+
+
+@pytest.fixture(autouse=True)
 def cache_folder(tmp_path, monkeypatch):
     """No test reads or writes the user's own tune cache."""
     monkeypatch.setenv("TRITONGEMM_CACHE_DIR", str(tmp_path / "tiles"))

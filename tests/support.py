@@ -146,6 +146,7 @@ def run_python(*arguments, **environment):
     """A fresh interpreter. A variable set to None is removed."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     merged = {**os.environ, "PYTHONPATH": path, **environment}
+    merged["PYTORCH_NO_CUDA_MEMORY_CACHING"] = None  # the child may capture a graph
     env = {name: value for name, value in merged.items() if value is not None}
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, env=env, capture_output=True, text=True, check=False)

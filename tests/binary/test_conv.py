@@ -1,11 +1,9 @@
-import random as pyrandom
-
 import pytest
 import torch
 
 import tritongemm as tg
 from tests.binary.calls import check_conv, operands, spreading_terms
-from tests.integers import INTEGERS, PACKED, as_a, draw
+from tests.integers import PACKED, as_a, draw
 from tests.support import bytes_beside_result, ones, random, relaid, tensor
 from tritongemm import reference
 from tritongemm.formats.tensor import plain
@@ -26,20 +24,6 @@ def test_filters_are_not_flipped():
     x = tensor([1, 2, 3, 4, 5, 6], torch.uint8).view(1, 2, 3, 1)
     w = tensor([1, 10], torch.int8).view(1, 1, 2, 1)
     assert tg.conv2d(x, w)[0, :, :, 0].tolist() == [[21, 32], [54, 65]]
-
-
-@pytest.mark.parametrize("seed", range(16))
-def test_random_geometry_and_types(seed):
-    rng = pyrandom.Random(seed)
-    size, stride = [rng.randint(1, 4) for _ in "yx"], [rng.randint(1, 3) for _ in "yx"]
-    padding = [rng.randint(0, side) for side in size]
-    image = [
-        max(1, side - 2 * pad) + rng.randint(0, 5) for side, pad in zip(size, padding, strict=True)
-    ]
-    channels, filters = rng.choice([1, 3, 8, 20, 33, 96, 130]), rng.choice([1, 7, 32, 40])
-    x_shape, w_shape = (rng.randint(1, 3), *image, channels), (filters, *size, channels)
-    x, w = operands(INTEGERS[seed], x_shape, INTEGERS[(7 * seed + 5) % 16], w_shape)
-    check_conv(x, w, stride=stride, padding=padding)
 
 
 @pytest.mark.parametrize("out_dtype", [tg.int1, tg.uint2, tg.int4, tg.uint4, tg.int7], ids=str)

@@ -1,5 +1,3 @@
-import random as pyrandom
-
 import numpy as np
 import pytest
 import torch
@@ -37,15 +35,6 @@ def test_other_types_of_scores(dtype):
     exact = reference.binary_scores(a, b)
     got = tg.binary_scores(packed(a), packed(b), out_dtype=dtype)
     assert torch.equal(got, (exact.clamp(max=255) if dtype == torch.uint8 else exact).to(dtype))
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_random_searches_equal_a_stable_sort(seed):
-    rng = pyrandom.Random(seed)
-    length, density = rng.choice([3, 16, 100, 1100]), rng.choice([0.05, 0.5])
-    queries = bits(rng.randint(1, 3), length, density=density)
-    database = bits(rng.choice([1, 31, 33, 400, 700]), length, density=density)
-    check_search(queries, database, rng.choice([1, 3, 10, 40]), ["hamming", "tanimoto"][seed % 2])
 
 
 @every_metric

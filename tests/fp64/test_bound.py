@@ -1,10 +1,12 @@
 """Emulated products keep float64's error bound, by exact arithmetic."""
 
+from random import Random
+
 import pytest
 import torch
 
 import tritongemm as tg
-from tests.support import DEVICE, random, tensor
+from tests.support import DEVICE, any_layout, random, relaid, tensor
 from tritongemm import moduli, reference
 
 M, N, K = 7, 6, 120
@@ -76,6 +78,18 @@ def test_data_that_is_emulated(kind, forced):
 @pytest.mark.parametrize("kind", ANY_PATH)
 def test_data_that_may_not_be(kind, forced):
     check_bound(*ANY_PATH[kind]())
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(4))
+def test_random_scalings(seed, forced):
+    rng = Random(seed)
+    m, n, k = rng.randint(1, 12), rng.randint(1, 12), rng.randint(1, 400)
+    entries, lines, inner = (rng.choice([0, 0, most // 4, most]) for most in (12, 300, 8))
+    d = powers(inner, k)
+    a = normal(m, k) * powers(entries, m, k) * powers(lines, m, 1) * d
+    b = normal(k, n) * powers(entries, k, n) * powers(lines, n) / d[:, None]
+    check_bound(*(relaid(x, **any_layout(rng, 2)) for x in (a, b)))
 
 
 @pytest.mark.sweep

@@ -52,3 +52,14 @@ def test_random_gather_scatter(seed):
 @pytest.mark.parametrize("seed", range(20))
 def test_random_gather_k(seed):
     random_call(tg.gather_k_gemm, seed)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_sort(seed):
+    rng = Random(seed)
+    groups, count = rng.choice([1, 8, 300]), rng.randint(1, 3000)
+    ids = torch.randint(-1, groups + 1, (count,), device=DEVICE)
+    order, offsets = tg.sort_groups(ids, groups)
+    keys = ids.where(ids >= 0, groups)
+    assert order.tolist() == keys.argsort(stable=True).tolist()
+    assert offsets.tolist() == keys.bincount(minlength=groups).cumsum(0)[:groups].tolist()
