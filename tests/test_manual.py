@@ -117,7 +117,9 @@ def test_the_gather_scatter_page():
 
 
 def test_the_pytorch_page():
+    pytest.importorskip("transformers", "5")
     made = run_page("docs/pytorch.md")
+    assert made["mixtral"].config._experts_implementation == "tritongemm"
     assert made["y"].dtype == torch.float16
     assert type(made["model"][2]) is tg.nn.Linear
     assert (made["model"][2].bias.grad == 10).all()
