@@ -52,6 +52,7 @@ SUITED = {
     "lines over 2^200": lambda: (normal(M, K) * powers(200, M, 1), normal(K, N) * powers(200, N)),
     "the least norms": lambda: (normal(M, K) * 2.0**-452, normal(K, N) * 2.0**-452),
     "the greatest norms": lambda: (normal(M, K) * 2.0**446, normal(K, N) * 2.0**446),
+    "norms in several parts": lambda: (normal(M, 1030), normal(1030, N)),
     "cancelling": cancelling,
     "zero lines": with_zero_lines,
     "some subnormals": with_subnormals,
@@ -113,6 +114,15 @@ def test_each_count_of_moduli_gives_nearly_exact_sums(count, forced, monkeypatch
     error = reference.bound_ratios(check_bound(a, b), a, b).max()
     assert forced == [count]
     assert 0 < error < 2.0 ** (50 - moduli.basis(count).a_bits)
+
+
+def test_the_guard_rounds_down_and_samples_all_along_k(forced, monkeypatch):
+    seen, k = [], 4096
+    monkeypatch.setattr(moduli, "count_needed", lambda _, least: seen.append(least))
+    a = torch.zeros(1, k, dtype=torch.float64, device=DEVICE)
+    a[:, k // 2 :] = -100.9 / 128  # its unit is 64, so magnitudes count in 2^-7
+    tg.matmul(a, -a.T, precision="emulated")
+    assert seen == [k // 4 * 100**2]
 
 
 def test_the_guard_is_needed(forced, monkeypatch):

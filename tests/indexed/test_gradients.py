@@ -116,7 +116,7 @@ def test_an_expert_layers_gradients(dtype, product, monkeypatch, cold_cache):
         call |= {"a": random(48, 32, dtype=dtype), "a_rows": order // 2}
     else:
         call |= {"a": random(96, 32, dtype=dtype), "out_rows": order // 2, "out_shape": (48, 64)}
-        call["row_weights"] = random(96)
+        call["row_weights"] = random(96, 2)[:, 0]
     grad = torch.randn_like(check(tg.gather_scatter_gemm, **call))
     found = gradients(tg.gather_scatter_gemm, call, grad)
     for name, exact in exact_gradients(tg.gather_scatter_gemm, call, grad).items():

@@ -103,6 +103,14 @@ def test_extra_rows_and_columns_get_their_own_operands_and_terms(tile, split_k, 
     check_gemm(a, b, config=dataclasses.replace(tile, split_k=split_k, loop="wgmma"), **terms)
 
 
+def test_repacked_lines_end_in_zeros():
+    """`pointer` reads each line's last vector whole."""
+    a, b = Case("fp16", 512, 512, 259, "nt").operands(DEVICE)
+    tile = Tile(128, 128, 32, loop="pointer")
+    assert len(tg.explain(a, b, config=tile).copies) == 2
+    check_gemm(a, b, config=tile)
+
+
 @every_loop
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout(kind, loop, layout):
