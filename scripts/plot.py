@@ -1,16 +1,24 @@
 """Draw the ratios in a file from `tritongemm bench --json`. Needs the `plots` extra."""
 
 import argparse
+import itertools
 import json
+import operator
+import statistics
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
 
-def draw(report: dict[str, Any]) -> Figure:
-    rows = [row for row in report["results"] if row["ratio"]]
-    ratios = [row["ratio"] for row in rows]
+def draw(report: dict[str, Any], by_group: bool) -> Figure:
+    cases = [case for case in report["results"] if case["ratio"]]
+    if by_group:
+        groups = itertools.groupby(cases, operator.itemgetter("group"))
+        rows = [(name, [case["ratio"] for case in group]) for name, group in groups]
+    else:
+        rows = [(case["name"], [case["ratio"]]) for case in cases]
+    ratios = [statistics.geometric_mean(each) for _, each in rows]
     figure = Figure(figsize=(8, 1.2 + 0.22 * len(rows)), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh(
@@ -18,7 +26,7 @@ def draw(report: dict[str, Any]) -> Figure:
         [ratio - 1 for ratio in ratios],
         left=1,
         color=["tab:blue" if ratio >= 1 else "tab:orange" for ratio in ratios],
-        tick_label=[row["name"] for row in rows],
+        tick_label=[name for name, _ in rows],
     )
     axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=2)
     axes.axvline(1, color="black", linewidth=0.8)
@@ -33,9 +41,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     parser.add_argument("picture", type=Path, help="a .png, .svg or .pdf file to write")
+    parser.add_argument(
+        "--groups", action="store_true", help="a bar for each group's geometric mean"
+    )
     given = parser.parse_args()
     try:
-        draw(json.loads(given.results.read_bytes())).savefig(given.picture)
+        draw(json.loads(given.results.read_bytes()), given.groups).savefig(given.picture)
     except OSError as error:
         parser.error(str(error))
     except (KeyError, TypeError, ValueError) as error:

@@ -1,3 +1,4 @@
+import re
 import runpy
 
 import pytest
@@ -20,6 +21,10 @@ def test_the_plot_shows_each_case_that_has_a_peer(tmp_path):
     assert "fp16 8x8x8" in picture.read_text()
     assert "1.50" in picture.read_text()
     assert "int8" not in picture.read_text()
+    rows[1] = rows[0]._replace(peers={"torch": 12.0})
+    results.write_text(bench.to_json({"gpu": "any", "torch": "2", "triton": "3"}, {"yours": rows}))
+    assert run_python(ROOT / "scripts/plot.py", results, picture, "--groups").returncode == 0
+    assert re.findall(r"<!-- (yours|\d\.\d\d) -->", picture.read_text())[-2:] == ["yours", "3.00"]
     assert "cannot draw" in run_python(ROOT / "scripts/plot.py", picture, picture).stderr
 
 
