@@ -48,6 +48,20 @@ def test_a_first_call_tunes_and_the_next_process_does_not(timings):
     assert not timings
 
 
+def test_with_no_memory_for_timing_the_product_runs_and_a_later_call_tunes(timings, monkeypatch):
+    def short_of_memory(call, _):
+        call()
+        raise torch.OutOfMemoryError
+
+    a, c = ones(SIDE, SIDE), ones(SIDE, SIDE)
+    with monkeypatch.context() as patch:
+        patch.setattr(tuner, "timer", short_of_memory)
+        assert (tg.gemm(a, a, c, out=c) == SIDE + 1).all()
+    assert tg.explain(a, a).source == "model"
+    assert (tg.gemm(a, a, c, out=c) == 2 * SIDE + 1).all()
+    assert tg.explain(a, a).source == "timed"
+
+
 def test_a_cached_tile_is_the_one_that_runs(cache_folder, cold_cache, monkeypatch):
     a, tile = ones(32, 32), tg.TileConfig(16, 16, 16, split_k=2, loop="pointer")
     key = tuner.key(problem_on("native", Case("fp32", 32, 32, 32)))

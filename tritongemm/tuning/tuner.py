@@ -105,7 +105,9 @@ class Tuner:
             if not choice.to_time:
                 return choice
             runners = {tile: self.space.prepare(problem, tile) for tile in choice.to_time}
-            with _restoring(self.space.updated(problem, arguments)):
+            updated, times = self.space.updated(problem, arguments), {}
+            # Timing takes memory that the product itself does not need.
+            with contextlib.suppress(torch.OutOfMemoryError), _restoring(updated):
                 compile_in_parallel(functools.partial(run, arguments) for run in runners.values())
                 times = self.race(problem, runners, [arguments])
             if not times:
