@@ -74,7 +74,7 @@ def test_the_dense_page():
 def test_the_float64_page():
     made = run_page("docs/fp64.md")
     assert reference.bound_ratios(made["y"][:4, :4], made["a"][:4], made["b"][:, :4]).max() <= 1
-    assert made["plan"].most_moduli == 17
+    assert made["plan"].most_moduli == 18
 
 
 def test_the_packed_page():

@@ -28,6 +28,17 @@ def test_the_plot_shows_each_case_that_has_a_peer(tmp_path):
     assert "cannot draw" in run_python(ROOT / "scripts/plot.py", picture, picture).stderr
 
 
+def test_the_spread_plot_names_each_points_path(tmp_path):
+    pytest.importorskip("matplotlib")
+    script, picture = runpy.run_path(str(ROOT / "scripts/fp64_spread.py")), tmp_path / "spread.svg"
+    points = [
+        {"kind": kind, "spread": 4, "moduli": count, "ratio": 1.5, "errors": [0.1, 0.2, 30]}
+        for kind, count in zip(script["KINDS"], (17, None), strict=True)
+    ]
+    script["draw"]({"gpu": "any", "side": 8, "points": points}, picture)
+    assert re.findall(r">(17|native)<", picture.read_text()) == ["17", "native"]
+
+
 def test_the_tiles_page_is_what_the_rules_say():
     script = runpy.run_path(str(ROOT / "scripts/tiles_page.py"))
     page = script["PAGE"].read_text()

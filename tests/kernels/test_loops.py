@@ -231,13 +231,13 @@ def test_legs_share_out_every_tile_in_whole_waves(side, count):
 
 @pytest.mark.gpu
 @needs_wgmma
-@pytest.mark.parametrize(("n", "split_k"), [(2000, 1), (2003, 1), (2000, 2)])
-def test_a_product_in_several_legs_updates_each_element_once(n, split_k, cold_cache, monkeypatch):
+@pytest.mark.parametrize(("batch", "n", "split_k"), [(5, 2000, 1), (5, 2003, 1), (2, 2000, 2)])
+def test_several_legs_update_each_element_once(batch, n, split_k, cold_cache, monkeypatch):
     monkeypatch.setattr("tritongemm.kernels.loop.LEG_BYTES", 2**20)
-    case = Case("fp16", 1500, n, 1008, "nt", batch=5)
+    case = Case("fp16", 1500, n, 1008, "nt", batch=batch)
     tile = Tile(128, 256, 64, num_warps=8, num_stages=4, split_k=split_k, loop="wgmma")
     assert len(legs(problem_on("sm_90", case), tile)) > 1
-    c = relaid(random(5, 1500, n, dtype=torch.float16))
+    c = relaid(random(batch, 1500, n, dtype=torch.float16))
     check_gemm(*case.operands(DEVICE), c, out=c, config=tile)
 
 

@@ -47,6 +47,7 @@ _ATOMIC_SHARE = 0.65  # of memory's bandwidth, once atomics miss L2
 _SORT_LAUNCHES = 8
 _LONG_ROW_BYTES = 1024  # with shorter rows, the sort costs what it saves
 _SUSTAINED_INT8 = 0.7  # of the tensor cores' rate, at the power limit
+_SUSTAINED_FLOAT64 = 0.9
 _GUARD = 500_000  # an emulated matrix's launches, and the wait for its guard
 _MODULUS_STEPS = 3  # float64 operations for each residue, of an operand or of the result
 _INTERPRETED_STEP = 2000  # its time goes into steps, whatever their size
@@ -204,5 +205,6 @@ def most_moduli(problem: Problem) -> int:
     elements, bandwidth = (m + n) * k + m * n, gpu.memory_bytes_per_clock
     each = m * n * k / int8 / _SUSTAINED_INT8
     each += elements * max(2 / bandwidth, _MODULUS_STEPS / float64)
-    spare = m * n * k / float64 - _GUARD - elements * 2 * problem.a.dtype.itemsize / bandwidth
+    spare = m * n * k / float64 / _SUSTAINED_FLOAT64
+    spare -= _GUARD + elements * 2 * problem.a.dtype.itemsize / bandwidth
     return min(len(MODULI), int(spare / each)) if spare > 0 else 0
