@@ -48,7 +48,9 @@ def test_random_convolution(seed):
     ]
     channels, filters = rng.choice([1, 3, 8, 20, 33, 96, 130]), rng.choice([1, 7, 32, 40])
     x_shape, w_shape = (rng.randint(1, 3), *image, channels), (filters, *size, channels)
-    x, w = operands(INTEGERS[seed % len(INTEGERS)], x_shape, rng.choice(INTEGERS), w_shape)
+    # Each run of 16 seeds has every type on both sides, and pairs them anew.
+    x_type, w_type = INTEGERS[seed % 16], INTEGERS[(7 * seed + 5 + seed // 16) % 16]
+    x, w = operands(x_type, x_shape, w_type, w_shape)
     options = {"stride": stride, "padding": padding}
     if rng.random() < 0.5:
         options = any_epilogue(rng, x, w, options)

@@ -41,6 +41,14 @@ def check(call, **arguments):
     return got
 
 
+def check_sort(ids, groups):
+    order, offsets = tg.sort_groups(ids, groups)
+    keys = [x if 0 <= x < groups else groups for x in ids.flatten().tolist()]
+    assert order.tolist() == sorted(range(ids.numel()), key=keys.__getitem__)
+    assert offsets.tolist() == index(keys).bincount(minlength=groups).cumsum(0)[:groups].tolist()
+    assert order.dtype == offsets.dtype == torch.int32
+
+
 def _placed(rng, values):
     """In either dtype, and sometimes strided."""
     found = index(values, rng.choice([torch.int32, torch.int64]))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tritongemm as tg
-from tests.indexed.calls import check, index
+from tests.indexed.calls import check, check_sort, index
 from tests.support import (
     DEVICE,
     deterministic_algorithms,
@@ -180,11 +180,7 @@ def test_split_k_leaves_nothing_over():
 def test_sort_groups(groups, dtype):
     ids = torch.randint(-2, groups + 2, (50, 6), dtype=dtype, device=DEVICE).T
     ids[0, 0] = torch.iinfo(dtype).min  # whose low bits are those of 0
-    order, offsets = tg.sort_groups(ids, groups)
-    keys = [x if 0 <= x < groups else groups for x in ids.flatten().tolist()]
-    assert order.tolist() == sorted(range(300), key=keys.__getitem__)
-    assert offsets.tolist() == index(keys).bincount(minlength=groups).cumsum(0)[:groups].tolist()
-    assert order.dtype == offsets.dtype == torch.int32
+    check_sort(ids, groups)
 
 
 def test_sorting_no_ids():

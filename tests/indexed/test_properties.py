@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tritongemm as tg
-from tests.indexed.calls import DRAWS, check, draw_out
+from tests.indexed.calls import DRAWS, check, check_sort, draw_out
 from tests.support import DEVICE, DTYPES, deterministic_algorithms, result_dtype
 
 SIZES = [1, 2, 16, 17, 32, 40, 65] + ([] if DEVICE == "cpu" else [64, 128, 128, 200, 256, 515])
@@ -58,8 +58,4 @@ def test_random_gather_k(seed):
 def test_random_sort(seed):
     rng = Random(seed)
     groups, count = rng.choice([1, 8, 300]), rng.randint(1, 3000)
-    ids = torch.randint(-1, groups + 1, (count,), device=DEVICE)
-    order, offsets = tg.sort_groups(ids, groups)
-    keys = ids.where(ids >= 0, groups)
-    assert order.tolist() == keys.argsort(stable=True).tolist()
-    assert offsets.tolist() == keys.bincount(minlength=groups).cumsum(0)[:groups].tolist()
+    check_sort(torch.randint(-1, groups + 1, (count,), device=DEVICE), groups)

@@ -11,18 +11,15 @@ from typing import Any
 import torch
 
 from tritongemm import reference
+from tritongemm.ops.staging import without_repeats
 from tritongemm.problem import Terms
 
 Tensor = torch.Tensor
 
 
-def _distinct(matrices: Tensor) -> Tensor:
-    return matrices[tuple(slice(None if stride else 1) for stride in matrices.stride()[:-2])]
-
-
 def _factors(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, bool]:
     """Where a is much the smaller, the product is transposed, so that a is the one rebuilt."""
-    left, right = map(_distinct, reference.as_matrices(a, b))
+    left, right = (without_repeats(x, end=-2) for x in reference.as_matrices(a, b))
     return (right.mT, left.mT, True) if 2 * left.numel() < right.numel() else (left, right, False)
 
 

@@ -9,6 +9,11 @@ from tritongemm.hardware import INTERPRETED, INTERPRETER, Gpu
 from tritongemm.ops.checks import TensorInfo
 
 
+def without_repeats(tensor: torch.Tensor, end: int | None = None) -> torch.Tensor:
+    """A view in which each broadcast axis before `end` has one entry."""
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride()[:end])]
+
+
 class Staging(NamedTuple):
     interpreted: bool
 
@@ -32,5 +37,5 @@ class Staging(NamedTuple):
         """All but a plain tensor passes through. What is broadcast stays so."""
         if not isinstance(tensor, torch.Tensor):
             return tensor
-        distinct = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+        distinct = without_repeats(tensor)
         return distinct.resolve_neg().to(self.dtype(tensor.dtype)).expand(tensor.shape)
