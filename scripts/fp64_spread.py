@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 
 import tritongemm as tg
-from tritongemm import moduli, reference
+from tritongemm import accuracy, moduli
 from tritongemm.cli import timing
 
 SIDE, SAMPLED_LINES = 8192, 16
@@ -42,7 +42,7 @@ def moduli_taken(a: torch.Tensor, b: torch.Tensor) -> int | None:
 
 
 def largest_errors(results: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> list[float]:
-    return reference.bound_ratios(results, a, b).amax((1, 2)).tolist()
+    return accuracy.bound_ratios(results, a, b).amax((1, 2)).tolist()
 
 
 def measure() -> dict[str, Any]:

@@ -4,7 +4,7 @@ import torch
 
 import tritongemm as tg
 from tests.support import DEVICE, assert_surroundings_intact, poisoned
-from tritongemm import reference
+from tritongemm import accuracy, reference
 from tritongemm.formats.tensor import plain
 from tritongemm.packing import PACKED_DTYPES
 
@@ -52,5 +52,5 @@ def check_product(a_type, b_type, m, n, k, *, a_batch=(), b_batch=(), **options)
 def check_epilogue(x, a_type, w, b_type, *, config=None, out_dtype=None, **terms):
     a, b = as_a(x, a_type), as_b(w, b_type)
     got = tg.gemm(a, b, config=config, out_dtype=out_dtype, **terms)
-    assert reference.judge(got.dtype, x, plain(b), **terms)(plain(got)) <= 1
+    assert accuracy.judge(got.dtype, x, plain(b), **terms)(plain(got)) <= 1
     return got

@@ -5,7 +5,7 @@ import torch
 import tritongemm as tg
 from tests.integers import draw
 from tests.support import DEVICE, assert_surroundings_intact, poisoned, random, relaid
-from tritongemm import reference
+from tritongemm import accuracy, reference
 from tritongemm.formats.tensor import plain
 
 HALVES = [torch.float16, torch.bfloat16]
@@ -22,7 +22,7 @@ def weights(dtype, *shape):
 def check(a, b, config=None, **terms):
     out = poisoned(reference.gemm(a, plain(b)).shape, a.dtype)
     tg.gemm(a, b, out=out, config=config, **terms)
-    assert reference.error_ratio(out, a, plain(b), **terms) <= 1
+    assert accuracy.error_ratio(out, a, plain(b), **terms) <= 1
     assert_surroundings_intact(out)
 
 

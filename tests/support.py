@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import tritongemm as tg
-from tritongemm import reference
+from tritongemm import accuracy, reference
 from tritongemm.hardware import INTERPRETED, gpu_of
 from tritongemm.ops.dispatch import TUNERS
 from tritongemm.ops.explain import problem_of
@@ -109,7 +109,7 @@ def check_gemm(a, b, c=None, *, out=None, out_dtype=None, config=None, **options
         out = poisoned(shape, out_dtype or result_dtype(a.dtype))
     old_c = None if c is None else c.clone()
     assert tg.gemm(a, b, c, out=out, config=config, **options) is out
-    assert reference.error_ratio(out, a, b, old_c, **options) <= 1
+    assert accuracy.error_ratio(out, a, b, old_c, **options) <= 1
     assert_surroundings_intact(out)
     return out
 

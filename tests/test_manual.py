@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import tritongemm as tg
 from tests.support import DEVICE, ROOT
-from tritongemm import reference
+from tritongemm import accuracy, reference, unfused
 
 
 def run_page(name):
@@ -57,8 +57,8 @@ def test_each_public_name_has_an_example_that_holds(public):
 def test_the_readme():
     made = run_page("README.md")
     x, w = made["x"], made["w"]
-    assert reference.error_ratio(made["y"], x, w.T) <= 1
-    assert reference.error_ratio(made["h"], x, w.T, bias=made["bias"], activation="gelu") <= 1
+    assert accuracy.error_ratio(made["y"], x, w.T) <= 1
+    assert accuracy.error_ratio(made["h"], x, w.T, bias=made["bias"], activation="gelu") <= 1
     assert torch.equal(made["signs"], reference.gemm((x > 0) * 2 - 1, (w.T > 0) * 2 - 1))
 
 
@@ -73,7 +73,7 @@ def test_the_dense_page():
 
 def test_the_float64_page():
     made = run_page("docs/fp64.md")
-    assert reference.bound_ratios(made["y"][:4, :4], made["a"][:4], made["b"][:, :4]).max() <= 1
+    assert accuracy.bound_ratios(made["y"][:4, :4], made["a"][:4], made["b"][:, :4]).max() <= 1
     assert made["plan"].most_moduli == 18
 
 
@@ -90,7 +90,7 @@ def test_the_convolution_page():
     made = run_page("docs/convolution.md")
     exact = reference.conv2d(made["x"].unpack(), made["w"].unpack(), padding=1)
     assert torch.equal(made["sums"], exact)
-    pooled = reference.pool2d(exact / 64 + 1, "max")
+    pooled = unfused.pool2d(exact / 64 + 1, "max")
     assert torch.equal(made["y"].unpack(), pooled.round().clamp(0, 3))
 
 

@@ -5,7 +5,7 @@ import torch
 import tritongemm as tg
 from tests.integers import as_a, draw
 from tests.support import DEVICE
-from tritongemm import reference
+from tritongemm import accuracy, reference
 from tritongemm.formats.tensor import PackedTensor, content_of, plain
 
 
@@ -17,7 +17,7 @@ def check_conv(x, w, *, out_dtype=None, config=None, **options):
     got = tg.conv2d(x, w, out_dtype=out_dtype, config=config, **options)
     if options.get("residual") is not None:
         options["residual"] = plain(options["residual"])
-    assert reference.judge_conv2d(got.dtype, plain(x), plain(w), **options)(plain(got)) <= 1
+    assert accuracy.judge_conv2d(got.dtype, plain(x), plain(w), **options)(plain(got)) <= 1
     if isinstance(got, PackedTensor):  # the next layer reads its sums, and the bits past its rows
         again = tg.pack(got.unpack(), got.dtype)
         assert all(map(torch.equal, content_of(got), content_of(again)))

@@ -5,7 +5,7 @@ import tritongemm as tg
 from tests.binary.calls import check_conv, operands, spreading_terms
 from tests.integers import PACKED, as_a, draw
 from tests.support import bytes_beside_result, ones, random, relaid, tensor
-from tritongemm import reference
+from tritongemm import reference, unfused
 from tritongemm.formats.tensor import plain
 
 
@@ -128,7 +128,7 @@ def test_the_terms_have_gradients():
     options = {"residual_scale": 0.5, "activation": "relu", "pool": "max"}
     got = check_conv(x, w, scale=scale, bias=bias, residual=residual, **options)
     values = (scale * reference.conv2d(plain(x), plain(w)) + bias + 0.5 * residual).relu()
-    expected, grad = reference.pool2d(values, "max").float(), random(*got.shape)
+    expected, grad = unfused.pool2d(values, "max").float(), random(*got.shape)
     torch.testing.assert_close(
         torch.autograd.grad(got, terms, grad), torch.autograd.grad(expected, terms, grad)
     )

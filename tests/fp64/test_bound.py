@@ -7,7 +7,7 @@ import torch
 
 import tritongemm as tg
 from tests.support import DEVICE, any_layout, random, relaid, tensor
-from tritongemm import moduli, reference
+from tritongemm import accuracy, moduli
 
 M, N, K = 7, 6, 120
 LARGEST = torch.finfo(torch.float64).max
@@ -23,7 +23,7 @@ def powers(spread, *shape):
 
 def check_bound(a, b):
     got = tg.matmul(a, b, precision="emulated")
-    assert reference.bound_ratios(got, a, b).max() <= 1
+    assert accuracy.bound_ratios(got, a, b).max() <= 1
     return got
 
 
@@ -111,7 +111,7 @@ def test_more_moduli_as_the_scaling_worsens(forced):
 def test_each_count_of_moduli_gives_nearly_exact_sums(count, forced, monkeypatch):
     monkeypatch.setattr(moduli, "count_needed", lambda *_: count)
     a, b = cancelling()
-    error = reference.bound_ratios(check_bound(a, b), a, b).max()
+    error = accuracy.bound_ratios(check_bound(a, b), a, b).max()
     assert forced == [count]
     assert 0 < error < 2.0 ** (50 - moduli.basis(count).a_bits)
 
@@ -128,7 +128,7 @@ def test_the_guard_rounds_down_and_samples_all_along_k(forced, monkeypatch):
 def test_the_guard_is_needed(forced, monkeypatch):
     monkeypatch.setattr(moduli, "count_needed", lambda *_: 18)
     a, b = unbalanced(40)
-    assert reference.bound_ratios(tg.matmul(a, b, precision="emulated"), a, b).min() > 1
+    assert accuracy.bound_ratios(tg.matmul(a, b, precision="emulated"), a, b).min() > 1
 
 
 def test_roundings_that_all_fall_one_way_come_near_the_bound(forced):
@@ -136,7 +136,7 @@ def test_roundings_that_all_fall_one_way_come_near_the_bound(forced):
     for small in (2.0**-7, 2.0**-8):
         a = tensor([[large, small + 0.49 * 2.0**-54] * 64], torch.float64)
         b = tensor([[small + 0.49 * 2.0**-55], [large]] * 64, torch.float64)
-        ratios.append(reference.bound_ratios(check_bound(a, b), a, b).item())
+        ratios.append(accuracy.bound_ratios(check_bound(a, b), a, b).item())
     assert forced == [14, 15]
     assert ratios[0] > 1 / 6  # 6 * 2^-54, of about 32 * 2^-54
 
@@ -169,7 +169,7 @@ def test_infinity_and_nan_take_the_native_kernel(value, operand, forced):
 
 
 def largest_error(got, a, b):
-    return (reference.bound_ratios(got, a, b) * (a.abs() @ b.abs()).cpu()).max()
+    return (accuracy.bound_ratios(got, a, b) * (a.abs() @ b.abs()).cpu()).max()
 
 
 def test_normal_data_errs_no_more_than_twice_a_plain_sum(forced):

@@ -16,7 +16,7 @@ from tests.support import (
     poisoned,
     random,
 )
-from tritongemm import reference
+from tritongemm import accuracy
 from tritongemm.ops import emulation, panels
 from tritongemm.ops.explain import problem_of
 
@@ -140,7 +140,7 @@ def test_gradients_are_emulated_too(forced):
 
 def test_complex128_is_emulated_as_its_parts_are(forced):
     a, b = (torch.randn(s, dtype=torch.complex128, device=DEVICE) for s in ((9, 40), (40, 8)))
-    assert reference.error_ratio(tg.matmul(a, b, precision="emulated"), a, b) <= 1
+    assert accuracy.error_ratio(tg.matmul(a, b, precision="emulated"), a, b) <= 1
     assert forced
 
 
@@ -160,7 +160,7 @@ def test_a_captured_product_is_native(forced):
     a[0] *= normal(500).mul(50).exp()
     graph.replay()
     assert len(forced) == 1
-    assert reference.error_ratio(got, a, b) <= 1
+    assert accuracy.error_ratio(got, a, b) <= 1
 
 
 @pytest.mark.gpu
@@ -169,4 +169,4 @@ def test_a_large_product_is_emulated_unasked_within_its_workspace(emulated, monk
     a, b = normal(8200, 8000), normal(8000, 7999)
     assert bytes_beside_result(lambda: tg.matmul(a, b, precision="emulated")) <= 2**30 + 2**26
     assert set(emulated) == {14}
-    assert reference.error_ratio(tg.matmul(a, b, precision="emulated")[::41], a[::41], b) <= 1
+    assert accuracy.error_ratio(tg.matmul(a, b, precision="emulated")[::41], a[::41], b) <= 1

@@ -12,7 +12,7 @@ from tests.support import (
     random,
     relaid,
 )
-from tritongemm import reference
+from tritongemm import accuracy, reference
 
 NOT_IN_THE_REFERENCE = ("out_dtype", "unique", "check_indices", "config")
 
@@ -33,7 +33,7 @@ def check(call, **arguments):
     """Hold each element to the reference, and any `out` to its own memory."""
     before = {n: x.clone() if torch.is_tensor(x) else x for n, x in mathematical(arguments).items()}
     got = call(**arguments)
-    assert reference.error_ratio(got, operation=operation_of(call), **before) <= 1
+    assert accuracy.error_ratio(got, operation=operation_of(call), **before) <= 1
     if (out := arguments.get("out")) is not None:
         assert got is out
         if out._base is not None:

@@ -9,7 +9,7 @@ import tritongemm as tg
 from tests.indexed.calls import check
 from tests.indexed.large_calls import KINDS, adding, along_k, gathering, joining
 from tests.support import bytes_beside_result, deterministic_algorithms, random
-from tritongemm import reference
+from tritongemm import accuracy, reference
 from tritongemm.cli import measure_indexed, timing, workloads
 
 pytestmark = pytest.mark.gpu
@@ -47,7 +47,7 @@ def test_a_first_call_under_capture_replays_with_other_routing(cold_cache):
         chosen.random_(low, high)
         graph.replay()
         for got, call in ((second["a"], first), (y, second)):
-            assert reference.error_ratio(got, operation=reference.gather_scatter_gemm, **call) <= 1
+            assert accuracy.error_ratio(got, operation=reference.gather_scatter_gemm, **call) <= 1
 
 
 def test_unchecked_calls_never_wait_for_the_gpu():

@@ -11,7 +11,7 @@ from tests import support
 from tests.integers import PACKED
 from tests.quantized import HALVES, by_group, check, weights
 from tests.support import DEVICE, GPU, random, relaid
-from tritongemm import reference
+from tritongemm import unfused
 from tritongemm.formats.tensor import plain
 from tritongemm.ops.dispatch import loop_tiles
 from tritongemm.ops.explain import problem_of
@@ -35,7 +35,7 @@ def test_each_weight_is_rounded_once(dtype, half):
     terms = by_group(256, 64, 64, half)
     terms["b_zero"] = torch.arange(256, device=DEVICE).view(4, 64).to(zero_type)
     got = tg.gemm(a, b, **terms, config=tg.TileConfig(16, 64, 128, loop=LOOPS[-1]))
-    assert torch.equal(got, reference.decoded(plain(b), torch.float32, **terms).to(half))
+    assert torch.equal(got, unfused.decoded(plain(b), torch.float32, **terms).to(half))
 
 
 @pytest.mark.parametrize("part", range(4))

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import tritongemm as tg
 from tests.integers import values_of
 from tests.support import DEVICE, ones, random
-from tritongemm import reference
+from tritongemm import unfused
 from tritongemm.formats.tensor import plain
 from tritongemm.nn import QuantLinear
 from tritongemm.nn.quantization import quantize_rows
@@ -30,7 +30,7 @@ def linear(k=160, n=12, dtype=torch.float16):
 
 def weights_of(layer):
     terms = layer.scale, layer.zero, layer.group_size
-    return reference.decoded(plain(layer.qweight).T, torch.float64, *terms).T
+    return unfused.decoded(plain(layer.qweight).T, torch.float64, *terms).T
 
 
 @pytest.mark.parametrize("dtype", [tg.int2, tg.int4, tg.int7, torch.int8], ids=str)

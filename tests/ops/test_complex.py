@@ -8,7 +8,7 @@ import torch
 
 import tritongemm as tg
 from tests.support import DEVICE, any_layout, bytes_beside_result, check_gemm, poisoned, relaid
-from tritongemm import reference
+from tritongemm import accuracy, reference
 
 C64, C128 = torch.complex64, torch.complex128
 
@@ -37,7 +37,7 @@ def test_matmul(a, b, dtype):
     got = tg.matmul(a, b)
     assert got.dtype == dtype
     assert got.is_contiguous()
-    assert reference.error_ratio(got, a, b) <= 1
+    assert accuracy.error_ratio(got, a, b) <= 1
 
 
 @pytest.mark.parametrize("scalar", [complex, np.complex64, np.complex128])
@@ -172,4 +172,4 @@ def test_a_captured_product():
         got = tg.gemm(a, b, alpha=1j)
     a.normal_()
     graph.replay()
-    assert reference.error_ratio(got, a, b, alpha=1j) <= 1
+    assert accuracy.error_ratio(got, a, b, alpha=1j) <= 1

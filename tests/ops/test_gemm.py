@@ -5,7 +5,7 @@ import torch
 
 import tritongemm as tg
 from tests.support import DEVICE, DTYPES, check_gemm, every_dtype, ones, random, relaid, tensor
-from tritongemm import reference
+from tritongemm import accuracy, reference
 
 I8 = torch.int8
 
@@ -146,7 +146,7 @@ def test_any_float_result(dtype, out_dtype):
     a, b = random(9, 3, dtype=dtype), random(3, 9, dtype=dtype)
     got = tg.matmul(a, b, out_dtype=out_dtype)
     assert got.dtype == out_dtype
-    assert reference.error_ratio(got, a, b) <= 1
+    assert accuracy.error_ratio(got, a, b) <= 1
 
 
 def test_in_place_on_a_cold_cache(cold_cache):
@@ -160,7 +160,7 @@ def test_disjoint_blocks_of_one_matrix():
     a, b, c = matrix[4:, :4], matrix[:4, 4:], matrix[4:, 4:]
     before = c.clone()
     tg.gemm(a, b, c, alpha=-1, out=c)
-    assert reference.error_ratio(c, a, b, before, alpha=-1) <= 1
+    assert accuracy.error_ratio(c, a, b, before, alpha=-1) <= 1
 
 
 def test_interleaved_views_are_disjoint():

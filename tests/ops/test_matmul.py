@@ -19,7 +19,7 @@ from tests.support import (
     result_dtype,
     sparse_zeros,
 )
-from tritongemm import reference
+from tritongemm import accuracy, reference
 from tritongemm.cli.measure import _torch_precision
 
 SHAPES = [
@@ -113,7 +113,7 @@ def test_lazily_negated_views(name):
     arguments = {**inputs, "out": random(5, 6)}
     arguments[name] = negated(arguments[name])
     tg.gemm(**arguments)
-    assert reference.error_ratio(arguments["out"], **inputs) <= 1
+    assert accuracy.error_ratio(arguments["out"], **inputs) <= 1
 
 
 def test_a_ragged_output_leaves_its_neighbours():

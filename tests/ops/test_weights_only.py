@@ -10,7 +10,7 @@ from tests import support
 from tests.integers import PACKED, draw
 from tests.quantized import HALVES, by_group, check, weights
 from tests.support import ones, random, relaid
-from tritongemm import reference
+from tritongemm import accuracy, reference
 from tritongemm.cli.cases import Case
 
 PATHS = ["widen", "float"]
@@ -73,7 +73,7 @@ def test_the_reference_decodes_by_group():
     terms |= {"b_zero": support.tensor([[1], [5]]), "group_size": 32}
     assert reference.gemm(ones(1, 33), b, **terms).item() == 32 * 4 - 20
     a = ones(1, 33, dtype=torch.float16)
-    assert reference.error_ratio(support.tensor([[108.25]]), a, b, **terms) > 1
+    assert accuracy.error_ratio(support.tensor([[108.25]]), a, b, **terms) > 1
 
 
 @pytest.mark.parametrize("dtype", [tg.uint4, torch.int8], ids=str)

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 import tritongemm as tg
 from tests.support import DEVICE, ones, random, tensor
-from tritongemm import reference
+from tritongemm import accuracy, reference
 
 TERMS = {"a": (3, 4), "b": (4, 2), "c": (3, 2), "a_scale": (3,), "b_scale": (2,), "bias": (2,)}
 
@@ -29,7 +29,7 @@ def test_autocast_narrows_operands_and_not_their_gradients(multiply, dtype):
     with torch.autocast(DEVICE, dtype):
         result = multiply(a, b)
     assert result.dtype == dtype
-    assert reference.error_ratio(result.detach(), a.detach().to(dtype), b.to(dtype)) <= 1
+    assert accuracy.error_ratio(result.detach(), a.detach().to(dtype), b.to(dtype)) <= 1
     assert torch.autograd.grad(result.sum(), a)[0].dtype == torch.float32
 
 

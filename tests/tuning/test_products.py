@@ -21,7 +21,7 @@ from tests.support import (
     random,
     run_python,
 )
-from tritongemm import reference
+from tritongemm import accuracy
 from tritongemm.cli.cases import Case
 from tritongemm.kernels import product
 from tritongemm.ops.dispatch import tuner
@@ -140,7 +140,7 @@ def test_a_first_call_under_capture(timings):
         out = tg.matmul(a, b)
     a.normal_()
     graph.replay()
-    assert reference.error_ratio(out, a, b) <= 1
+    assert accuracy.error_ratio(out, a, b) <= 1
     assert not timings
     tg.matmul(a, b)
     assert timings, "the first call outside capture should tune"

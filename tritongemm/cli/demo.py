@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tritongemm import reference
+from tritongemm import accuracy, reference
 from tritongemm.cli.cases import TYPES, Case
 from tritongemm.cli.measure import measure
 from tritongemm.formats.tensor import plain
@@ -27,7 +27,7 @@ def _row(case: Case, device: str) -> tuple[list[str], bool]:
     got = matmul(a, b, precision=case.precision)
     exact = reference.gemm(plain(a), plain(b))
     error = (got - exact).abs().max() / exact.abs().max()
-    right = reference.error_ratio(got, plain(a), plain(b), precision=case.precision) <= 1
+    right = accuracy.error_ratio(got, plain(a), plain(b), precision=case.precision) <= 1
     tile = explain(a, b, precision=case.precision).config
     cells = [case.type, str(tile), f"{error:.1e}", "ok" if right else "[red]WRONG"]
     if not INTERPRETED:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 import torch.nn.functional as F
 
-from tritongemm import reference
+from tritongemm import accuracy
 from tritongemm.cli import cublas, timing
 from tritongemm.cli.cases import Case, random
 from tritongemm.formats.tensor import plain
@@ -105,12 +105,12 @@ def input_sets(
 
 
 def judge_rows(dtype: Dtype, a: Operand, b: Operand, **options: Any) -> Callable[[Operand], float]:
-    """`reference.judge` on rows from all over the result, which spares time and memory."""
+    """`accuracy.judge` on rows from all over the result, which spares time and memory."""
     rows = torch.linspace(0, a.shape[-2] - 1, _CHECKED_ROWS, dtype=torch.float64)
     rows = rows.long().unique().to(a.device)
     if "a_scale" in options:
         options["a_scale"] = options["a_scale"][rows]
-    judge = reference.judge(dtype, plain(a)[..., rows, :], plain(b), **options)
+    judge = accuracy.judge(dtype, plain(a)[..., rows, :], plain(b), **options)
     return lambda got: judge(plain(got)[..., rows, :])
 
 

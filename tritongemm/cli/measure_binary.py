@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from tritongemm import reference
+from tritongemm import accuracy, reference
 from tritongemm.cli import timing
 from tritongemm.cli.measure import MAX_INPUT_SETS, Measurement, count_input_sets, peak_bytes
 from tritongemm.formats.tensor import PackedTensor, pack, plain
@@ -90,7 +90,7 @@ def measure_convolution(case: Convolution, rounds: int = timing.ROUNDS) -> Measu
         times = timing.race(calls, rounds)
 
     got, some = ours(x, w), _spread_over(images)
-    error = reference.judge_conv2d(got.dtype, plain(x)[some], plain(w), **options)(plain(got)[some])
+    error = accuracy.judge_conv2d(got.dtype, plain(x)[some], plain(w), **options)(plain(got)[some])
     tile = str(explain(x, w, of=conv2d, out_dtype=out_dtype, **options).config)
     return Measurement(case, tile, error, times.pop("ours"), times)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch._functorch.config
 
-from tritongemm import reference
+from tritongemm import accuracy, reference
 from tritongemm.cli import timing
 from tritongemm.cli.measure import Measurement, count_input_sets, peak_bytes
 from tritongemm.cli.workloads import IndexedCase, Workload
@@ -41,7 +41,7 @@ def _backward(form: Form, values: Any, grad: torch.Tensor) -> Callable[[], Any]:
 def _error(work: Workload) -> float:
     arguments = {name: x for name, x in work.arguments.items() if name != "unique"}
     exact = getattr(reference, work.operation.__name__)
-    judge = reference.judge(work.values["a"].dtype, operation=exact, **arguments)
+    judge = accuracy.judge(work.values["a"].dtype, operation=exact, **arguments)
     return judge(_ours(work)(*work.values.values()))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tritongemm import reference
+from tritongemm import unfused
 from tritongemm.cli import timing
 from tritongemm.cli.cases import TYPES, Case
 from tritongemm.cli.measure import Measurement, count_input_sets, input_sets, judge_rows
@@ -68,7 +68,7 @@ def measure_weights_only(case: Case, rounds: int = timing.ROUNDS) -> Measurement
     inputs, layers = [], []
     for a, b in input_sets(case):
         terms = case.decoding("cuda")
-        decoded = reference.decoded(plain(b), a.dtype, **terms).T.contiguous()
+        decoded = unfused.decoded(plain(b), a.dtype, **terms).T.contiguous()
         found: dict[str, Layer] = {
             "ours": functools.partial(gemm, b=b, out_dtype=case.out_dtype, **terms),
             "torch": functools.partial(torch.matmul, other=decoded.T),

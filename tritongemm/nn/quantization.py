@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from tritongemm import reference
+from tritongemm import unfused
 from tritongemm.formats.tensor import data_and_sums, from_content, pack
 from tritongemm.hardware import gpu_of
 from tritongemm.kernels import quantize
@@ -90,7 +90,7 @@ class _StraightThrough(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         data, sums, scale = ctx.saved_tensors
         values = data if sums is None else from_content(data, sums, ctx.dtype, ctx.k).unpack()
-        decoded = reference.decoded(values, torch.float32, scale.T)
+        decoded = unfused.decoded(values, torch.float32, scale.T)
         return matmul(grad, decoded.to(grad.dtype)), None, None, None, None
 
 

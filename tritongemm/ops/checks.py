@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tritongemm import unfused
 from tritongemm.formats.checks import dense_tensor
 from tritongemm.formats.tensor import PackedTensor, content_of, is_transposed
 from tritongemm.hardware import INTERPRETED
@@ -13,7 +14,7 @@ from tritongemm.packing import PackedDtype, Packing
 from tritongemm.problem import GROUP_MULTIPLE, VECTOR_BYTES, accumulator_of, type_name
 from tritongemm.tuning.tile import TileConfig
 
-ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
+ACTIVATIONS = tuple(unfused.ACTIVATIONS)
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 COMPLEX_DTYPES = (torch.complex64, torch.complex128)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tritongemm import reference
+from tritongemm import unfused
 from tritongemm.ops.staging import without_repeats
 from tritongemm.problem import Terms
 
@@ -19,7 +19,7 @@ Tensor = torch.Tensor
 
 def _factors(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, bool]:
     """Where a is much the smaller, the product is transposed, so that a is the one rebuilt."""
-    left, right = (without_repeats(x, end=-2) for x in reference.as_matrices(a, b))
+    left, right = (without_repeats(x, end=-2) for x in unfused.as_matrices(a, b))
     return (right.mT, left.mT, True) if 2 * left.numel() < right.numel() else (left, right, False)
 
 
@@ -56,6 +56,6 @@ def finish(
     multiply_into(_interleaved(product))
     product, vectors = product.mT if transposed else product, (a.ndim == 1, b.ndim == 1)
     if plain:
-        return out.copy_(reference.without_vector_axes(product, vectors))
+        return out.copy_(unfused.without_vector_axes(product, vectors))
     alpha, beta = complex(alpha), complex(beta)  # torch takes numpy's complex64 for a real number
-    return out.copy_(reference.epilogue(product, vectors, alpha=alpha, beta=beta, **terms))
+    return out.copy_(unfused.epilogue(product, vectors, alpha=alpha, beta=beta, **terms))

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tritongemm import reference
+from tritongemm import unfused
 from tritongemm.formats.checks import as_int, dense_tensor, is_size
 from tritongemm.formats.conversions import Content
 from tritongemm.formats.tensor import (
@@ -133,12 +133,12 @@ def _with_torch_epilogue(given: Given, options: Options) -> torch.Tensor:
     conv_call.check_shapes(given, options)
     bare = options._replace(alpha=1, beta=1, out_dtype=None, activation=None, pool=None)
     product = _convolve(Given(x, w, None, None, None), bare).float()
-    values = reference.epilogue(
+    values = unfused.epilogue(
         product, (False, False), None if residual is None else plain(residual),
         alpha=options.alpha, beta=options.beta, b_scale=scale, bias=bias,
         activation=options.activation,
     )  # fmt: skip
-    pooled = reference.pool2d(values, options.pool, *options[-3:])
+    pooled = unfused.pool2d(values, options.pool, *options[-3:])
     dtype: Any = conv_call.result_type(given, options)
     return pooled.to(dtype).contiguous()
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from tritongemm import reference
+from tritongemm import unfused
 from tritongemm.formats.tensor import plain
 from tritongemm.ops.autograd import Gradients, Recorded, widened
 from tritongemm.ops.call import INPUTS, Options
@@ -103,7 +103,7 @@ def _group_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> G
 
     grads = {}
     if "b_scale" in wanted:
-        unscaled = reference.decoded(plain(b), torch.float32, None, zero, size)
+        unscaled = unfused.decoded(plain(b), torch.float32, None, zero, size)
         grads["b_scale"] = by_group(of_weights * unscaled)
     if "b_zero" in wanted:
         grads["b_zero"] = -by_group(of_weights) * (1 if scale is None else scale)
@@ -129,12 +129,12 @@ def _operand_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) ->
     # The small scales of quantized weights would flush the gradient, so they stay with b.
     scales = {"a_scale": a_scale, "b_scale": None if quantized else b_scale}
     if any(scale is not None for scale in scales.values()):
-        grad = reference.epilogue(grad.to(wide), (False, False), **scales)
+        grad = unfused.epilogue(grad.to(wide), (False, False), **scales)
     grad = grad.to(dtype)
     if "a" in wanted:
         b = plain(call.values["b"]).reshape(right_shape)
         if quantized:
-            b = reference.decoded(b, wide, b_scale, b_zero, call.options.group_size).to(dtype)
+            b = unfused.decoded(b, wide, b_scale, b_zero, call.options.group_size).to(dtype)
         grads["a"] = _matmul(call, grad, b.mT).sum_to_size(left_shape).reshape(shape)
     if "b" in wanted:
         grads["b"] = _b_gradient(call, grad).reshape(call.forms["b"].shape)

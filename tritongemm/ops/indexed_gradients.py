@@ -10,7 +10,7 @@ from tritongemm.operators import traceable
 from tritongemm.ops.autograd import Gradients, Multiply, Recorded, widened
 from tritongemm.ops.indexed_call import Given, Options
 from tritongemm.ops.staging import Staging
-from tritongemm.reference import places, take
+from tritongemm.unfused import places, take
 
 Tensor = torch.Tensor
 
