@@ -12,7 +12,7 @@ import triton
 import tritongemm as tg
 from tritongemm.cli.cases import Case
 from tritongemm.cli.measure import judge_rows
-from tritongemm.ops.dispatch import tuner
+from tritongemm.ops.spaces import tuner
 
 # Each product, and the first M. From there M counts up to the product's own.
 ROWS = [

@@ -9,7 +9,7 @@ from pathlib import Path
 from tritongemm.cli.cases import Case
 from tritongemm.hardware import GPUS, MMA_SYNC
 from tritongemm.kernels import product
-from tritongemm.ops import dispatch
+from tritongemm.ops import candidates, routes
 from tritongemm.ops.explain import problem_of
 from tritongemm.problem import Problem
 from tritongemm.tuning import rules
@@ -59,8 +59,8 @@ def loop_table() -> str:
 
 
 def verdict(problem: Problem, tile: TileConfig) -> str:
-    tile = dataclasses.replace(tile, loop=dispatch.choose_loops(problem)[0], num_stages=8)
-    if fitted := rules.deepest(tile, functools.partial(dispatch.is_legal, problem)):
+    tile = dataclasses.replace(tile, loop=routes.choose_loops(problem)[0], num_stages=8)
+    if fitted := rules.deepest(tile, functools.partial(candidates.is_legal, problem)):
         return f"{fitted.num_stages}"
     fault, *_ = product.broken_rules(problem, dataclasses.replace(tile, num_stages=2))
     return f"*{fault.partition(':')[0]}*"
@@ -78,7 +78,7 @@ def verdict_table() -> str:
 
 def refusal() -> str:
     try:
-        dispatch.with_route(large("fp64"), TileConfig(128, 128, 8))
+        candidates.with_route(large("fp64"), TileConfig(128, 128, 8))
     except ValueError as error:
         return f"```text\nValueError: {error}\n```"
     raise AssertionError("the page's example of an illegal tile is legal")

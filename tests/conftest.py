@@ -59,7 +59,7 @@ def cold_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def timings(monkeypatch, cold_cache):
     """One entry for each turn that a tile is timed. Without a GPU, all tiles are equally fast."""
-    from tritongemm.ops.dispatch import TUNERS, tuner
+    from tritongemm.ops.spaces import TUNERS, tuner
 
     seen, real = [], tuner.timer
 

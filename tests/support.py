@@ -13,9 +13,9 @@ import torch
 import tritongemm as tg
 from tritongemm import accuracy, reference
 from tritongemm.hardware import INTERPRETED, gpu_of
-from tritongemm.ops.dispatch import TUNERS
 from tritongemm.ops.explain import problem_of
 from tritongemm.ops.known import known_calls
+from tritongemm.ops.spaces import TUNERS
 
 ROOT = Path(__file__).parents[1]
 DEVICE = "cpu" if INTERPRETED else "cuda"

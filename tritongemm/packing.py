@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Literal
 
+from tritongemm.rounding import ceil_div
+
 Order = Literal["planes", "nibbles", "little", "big"]
 
 WORD_BITS = 32
@@ -93,8 +95,8 @@ class Packing:
     def plane_size(self, length: int) -> int:
         """In words, or for a stream in bytes."""
         if self.is_stream:
-            return -(-length * self.dtype.bits // 8)
-        return -(-length // (_VECTOR_WORDS * self.per_word)) * _VECTOR_WORDS
+            return ceil_div(length * self.dtype.bits, 8)
+        return ceil_div(length, _VECTOR_WORDS * self.per_word) * _VECTOR_WORDS
 
     def row_size(self, length: int) -> int:
         return self.planes * self.plane_size(length)

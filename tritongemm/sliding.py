@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from tritongemm.rounding import round_up
+
 Pair = tuple[int, int]  # down, then across
 
 POOL_GROUP = 4  # pools whose corners share 16 rows of a product
@@ -40,4 +42,4 @@ class Sliding(NamedTuple):
         """Of the product."""
         if not self.pool:
             return self.result_pixels
-        return -(-self.result_pixels // POOL_GROUP) * POOL_GROUP * 4
+        return round_up(self.result_pixels, POOL_GROUP) * 4

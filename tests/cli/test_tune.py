@@ -7,7 +7,7 @@ import tritongemm as tg
 from tests.support import DEVICE, ROOT, run_python
 from tritongemm.cli import main, tune
 from tritongemm.cli.cases import Case
-from tritongemm.ops.dispatch import tuner
+from tritongemm.ops.spaces import tuner
 
 SHAPES = ["16x16x32", "32x16x32"]
 

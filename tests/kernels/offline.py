@@ -19,10 +19,18 @@ from tritongemm.formats import conversions, on_device, tensor
 from tritongemm.hardware import GPUS
 from tritongemm.kernels import quantize, window_sums
 from tritongemm.launch import OfflineDriver, compile_in_parallel, compile_only
-from tritongemm.ops import binary_call, call, checks, conv_call, emulation, indexed_call, known
-from tritongemm.ops.dispatch import TUNERS, tuner
+from tritongemm.layout import Layout
+from tritongemm.ops import (
+    binary_call,
+    call,
+    conv_call,
+    emulation,
+    indexed_call,
+    known,
+    tensor_info,
+)
 from tritongemm.ops.explain import problem_of
-from tritongemm.problem import Layout
+from tritongemm.ops.spaces import TUNERS, tuner
 from tritongemm.tuning import model
 from tritongemm.tuning.space import shortlist
 
@@ -67,7 +75,7 @@ def _empty(dtype, rows, columns, letter):
 
 def _use(capability):
     triton.runtime.driver.set_active(OfflineDriver(capability))
-    checks.INTERPRETED = True  # admits CPU tensors, whose memory is never touched
+    tensor_info.INTERPRETED = True  # admits CPU tensors, whose memory is never touched
     for module in (call, indexed_call, conv_call, binary_call, on_device):
         module.gpu_of = lambda device: GPUS[capability]
     known.known_calls.clear()

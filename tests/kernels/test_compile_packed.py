@@ -6,7 +6,7 @@ import tritongemm as tg
 from tests.kernels import offline
 from tests.support import problem_on
 from tritongemm.cli.cases import Case
-from tritongemm.ops.dispatch import loop_tiles
+from tritongemm.ops.candidates import loop_tiles
 from tritongemm.tuning.tile import parse_tile
 
 pytestmark = pytest.mark.offline

@@ -8,7 +8,7 @@ from tests.kernels import offline
 from tests.support import problem_on
 from tritongemm.cli.cases import Case
 from tritongemm.kernels import product
-from tritongemm.ops.dispatch import loop_tiles
+from tritongemm.ops.candidates import loop_tiles
 from tritongemm.tuning.tile import WEIGHTS_LOOPS, parse_tile
 
 pytestmark = pytest.mark.offline

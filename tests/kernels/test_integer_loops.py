@@ -10,7 +10,7 @@ from tests.integers import INTEGERS, PACKED, check_epilogue, check_product, draw
 from tests.support import GPU, random
 from tritongemm.cli.cases import Case
 from tritongemm.hardware import INTERPRETED
-from tritongemm.ops.dispatch import loop_tiles
+from tritongemm.ops.candidates import loop_tiles
 from tritongemm.ops.explain import problem_of
 from tritongemm.tuning.tile import parse_tile
 

@@ -24,7 +24,7 @@ from tritongemm.cli.cases import LAYOUTS, TYPES, Case
 from tritongemm.kernels.loop import legs
 from tritongemm.kernels.product import LOOPS
 from tritongemm.ops import explain
-from tritongemm.ops.dispatch import loop_tiles
+from tritongemm.ops.candidates import loop_tiles
 
 Tile = tg.TileConfig
 

@@ -13,7 +13,7 @@ from tests.quantized import HALVES, by_group, check, weights
 from tests.support import DEVICE, GPU, random, relaid
 from tritongemm import unfused
 from tritongemm.formats.tensor import plain
-from tritongemm.ops.dispatch import loop_tiles
+from tritongemm.ops.candidates import loop_tiles
 from tritongemm.ops.explain import problem_of
 
 pytestmark = pytest.mark.gpu

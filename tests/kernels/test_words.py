@@ -11,8 +11,8 @@ from tritongemm.device.scheduler import Tile
 from tritongemm.device.words import store_packed
 from tritongemm.formats.tensor import content_of
 from tritongemm.kernels.binding import bind_view
+from tritongemm.layout import Layout
 from tritongemm.packing import Packing
-from tritongemm.problem import Layout
 
 ROWS, COLUMNS = tl.constexpr(16), tl.constexpr(256)
 

@@ -24,7 +24,7 @@ from tests.support import (
 from tritongemm import accuracy
 from tritongemm.cli.cases import Case
 from tritongemm.kernels import product
-from tritongemm.ops.dispatch import tuner
+from tritongemm.ops.spaces import tuner
 from tritongemm.tuning import cache, race
 from tritongemm.tuning.space import MAX_CANDIDATES
 

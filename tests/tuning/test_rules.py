@@ -9,7 +9,7 @@ from tests.support import check_gemm, problem_on
 from tests.support import random as random_tensor
 from tritongemm.cli.cases import INTEGER_PAIRS, LAYOUTS, TYPES, Case
 from tritongemm.hardware import GPUS
-from tritongemm.ops import dispatch
+from tritongemm.ops import candidates
 from tritongemm.tuning.tile import LOOP_NAMES, PATH_NAMES, parse_tile
 
 ARCHS = [gpu.name for gpu in GPUS.values()]
@@ -70,9 +70,9 @@ def test_any_tile_has_a_legal_neighbour_and_a_legal_one_is_its_own(seed):
         extra_n=rng.choice([0, 0, 32, 7]),
         path=rng.choice([None, *PATH_NAMES]),
     )
-    nearest = dispatch.nearest_legal(problem, tile)
-    assert dispatch.with_route(problem, nearest) == nearest
-    assert dispatch.nearest_legal(problem, nearest) == nearest
+    nearest = candidates.nearest_legal(problem, tile)
+    assert candidates.with_route(problem, nearest) == nearest
+    assert candidates.nearest_legal(problem, nearest) == nearest
 
 
 @pytest.mark.parametrize("arch", ARCHS)
@@ -87,7 +87,7 @@ def test_config_takes_every_tile_of_the_space(arch, kind):
         assert parse_tile(str(tile)) == tile == tg.explain(*operands, config=tile, **options).config
 
 
-def test_a_tile_with_no_loop_finds_one_that_dispatch_would_not_try():
+def test_a_tile_with_no_loop_finds_one_that_tuning_would_not_try():
     a, b = Case("fp16", 24, 24, 33).operands("meta")
     tile = tg.TileConfig(64, 64, 32, extra_n=32)
     assert tg.explain(a, b, arch="sm_90").kernel == "pointer"

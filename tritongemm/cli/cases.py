@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import torch
 
 from tritongemm.formats.tensor import PackedTensor, pack
-from tritongemm.ops.checks import Dtype, Operand, is_integer_operand
+from tritongemm.ops.tensor_info import Dtype, Operand
+from tritongemm.ops.type_rules import is_integer_operand
 from tritongemm.packing import PACKED_DTYPES, PackedDtype
-from tritongemm.problem import ceil_div
+from tritongemm.rounding import ceil_div
 
 TYPES = {
     "fp16": (torch.float16, None),

@@ -6,7 +6,7 @@ import re
 
 from tritongemm.cli import options
 from tritongemm.cli.cases import Case
-from tritongemm.ops import dispatch
+from tritongemm.ops import candidates
 from tritongemm.ops.explain import explain, problem_of, tile_configs
 from tritongemm.problem import Problem
 from tritongemm.tuning.tile import TileConfig, parse_tile
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _completed(problem: Problem, text: str) -> TileConfig:
     """Warps and stages that the text leaves out are chosen to fit."""
     tile = parse_tile(text)
-    nearest = dispatch.nearest_legal(problem, tile)
+    nearest = candidates.nearest_legal(problem, tile)
     letters = {"num_warps": "w", "num_stages": "s"}
     left_out = [name for name, s in letters.items() if not re.search(rf"\s{s}\d", text.lower())]
     return dataclasses.replace(tile, **{name: getattr(nearest, name) for name in left_out})

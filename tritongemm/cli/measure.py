@@ -14,9 +14,10 @@ from tritongemm.cli import cublas, timing
 from tritongemm.cli.cases import Case, random
 from tritongemm.formats.tensor import plain
 from tritongemm.hardware import gpu_of
-from tritongemm.ops.checks import Dtype, Operand, is_integer_operand
 from tritongemm.ops.dense import gemm
 from tritongemm.ops.explain import explain
+from tritongemm.ops.tensor_info import Dtype, Operand
+from tritongemm.ops.type_rules import is_integer_operand
 
 Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 

@@ -14,9 +14,9 @@ from tritongemm.cli.measure import Measurement, count_input_sets, input_sets, ju
 from tritongemm.formats.tensor import plain
 from tritongemm.nn import QuantLinear
 from tritongemm.nn.quantization import quantize_rows
-from tritongemm.ops.checks import Operand
 from tritongemm.ops.dense import gemm
 from tritongemm.ops.explain import explain
+from tritongemm.ops.tensor_info import Operand
 
 Layer = Callable[[torch.Tensor], Any]
 

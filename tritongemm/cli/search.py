@@ -9,9 +9,9 @@ from tritongemm.cli.cases import Case
 from tritongemm.cli.measure import input_sets, judge_rows
 from tritongemm.formats.tensor import data_and_sums, from_words
 from tritongemm.hardware import INTERPRETED
-from tritongemm.ops.checks import Operand
-from tritongemm.ops.dispatch import tuner
+from tritongemm.ops.spaces import tuner
 from tritongemm.ops.staging import Staging
+from tritongemm.ops.tensor_info import Operand
 from tritongemm.problem import Arguments, Problem
 from tritongemm.tuning.race import CALLS_IN_A_SAMPLE
 from tritongemm.tuning.tile import TileConfig

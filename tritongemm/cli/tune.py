@@ -17,8 +17,8 @@ from tritongemm.cli.precompile import precompile
 from tritongemm.cli.search import Search, search
 from tritongemm.cli.shape_list import read_shape_list
 from tritongemm.hardware import INTERPRETED, Gpu, gpu_named
-from tritongemm.ops.dispatch import tuner
 from tritongemm.ops.explain import problem_of
+from tritongemm.ops.spaces import tuner
 from tritongemm.problem import Problem
 from tritongemm.tuning import cache
 from tritongemm.tuning.tile import TileConfig

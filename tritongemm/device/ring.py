@@ -23,7 +23,7 @@ from tritongemm.device.epilogue import Target
 from tritongemm.device.indexing import Block, Index, block_at, first_block
 from tritongemm.device.scheduler import Schedule, Tile
 from tritongemm.device.views import Tiled, as_matrix, positions, with_plane
-from tritongemm.problem import floor_power_of_2
+from tritongemm.rounding import floor_power_of_2
 
 
 class Ring(NamedTuple):

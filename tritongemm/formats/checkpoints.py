@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tritongemm.formats.checks import dense_tensor
+from tritongemm.arguments import dense_tensor
 from tritongemm.formats.tensor import PackedTensor, pack
 from tritongemm.packing import PACKED_DTYPES, WORD_BITS
-from tritongemm.problem import GROUP_MULTIPLE, ceil_div
+from tritongemm.problem import GROUP_MULTIPLE
+from tritongemm.rounding import ceil_div
 
 Tensor = torch.Tensor
 

@@ -1,40 +1,17 @@
 """The checks on what is given to `pack` and `from_bytes`."""
 
-import numbers
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
+from tritongemm.arguments import as_int, dense_tensor, is_size
 from tritongemm.formats.rows import Rows
 from tritongemm.packing import PACKED_DTYPES, PackedDtype, Packing
 
 _INTEGERS = {
     getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)
 } | {torch.bool}
-
-
-def is_size(value: Any) -> bool:
-    return isinstance(value, (int, torch.SymInt, numbers.Integral)) and not isinstance(value, bool)
-
-
-def as_int(size: Any) -> Any:
-    """numpy's integers become Python's, and a traced one stays symbolic."""
-    return size if isinstance(size, (int, torch.SymInt)) else int(size)
-
-
-def dense_tensor(name: str, tensor: Any) -> None:
-    if not isinstance(tensor, torch.Tensor):
-        kind = type(tensor)
-        hint = "; convert it with torch.from_dlpack" if hasattr(tensor, "__dlpack__") else ""
-        raise TypeError(
-            f"{name} must be a torch.Tensor, got {kind.__module__}.{kind.__name__}{hint}"
-        )
-    if torch.compiler.is_compiling():  # Dynamo refuses to read a layout in a Function's backward
-        return
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        kind_name = "nested" if tensor.is_nested else tensor.layout
-        raise TypeError(f"{name} must be a dense tensor, got a {kind_name} one")
 
 
 def _rows(name: str, tensor: Any, dtype: Any) -> None:

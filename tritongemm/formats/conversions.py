@@ -7,9 +7,9 @@ import torch
 
 from tritongemm.formats import checks, on_device, on_host
 from tritongemm.formats.rows import Rows
+from tritongemm.layout import VECTOR_BYTES
 from tritongemm.operators import is_plain, traceable
 from tritongemm.packing import PACKED_DTYPES, Order, PackedDtype, Packing
-from tritongemm.problem import VECTOR_BYTES
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 

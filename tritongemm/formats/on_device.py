@@ -10,7 +10,7 @@ import torch
 from tritongemm.formats.rows import Rows
 from tritongemm.hardware import gpu_of
 from tritongemm.kernels import recode, row_sums
-from tritongemm.problem import VECTOR_BYTES, Layout
+from tritongemm.layout import VECTOR_BYTES, Layout
 
 
 def _as_matrices(rows: Rows) -> torch.Tensor:

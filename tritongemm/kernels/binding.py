@@ -17,13 +17,19 @@ from tritongemm.device.planes import Encoding
 from tritongemm.device.views import View, code_size
 from tritongemm.device.windows import Window
 from tritongemm.hardware import INTERPRETED
-from tritongemm.problem import Arguments, Layout, Lookup, Problem, ceil_div, type_name
+from tritongemm.layout import Layout
+from tritongemm.problem import Arguments, Lookup, Problem, is_beyond_int32, type_name
 from tritongemm.relaunch import Binder
+from tritongemm.rounding import ceil_div
 from tritongemm.sliding import Sliding
 
 
 def triton_dtype(dtype: torch.dtype) -> tl.dtype:
     return getattr(tl, type_name(dtype))
+
+
+def index_dtype(*sizes: int) -> tl.dtype:
+    return tl.int64 if is_beyond_int32(*sizes) else tl.int32
 
 
 def constant(value: Any) -> Any:

@@ -8,8 +8,9 @@ import torch
 
 from tritongemm.kernels import recode, repack, row_sums
 from tritongemm.kernels.loop import Loop
+from tritongemm.layout import Layout
 from tritongemm.packing import PackedDtype, Packing
-from tritongemm.problem import Layout, Problem
+from tritongemm.problem import Problem
 
 Operand = tuple[torch.Tensor, torch.Tensor | None]  # its data, and any row sums
 
@@ -31,7 +32,7 @@ def _decoded(problem: Problem) -> Layout:
     if problem.decoding and (zero := problem.decoding.zero) and not problem.decoding.group_size:
         strides = tuple(map(max, strides, zero.batch_strides))
     varying = problem.b._replace(dtype=problem.a.dtype, batch_strides=strides)
-    return repack.packed_layout(varying, problem.batch)
+    return repack.aligned_layout(varying, problem.batch)
 
 
 def _staged(term: Layout | None, batch: tuple[int, ...]) -> Layout | None:
@@ -41,7 +42,7 @@ def _staged(term: Layout | None, batch: tuple[int, ...]) -> Layout | None:
     dtype = term.dtype if term.dtype in _STAGED_DTYPES else torch.float32
     if dtype == term.dtype and term.transposed.rows_vectorized and not term.repeats:
         return term
-    return repack.packed_layout(term.transposed._replace(dtype=dtype), batch).transposed
+    return repack.aligned_layout(term.transposed._replace(dtype=dtype), batch).transposed
 
 
 def on_path(problem: Problem, loop: Loop, path: str | None) -> Problem:
@@ -53,7 +54,7 @@ def on_path(problem: Problem, loop: Loop, path: str | None) -> Problem:
         if packing:
             batch = operand.own_batch(problem.batch)
             return Layout.packed(packing, batch, operand.rows, operand.columns)
-        return repack.packed_layout(operand._replace(dtype=torch.int8), problem.batch)
+        return repack.aligned_layout(operand._replace(dtype=torch.int8), problem.batch)
 
     if path is None:
         return problem
@@ -73,8 +74,8 @@ def as_taken(problem: Problem, loop: Loop, path: str | None) -> Problem:
         """The operand itself, else a copy: if possible one that is not transposed."""
         if operand.packing:
             return operand
-        along_k = repack.packed_layout(operand, problem.batch)
-        along_outer = repack.packed_layout(operand.transposed, problem.batch).transposed
+        along_k = repack.aligned_layout(operand, problem.batch)
+        along_outer = repack.aligned_layout(operand.transposed, problem.batch).transposed
         copies = (along_outer, along_k) if operand.row_stride == 1 else (along_k, along_outer)
         if problem.has_short_taps:
             copies = (along_k._replace(row_stride=problem.tap_length), along_k)

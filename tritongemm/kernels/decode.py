@@ -13,9 +13,11 @@ from tritongemm.device.loaders import load_strided, load_widened
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
 from tritongemm.device.scheduler import locate_block
 from tritongemm.device.views import View, addresses, with_plane
-from tritongemm.kernels.binding import bind_indices, bind_view
+from tritongemm.kernels.binding import bind_indices, bind_view, index_dtype
 from tritongemm.launch import Launch
-from tritongemm.problem import Arguments, Layout, Problem, ceil_div
+from tritongemm.layout import Layout
+from tritongemm.problem import Arguments, Problem
+from tritongemm.rounding import ceil_div
 
 _BLOCK_N, _BLOCK_K = 64, 128
 
@@ -47,7 +49,7 @@ def prepare(problem: Problem, target: Layout) -> Callable[[Arguments], torch.Ten
         (bind_view(source), bind_view(target)),
         *(batch, problem.n, problem.k, _BLOCK_N, _BLOCK_K),
         load_widened if source.packing else load_strided,
-        tl.int64 if problem.needs_int64 else tl.int32,
+        index_dtype(problem.m, problem.n, problem.k),
         num_warps=4,
     )
     length = math.prod(batch) * target.rows * target.row_stride

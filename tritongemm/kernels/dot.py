@@ -15,7 +15,8 @@ from tritongemm.hardware import (
 )
 from tritongemm.kernels.instructions import is_beyond_triton
 from tritongemm.kernels.loop import least_width, stage_bytes
-from tritongemm.problem import Problem, ceil_div
+from tritongemm.problem import Problem
+from tritongemm.rounding import ceil_div
 from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig
 

@@ -1,7 +1,8 @@
 """Which integer instruction the loops with inline asm give each product."""
 
 from tritongemm.hardware import Instruction
-from tritongemm.problem import Layout, Problem
+from tritongemm.layout import Layout
+from tritongemm.problem import Problem
 
 _PATH_BITS: dict[str | None, int] = {"planes": 1, "int4": 4}
 

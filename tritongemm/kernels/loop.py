@@ -11,9 +11,11 @@ from tritongemm.device.words import PACKED_STRIP
 from tritongemm.hardware import THREAD_REGISTERS, WARP_THREADS
 from tritongemm.kernels.binding import bind_epilogue, bind_indices
 from tritongemm.launch import Launch
+from tritongemm.layout import Layout
 from tritongemm.packing import Order
-from tritongemm.problem import Arguments, Layout, Problem, Runner, ceil_div
+from tritongemm.problem import Arguments, Problem, Runner
 from tritongemm.relaunch import Binder
+from tritongemm.rounding import ceil_div
 from tritongemm.tuning import model
 from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig

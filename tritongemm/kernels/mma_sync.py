@@ -24,7 +24,8 @@ from tritongemm.device.views import View, with_plane
 from tritongemm.hardware import INTERPRETER, MMA_SYNC, WARP_THREADS, WIDE_FP64, Instruction
 from tritongemm.kernels import instructions, loop
 from tritongemm.kernels.binding import as_elements, bind_view, reinterpreting
-from tritongemm.problem import WORD_BYTES, Layout, Problem, Runner
+from tritongemm.layout import WORD_BYTES, Layout
+from tritongemm.problem import Problem, Runner
 from tritongemm.relaunch import Binder
 from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig

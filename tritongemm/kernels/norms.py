@@ -12,7 +12,9 @@ from tritongemm.device.scheduler import locate_block
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.binding import bind_view
 from tritongemm.launch import Launch
-from tritongemm.problem import Layout, Problem, ceil_div
+from tritongemm.layout import Layout
+from tritongemm.problem import Problem
+from tritongemm.rounding import ceil_div
 
 _SPAN = tl.constexpr(1024)
 _TRACE = tl.constexpr(2.0**-1000)  # of a value whose square underflows: only zeros sum to 0

@@ -18,9 +18,10 @@ from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
 from tritongemm.device.scheduler import Schedule, Tile, for_each_tile
 from tritongemm.device.views import View, with_plane
 from tritongemm.kernels import dot, loop
-from tritongemm.kernels.binding import bind_view, triton_dtype
+from tritongemm.kernels.binding import bind_view, index_dtype, triton_dtype
 from tritongemm.kernels.repack import repays_copy
-from tritongemm.problem import Layout, Problem, Runner
+from tritongemm.layout import Layout
+from tritongemm.problem import Problem, Runner
 from tritongemm.relaunch import Binder
 from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig
@@ -185,7 +186,7 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
         load_b,
         triton_dtype(problem.accumulator),
         problem.precision,
-        tl.int64 if problem.needs_int64 else tl.int32,
+        index_dtype(problem.m, problem.n, problem.k),
         loop.fixed_strip(problem) or min(tile.block_n, 128),
         **loop.grid(problem, tile, _demands(problem, tile)),
         num_warps=tile.num_warps,

@@ -15,7 +15,9 @@ from tritongemm.device.words import PACKED_STRIP, load_values
 from tritongemm.hardware import Gpu
 from tritongemm.kernels.binding import bind_epilogue, bind_view, window_of
 from tritongemm.launch import Launch
-from tritongemm.problem import Arguments, Layout, Problem, ceil_div
+from tritongemm.layout import Layout
+from tritongemm.problem import Arguments, Problem
+from tritongemm.rounding import ceil_div
 from tritongemm.sliding import Sliding
 
 

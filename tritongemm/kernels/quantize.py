@@ -10,7 +10,8 @@ from tritongemm.device.views import View, addresses
 from tritongemm.hardware import INTERPRETED, Gpu
 from tritongemm.kernels.binding import bind_view
 from tritongemm.launch import Launch
-from tritongemm.problem import Layout, ceil_div
+from tritongemm.layout import Layout
+from tritongemm.rounding import ceil_div
 
 _BLOCK = 2**16 if INTERPRETED else 2**11
 

@@ -13,9 +13,10 @@ from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
 from tritongemm.device.scheduler import locate_block
 from tritongemm.device.views import View, addresses
 from tritongemm.hardware import INTERPRETED, Gpu
-from tritongemm.kernels.binding import bind_view
+from tritongemm.kernels.binding import bind_view, index_dtype
 from tritongemm.launch import Launch
-from tritongemm.problem import Layout, ceil_div
+from tritongemm.layout import Layout
+from tritongemm.rounding import ceil_div
 
 _READERS = {
     "planes": quads.read_planes,
@@ -100,6 +101,6 @@ def prepare(
         target.packing and _WRITERS[target.packing.order],
         source.dtype == torch.bool,
         checked,
-        tl.int64 if max(source.rows, source.columns) >= 2**30 else tl.int32,
+        index_dtype(source.rows, source.columns),
         num_warps=4,
     )

@@ -16,7 +16,8 @@ from tritongemm.kernels import norms
 from tritongemm.kernels.binding import bind_epilogue, bind_view
 from tritongemm.kernels.residues import BLOCK
 from tritongemm.launch import Launch
-from tritongemm.problem import Arguments, Layout, Problem
+from tritongemm.layout import Layout
+from tritongemm.problem import Arguments, Problem
 
 _BLOCK_M = tl.constexpr(16)
 

@@ -12,7 +12,9 @@ from tritongemm.device.scheduler import locate_block
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.binding import bind_view
 from tritongemm.launch import Launch
-from tritongemm.problem import CACHE_LINE_BYTES, Layout, Problem, ceil_div, round_up
+from tritongemm.layout import CACHE_LINE_BYTES, Layout
+from tritongemm.problem import Problem
+from tritongemm.rounding import ceil_div, round_up
 from tritongemm.tuning.keys import side_bucket
 
 
@@ -43,7 +45,7 @@ def repays_copy(problem: Problem, operand: Layout) -> bool:
     return large and reused and not operand.repeats and not problem.is_indexed
 
 
-def packed_layout(operand: Layout, batch: tuple[int, ...]) -> Layout:
+def aligned_layout(operand: Layout, batch: tuple[int, ...]) -> Layout:
     """The same matrices with contiguous, aligned and zero-padded rows."""
     line = CACHE_LINE_BYTES // operand.dtype.itemsize
     unit = line if operand.columns >= 8 * line else operand.vector

@@ -14,8 +14,10 @@ from tritongemm.device.views import View, addresses
 from tritongemm.kernels import norms
 from tritongemm.kernels.binding import bind_view
 from tritongemm.launch import Launch
+from tritongemm.layout import Layout
 from tritongemm.moduli import MODULI
-from tritongemm.problem import Layout, Problem, ceil_div
+from tritongemm.problem import Problem
+from tritongemm.rounding import ceil_div
 
 BLOCK = tl.constexpr(128)  # along K. Panels start and end on multiples of it, along every axis
 

@@ -12,9 +12,10 @@ from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel, coun
 from tritongemm.device.scheduler import locate_block
 from tritongemm.device.views import View, addresses, with_plane
 from tritongemm.hardware import Gpu
-from tritongemm.kernels.binding import bind_view
+from tritongemm.kernels.binding import bind_view, index_dtype
 from tritongemm.launch import Launch
-from tritongemm.problem import Layout, ceil_div
+from tritongemm.layout import Layout
+from tritongemm.rounding import ceil_div
 
 
 @triton.jit
@@ -83,6 +84,6 @@ def prepare(
         math.prod(batch) * ceil_div(packed.rows, block_m),
         (bind_view(packed), bind_view(packed.sums(batch), broadcast=True)),
         *(batch, packed.rows, packed.columns, block_m, block_words),
-        tl.int64 if max(packed.rows, packed.columns) >= 2**30 else tl.int32,
+        index_dtype(packed.rows, packed.columns),
         num_warps=4,
     )

@@ -11,12 +11,13 @@
 import torch
 
 from tritongemm.kernels import settle, sorting
-from tritongemm.kernels.settle import Target
-from tritongemm.problem import Arguments, Layout, Problem, Runner
+from tritongemm.kernels.settle import Destinations
+from tritongemm.layout import Layout
+from tritongemm.problem import Arguments, Problem, Runner
 from tritongemm.tuning import model
 
 
-def _held_product(problem: Problem, target: Target) -> Layout | None:
+def _held_product(problem: Problem, target: Destinations) -> Layout | None:
     """For a fixed order, or where memory is well spent: in a backward, and on experts' sums."""
     if not problem.epilogue_dtype.is_floating_point:  # integers commute
         return None
@@ -27,7 +28,7 @@ def _held_product(problem: Problem, target: Target) -> Layout | None:
     return Layout(dtype, problem.m, problem.n, (), problem.n, 1, picked_rows=problem.row_groups > 0)
 
 
-def _wide_sums(problem: Problem, target: Target) -> Layout | None:
+def _wide_sums(problem: Problem, target: Destinations) -> Layout | None:
     """Unless the result can hold them."""
     out, dtype = target.out, problem.epilogue_dtype
     if out.dtype in (dtype, torch.float64):
@@ -35,7 +36,7 @@ def _wide_sums(problem: Problem, target: Target) -> Layout | None:
     return Layout(dtype, out.rows, out.columns, (), out.columns, 1)
 
 
-def loop_problem(problem: Problem, target: Target) -> Problem | None:
+def loop_problem(problem: Problem, target: Destinations) -> Problem | None:
     """What the loop runs. `problem` is written as if no destination were hit twice."""
     if not (problem.m and problem.n and all(problem.batch)):
         return None
@@ -53,7 +54,7 @@ def loop_problem(problem: Problem, target: Target) -> Problem | None:
     return problem._replace(out=out, adds=True)
 
 
-def _after_filling(problem: Problem, target: Target, multiply: Runner | None) -> Runner:
+def _after_filling(problem: Problem, target: Destinations, multiply: Runner | None) -> Runner:
     scatters = any(problem.lookups[-2:])
     # Before a loop adds, what it hits must hold `beta * c`, where a miss may differ from that.
     starts_as_miss = target.unit_beta if target.c else not target.keeps
@@ -81,7 +82,7 @@ def _through(buffer: Layout, cleared: bool, multiply: Runner, finish: settle.Set
     return run
 
 
-def prepare(problem: Problem, target: Target, multiply: Runner) -> Runner:
+def prepare(problem: Problem, target: Destinations, multiply: Runner) -> Runner:
     """`multiply` runs `loop_problem`."""
     if not loop_problem(problem, target):
         return _after_filling(problem, target, None)

@@ -17,10 +17,18 @@ from tritongemm.device.indexing import Index, follow, last_end
 from tritongemm.device.ptx import await_previous_kernel
 from tritongemm.device.scheduler import locate_block, resized
 from tritongemm.device.views import View, addresses
-from tritongemm.kernels.binding import bind_epilogue, bind_index, bind_optional, bind_view
+from tritongemm.kernels.binding import (
+    bind_epilogue,
+    bind_index,
+    bind_optional,
+    bind_view,
+    index_dtype,
+)
 from tritongemm.kernels.sorting import Sorter
 from tritongemm.launch import Launch
-from tritongemm.problem import Arguments, Layout, Lookup, Lookups, Problem, Terms, ceil_div
+from tritongemm.layout import Layout
+from tritongemm.problem import Arguments, Lookup, Lookups, Problem, Terms
+from tritongemm.rounding import ceil_div
 
 Settler = Callable[[Arguments, torch.Tensor | None], None]
 
@@ -28,7 +36,7 @@ _BLOCK = 2048  # elements
 _TAIL_PROGRAMS = 4  # for each SM. Mostly there is no tail, and more would only take time to start
 
 
-class Target(NamedTuple):
+class Destinations(NamedTuple):
     """The whole result of a scattered product."""
 
     out: Layout
@@ -132,7 +140,7 @@ def _marker(
 
 def prepare(
     problem: Problem,
-    target: Target,
+    target: Destinations,
     *,
     hits: bool,
     sums: Layout | None = None,
@@ -159,9 +167,8 @@ def prepare(
     bind_ends = bind_optional(ends and bind_index(ends))
     if ends:
         programs = min(programs, _TAIL_PROGRAMS * problem.gpu.sm_count)
-    index_type = tl.int64 if max(out.rows, out.columns) >= 2**30 else tl.int32
     sizes = (problem.row_groups, out.rows, out.columns)
-    constants = (hits, not target.keeps, index_type, block_m, block_n)
+    constants = (hits, not target.keeps, index_dtype(out.rows, out.columns), block_m, block_n)
     binder = bind_view(out._replace(picked_rows=tail))
     launch = Launch(settle, problem.gpu, programs, [binder], *sizes, *constants)
 

@@ -11,7 +11,8 @@ from tritongemm.device.indexing import Index, follow, last_end
 from tritongemm.device.ptx import await_previous_kernel
 from tritongemm.kernels.binding import bind_index, bind_optional
 from tritongemm.launch import Launch
-from tritongemm.problem import Arguments, Problem, ceil_div
+from tritongemm.problem import Arguments, Problem
+from tritongemm.rounding import ceil_div
 
 Sorter = Callable[[Arguments], tuple[Hits | None, Hits | None]]
 

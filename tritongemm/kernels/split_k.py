@@ -17,7 +17,9 @@ from tritongemm.device.views import View, addresses, round_down
 from tritongemm.device.words import PACKED_STRIP
 from tritongemm.kernels.binding import bind_epilogue, bind_view
 from tritongemm.launch import Launch
-from tritongemm.problem import Arguments, Layout, Problem, Runner, round_up
+from tritongemm.layout import Layout
+from tritongemm.problem import Arguments, Problem, Runner
+from tritongemm.rounding import round_up
 
 
 @triton.jit(do_not_specialize=("spans", "m", "n"))

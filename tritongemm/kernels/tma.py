@@ -22,7 +22,8 @@ from tritongemm.device.views import Tiled, coordinates
 from tritongemm.hardware import MMA_SYNC
 from tritongemm.kernels import dot, loop
 from tritongemm.kernels.binding import TensorMap, bind_view, tma_can_store
-from tritongemm.problem import Problem, Runner, floor_power_of_2
+from tritongemm.problem import Problem, Runner
+from tritongemm.rounding import floor_power_of_2
 from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig
 

@@ -18,7 +18,9 @@ from tritongemm.device.selection import KEYS_IN_A_VECTOR, select
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.binding import bind_view
 from tritongemm.launch import Launch
-from tritongemm.problem import Arguments, Layout, Problem, floor_power_of_2, round_up
+from tritongemm.layout import Layout
+from tritongemm.problem import Arguments, Problem
+from tritongemm.rounding import floor_power_of_2, round_up
 
 MAX_K = 1024
 _BLOCK_ROWS = (32, 128)  # the least and the most

@@ -11,7 +11,8 @@ from tritongemm.device.views import View, addresses
 from tritongemm.hardware import Gpu, gpu_of
 from tritongemm.kernels.binding import bind_view
 from tritongemm.launch import Launch
-from tritongemm.problem import Layout, ceil_div
+from tritongemm.layout import Layout
+from tritongemm.rounding import ceil_div
 
 _BLOCK = 2048  # elements
 

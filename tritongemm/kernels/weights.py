@@ -23,7 +23,8 @@ from tritongemm.hardware import WARP_THREADS
 from tritongemm.kernels import loop
 from tritongemm.kernels import weights_plan as plan
 from tritongemm.kernels.binding import bind_view
-from tritongemm.problem import VECTOR_BYTES, Problem, Runner
+from tritongemm.layout import VECTOR_BYTES
+from tritongemm.problem import Problem, Runner
 from tritongemm.tuning.tile import TileConfig
 
 # height, width, block_k, warps, programs on an SM

@@ -11,8 +11,9 @@ from tritongemm.device.pairs import CHUNK, Format
 from tritongemm.hardware import INTERPRETER, MMA_SYNC, WARP_THREADS, WGMMA
 from tritongemm.kernels import loop
 from tritongemm.kernels.binding import Buffer, as_elements, bind_view, reinterpreting
+from tritongemm.layout import VECTOR_BYTES, Layout
 from tritongemm.packing import WORD_BITS
-from tritongemm.problem import VECTOR_BYTES, Arguments, Layout, Problem, Runner
+from tritongemm.problem import Arguments, Problem, Runner
 from tritongemm.relaunch import Binder
 from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig

@@ -31,8 +31,10 @@ from tritongemm.hardware import THREAD_REGISTERS, WARP_THREADS, WGMMA
 from tritongemm.kernels import loop
 from tritongemm.kernels import weights_plan as plan
 from tritongemm.kernels.binding import Buffer, TensorMap
-from tritongemm.problem import Layout, Problem, Runner, ceil_div
+from tritongemm.layout import Layout
+from tritongemm.problem import Problem, Runner
 from tritongemm.relaunch import Binder
+from tritongemm.rounding import ceil_div
 from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import TileConfig
 

@@ -28,9 +28,11 @@ from tritongemm.hardware import WARP_THREADS, WGMMA
 from tritongemm.kernels import instructions, loop
 from tritongemm.kernels import wgmma_budget as budget
 from tritongemm.kernels.binding import Buffer, TensorMap, bind_view, shared_layout, triton_dtype
-from tritongemm.kernels.repack import packed_layout
-from tritongemm.problem import Layout, Problem, Runner, ceil_div
+from tritongemm.kernels.repack import aligned_layout
+from tritongemm.layout import Layout
+from tritongemm.problem import Problem, Runner
 from tritongemm.relaunch import Binder
+from tritongemm.rounding import ceil_div
 from tritongemm.tuning.tile import TileConfig
 
 _LANES_IN_A_LINE = 8  # 128 bytes. With more, a thread would keep the addresses of more rows
@@ -159,7 +161,7 @@ def _flat_filters(problem: Problem, b: Layout) -> Layout | None:
 
 
 def _slides(problem: Problem) -> bool:
-    b = problem.b if problem.b.packing else packed_layout(problem.b, problem.batch)
+    b = problem.b if problem.b.packing else aligned_layout(problem.b, problem.batch)
     return _flat_filters(problem, b) is not None
 
 

@@ -7,7 +7,8 @@ import torch
 from tritongemm.hardware import WGMMA
 from tritongemm.kernels import instructions, loop
 from tritongemm.kernels.binding import tma_can_store
-from tritongemm.problem import Problem, ceil_div
+from tritongemm.problem import Problem
+from tritongemm.rounding import ceil_div
 from tritongemm.tuning.rules import MAX_STAGES, Demands
 from tritongemm.tuning.tile import TileConfig
 

@@ -13,7 +13,8 @@ from tritongemm.device.views import View
 from tritongemm.device.windows import Window, pixel_at
 from tritongemm.kernels.binding import bind_view, window_of
 from tritongemm.launch import Launch
-from tritongemm.problem import Arguments, Problem, Runner, ceil_div
+from tritongemm.problem import Arguments, Problem, Runner
+from tritongemm.rounding import ceil_div
 
 _BLOCK = 256
 

@@ -4,16 +4,16 @@ from typing import Any, Literal, Self
 
 import torch
 
+from tritongemm.arguments import dense_tensor
 from tritongemm.formats import checkpoints
-from tritongemm.formats.checks import dense_tensor
 from tritongemm.nn import quant_state
 from tritongemm.nn.linear import check_linear
 from tritongemm.nn.quantization import integer_type, multiply_quantized, quantize_weights, stored_as
-from tritongemm.ops import autocast, checks
-from tritongemm.ops.checks import Dtype, Operand
+from tritongemm.ops import autocast, checks, type_rules
 from tritongemm.ops.dense import gemm
+from tritongemm.ops.tensor_info import Dtype, Operand
 from tritongemm.packing import PACKED_DTYPES, PackedDtype
-from tritongemm.problem import ceil_div
+from tritongemm.rounding import ceil_div
 
 Tensor = torch.Tensor
 GroupSize = int | Literal["auto"] | None
@@ -85,7 +85,7 @@ class QuantLinear(torch.nn.Module):
                 f"in_features is {in_features} and out_features {out_features}; they must be at "
                 "least 1 and 0"
             )
-        if dtype not in (None, *checks.FLOAT_DTYPES):
+        if dtype not in (None, *type_rules.FLOAT_DTYPES):
             raise TypeError(
                 f"dtype is {dtype}; it must be a float type. Did you mean weight_dtype?"
             )
@@ -210,7 +210,7 @@ class QuantLinear(torch.nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         x, _ = autocast.operands(input, None)
         dense_tensor("input", x)
-        if x.dtype not in checks.FLOAT_DTYPES:
+        if x.dtype not in type_rules.FLOAT_DTYPES:
             raise TypeError(f"input is {x.dtype}; it must be a float type")
         if x.ndim == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"input has shape {list(x.shape)}; it must end in {self.in_features}")
@@ -221,7 +221,7 @@ class QuantLinear(torch.nn.Module):
             y = multiply_quantized(rows, self.bias, self.qweight, self.scale, self.activation_dtype)
             return y.view(*x.shape[:-1], self.out_features)
         return gemm(
-            x if x.dtype in checks.HALF_DTYPES else x.bfloat16(),  # which has float32's range
+            x if x.dtype in type_rules.HALF_DTYPES else x.bfloat16(),  # which has float32's range
             self.qweight.T,
             b_scale=self.scale,
             b_zero=self.zero,

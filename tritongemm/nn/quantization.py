@@ -11,14 +11,14 @@ from tritongemm.formats.tensor import data_and_sums, from_content, pack
 from tritongemm.hardware import gpu_of
 from tritongemm.kernels import quantize
 from tritongemm.launch import Launch
+from tritongemm.layout import Layout
 from tritongemm.operators import carries_tangents, traceable
-from tritongemm.ops import checks
-from tritongemm.ops.checks import Dtype, Operand
+from tritongemm.ops import tensor_info
 from tritongemm.ops.dense import gemm, matmul
 from tritongemm.ops.staging import Staging
+from tritongemm.ops.tensor_info import Dtype, Operand
 from tritongemm.ops.tuned import run_on
 from tritongemm.packing import PackedDtype
-from tritongemm.problem import Layout
 
 Tensor = torch.Tensor
 
@@ -52,9 +52,9 @@ def quantize_weights(weight: Tensor, bits: int, group_size: int | None) -> tuple
 
 
 @functools.lru_cache(maxsize=1024)
-def _quantizer(x: checks.TensorInfo, bits: int) -> Launch | None:
+def _quantizer(x: tensor_info.TensorInfo, bits: int) -> Launch | None:
     """None where kernels cannot load x as it lies."""
-    device = checks.common_device({"input": x})
+    device = tensor_info.common_device({"input": x})
     if Staging.on(None).needed_by({"input": x}):
         return None
     (m, n), (row_stride, column_stride) = x.shape, x.strides
@@ -66,7 +66,7 @@ def _quantize_rows(x: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     values, scales = quantize.allocate(x, bits)
     if x.is_meta or not x.numel():
         return values, scales.zero_()
-    if launch := _quantizer(checks.describe("input", x), bits):
+    if launch := _quantizer(tensor_info.describe("input", x), bits):
         run_on(x.device, launch, (x, values, scales))
         return values, scales
     return _quantize_rows(Staging.on(None).readable(x), bits)

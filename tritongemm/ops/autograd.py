@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tritongemm.operators import carries_tangents
-from tritongemm.ops import checks
+from tritongemm.ops import checks, type_rules
 
 Tensor = torch.Tensor
 Multiply = Callable[[Any, Any], Any]  # of a call's tensors, with out last, and its options
@@ -30,7 +30,7 @@ class Recorded(NamedTuple):
 
 
 def widened(dtype: Any) -> torch.dtype:
-    return dtype if dtype in (torch.float64, *checks.COMPLEX_DTYPES) else torch.float32
+    return dtype if dtype in (torch.float64, *type_rules.COMPLEX_DTYPES) else torch.float32
 
 
 @dataclasses.dataclass

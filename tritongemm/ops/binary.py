@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from tritongemm.formats.checks import as_int
+from tritongemm.arguments import as_int
 from tritongemm.formats.tensor import PackedTensor, content_of
 from tritongemm.operators import define, is_plain
-from tritongemm.ops import binary_call, checks, schema
+from tritongemm.ops import binary_call, schema, tensor_info
 from tritongemm.ops.binary_call import BinaryCall, Given, Options
 from tritongemm.ops.known import known_call
 from tritongemm.ops.tuned import run_on
@@ -130,7 +130,7 @@ def _parse(*arguments: Any) -> tuple[Given, Options]:
 
 def _fake(*arguments: Any) -> list[torch.Tensor]:
     given, options = _parse(*arguments)
-    checks.one_device(binary_call.describe(given, options))
+    tensor_info.one_device(binary_call.describe(given, options))
     (m, n), dtype = (rows.shape[0] for rows in given), binary_call.result_type(options)
     if options.k is None:
         return [arguments[0].new_empty((m, n), dtype=dtype)]

@@ -4,16 +4,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tritongemm.formats.checks import is_size
+from tritongemm.arguments import is_size
 from tritongemm.formats.tensor import PackedTensor
 from tritongemm.hardware import Gpu, gpu_of
 from tritongemm.kernels import top_k
-from tritongemm.ops import checks
-from tritongemm.ops.checks import Dtype, TensorInfo
+from tritongemm.layout import Layout
+from tritongemm.ops import checks, tensor_info, type_rules
 from tritongemm.ops.staging import Staging
+from tritongemm.ops.tensor_info import Dtype, TensorInfo
 from tritongemm.ops.tuned import TunedProduct
 from tritongemm.packing import PACKED_DTYPES, PackedDtype
-from tritongemm.problem import Arguments, Layout, Problem, ceil_div
+from tritongemm.problem import Arguments, Problem
+from tritongemm.rounding import ceil_div
 from tritongemm.tuning.tile import TileConfig
 from tritongemm.tuning.tuner import tune_mode
 
@@ -43,7 +45,7 @@ def check(given: Given, options: Options) -> None:
                 f"{name} is {getattr(rows, 'dtype', type(rows).__name__)}; it must be uint1, from "
                 "pack(bits, uint1) or PackedTensor.from_bytes(data, uint1)"
             )
-        checks.check_packed_rows(name, rows)
+        tensor_info.check_packed_rows(name, rows)
     (first, second), (a, b) = names(options), (list(rows.shape) for rows in given)
     if len(a) != 2 or len(b) != 2 or a[1] != b[1] or a[1] >= _MAX_BITS:
         raise ValueError(
@@ -67,12 +69,13 @@ def check_k(k: Any) -> None:
 
 
 def result_type(options: Options) -> Any:
-    return checks.result_dtype(SCORE_TYPES[options.metric], False, None, options.out_dtype)
+    return type_rules.result_dtype(SCORE_TYPES[options.metric], False, None, options.out_dtype)
 
 
 def describe(given: Given, options: Options) -> dict[str, TensorInfo]:
     return {
-        name: checks.describe_rows(name, x) for name, x in zip(names(options), given, strict=True)
+        name: tensor_info.describe_rows(name, x)
+        for name, x in zip(names(options), given, strict=True)
     }
 
 
@@ -87,7 +90,7 @@ class BinaryCall:
     def __init__(self, given: Given, options: Options, gpu: Gpu | None = None) -> None:
         tune_mode()
         infos = describe(given, options)
-        self.device = given[0].device if gpu else checks.common_device(infos)
+        self.device = given[0].device if gpu else tensor_info.common_device(infos)
         self.dtype = result_type(options)
         m, n = (rows.shape[0] for rows in given)
         self.shape = (m, n if options.k is None else min(options.k, n))

@@ -7,10 +7,10 @@ import torch
 
 from tritongemm.formats.tensor import data_and_sums
 from tritongemm.hardware import Gpu, gpu_of
-from tritongemm.ops import checks, complex_product, overlap, shapes
-from tritongemm.ops.checks import Dtype, TensorInfo
+from tritongemm.ops import checks, complex_product, overlap, shapes, tensor_info, type_rules
 from tritongemm.ops.emulation import Emulation, emulating
 from tritongemm.ops.staging import Staging
+from tritongemm.ops.tensor_info import Dtype, TensorInfo
 from tritongemm.ops.tuned import TunedProduct
 from tritongemm.packing import PackedDtype, Packing
 from tritongemm.problem import Decoding, Problem, Terms
@@ -36,15 +36,15 @@ class Options(NamedTuple):
 def result_type(infos: Mapping[str, TensorInfo], options: Options) -> tuple[Dtype, bool]:
     """Checks every type. Gives the result's, and whether any float takes part."""
     inputs = {name: info for name, info in infos.items() if name != "out"}
-    has_floats = checks.has_floats(inputs, options.alpha, options.beta)
+    has_floats = type_rules.has_floats(inputs, options.alpha, options.beta)
     has_floats |= options.activation not in (None, "relu")
-    checks.check_dtypes(infos, options.widened)
-    if ("b_zero" in infos or options.group_size) and not checks.is_weights_only(infos):
+    type_rules.check_dtypes(infos, options.widened)
+    if ("b_zero" in infos or options.group_size) and not type_rules.is_weights_only(infos):
         name = "b_zero" if "b_zero" in infos else "group_size"
         raise ValueError(f"{name} is for weights-only products; with these operands leave it out")
     if infos["a"].dtype.is_complex and options.activation:
         raise ValueError(f"activation is {options.activation!r}; complex operands take none")
-    dtype = checks.result_dtype(
+    dtype = type_rules.result_dtype(
         infos["a"].value_type, has_floats, infos.get("out"), options.out_dtype
     )
     return dtype, has_floats
@@ -60,12 +60,12 @@ class Call:
         )
         checks.check_group_size(options.group_size)
         tune_mode()
-        infos = checks.describe_all(dict(zip((*INPUTS, "out"), given, strict=True)))
+        infos = tensor_info.describe_all(dict(zip((*INPUTS, "out"), given, strict=True)))
         inputs = {name: info for name, info in infos.items() if name != "out"}
         out, operands = infos.get("out"), inputs["a"].value_type
         self.dtype, has_floats = result_type(infos, options)
-        self.device = inputs["a"].device if gpu else checks.common_device(infos)
-        precision = checks.check_precision(operands, options.precision)
+        self.device = inputs["a"].device if gpu else tensor_info.common_device(infos)
+        precision = type_rules.check_precision(operands, options.precision)
         self.shape = shapes.result_shape(inputs["a"], inputs["b"])
         self.in_integers, self.is_complex = not has_floats, inputs["a"].dtype.is_complex
         self.has_packed_operand = bool(inputs["a"].packing or inputs["b"].packing)
@@ -89,7 +89,7 @@ class Call:
         if out:
             overlap.check_distinct_elements(out)
         stored = {
-            name: checks.describe(name, data_and_sums(given[INPUTS.index(name)])[0])
+            name: tensor_info.describe(name, data_and_sums(given[INPUTS.index(name)])[0])
             for name in inputs
         }
         self.guard = overlap.Guard(result, stored, INPUTS, layouts.get("c") == layouts["out"])
@@ -105,7 +105,7 @@ class Call:
         batch, layouts = shapes.simplify(batch, layouts)
         terms, scaled = Terms(*map(layouts.get, Terms._fields)), bool(options.alpha != 1)
         decoding = None
-        if checks.is_weights_only(inputs):
+        if type_rules.is_weights_only(inputs):
             zero = layouts["b_zero"].transposed._replace(columns=1) if "b_zero" in layouts else None
             groups = {key: x._replace(batch_strides=(0,) * len(batch)) for key, x in groups.items()}
             scale, zero = groups.get("b_scale"), groups.get("b_zero", zero)
@@ -117,7 +117,7 @@ class Call:
             b=layouts["b"],
             out=layouts["out"],
             precision=precision,
-            epilogue_dtype=checks.epilogue_dtype(
+            epilogue_dtype=type_rules.epilogue_dtype(
                 inputs["a"].dtype, has_floats, scaled or any(terms)
             ),
             terms=terms,

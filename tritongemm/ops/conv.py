@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from tritongemm import unfused
-from tritongemm.formats.checks import as_int, dense_tensor, is_size
+from tritongemm.arguments import as_int, dense_tensor, is_size
 from tritongemm.formats.conversions import Content
 from tritongemm.formats.tensor import (
     PackedTensor,
@@ -16,10 +16,10 @@ from tritongemm.formats.tensor import (
     plain,
 )
 from tritongemm.operators import carries_tangents, define, is_plain
-from tritongemm.ops import checks, conv_call, schema
-from tritongemm.ops.checks import Dtype, Operand
+from tritongemm.ops import checks, conv_call, schema, tensor_info
 from tritongemm.ops.conv_call import IMAGES, ConvCall, Given, Options
 from tritongemm.ops.known import known_call
+from tritongemm.ops.tensor_info import Dtype, Operand
 from tritongemm.ops.tuned import run_on
 from tritongemm.packing import PACKED_DTYPES, PackedDtype
 from tritongemm.problem import Arguments
@@ -102,7 +102,7 @@ def call_of(
     given = Given(x, w, scale, bias, residual)
     for name, tensor in zip(Given._fields, given, strict=True):
         if name in IMAGES and isinstance(tensor, PackedTensor):
-            checks.check_packed_rows(name, tensor)
+            tensor_info.check_packed_rows(name, tensor)
         elif tensor is not None or name in ("x", "w"):
             dense_tensor(name, tensor)
     checks.check_options(activation, out_dtype, None, config)
@@ -201,7 +201,7 @@ def _real(*arguments: Any) -> list[torch.Tensor]:
 
 def _fake(*arguments: Any) -> list[torch.Tensor]:
     given, options = _parse(*arguments)
-    checks.one_device(conv_call.describe(given, fake=True))
+    tensor_info.one_device(conv_call.describe(given, fake=True))
     dtype, (*_, shape) = (
         conv_call.result_type(given, options),
         conv_call.check_shapes(given, options),

@@ -9,12 +9,13 @@ import torch
 from tritongemm.formats.tensor import PackedTensor, data_and_sums, from_content
 from tritongemm.hardware import Gpu, gpu_of
 from tritongemm.kernels import pool
-from tritongemm.ops import checks, shapes
-from tritongemm.ops.checks import Dtype, TensorInfo
+from tritongemm.layout import Layout
+from tritongemm.ops import shapes, tensor_info, type_rules
 from tritongemm.ops.staging import Staging
+from tritongemm.ops.tensor_info import Dtype, TensorInfo
 from tritongemm.ops.tuned import TunedProduct
 from tritongemm.packing import PackedDtype, Packing
-from tritongemm.problem import Arguments, Layout, Problem, Terms
+from tritongemm.problem import Arguments, Problem, Terms
 from tritongemm.sliding import Pair, Sliding
 from tritongemm.tuning.tile import TileConfig
 from tritongemm.tuning.tuner import tune_mode
@@ -48,15 +49,17 @@ class Options(NamedTuple):
 
 def describe(given: Given, fake: bool = False) -> dict[str, TensorInfo]:
     return {
-        name: (checks.describe_rows if name in IMAGES else checks.describe)(name, tensor, fake)
+        name: (tensor_info.describe_rows if name in IMAGES else tensor_info.describe)(
+            name, tensor, fake
+        )
         for name, tensor in given._asdict().items()
         if tensor is not None
     }
 
 
 def has_floats(given: Given, options: Options) -> bool:
-    float_scale = checks.is_float_scalar("scale", options.alpha)
-    float_residual = checks.is_float_scalar("residual_scale", options.beta)
+    float_scale = type_rules.is_float_scalar("scale", options.alpha)
+    float_residual = type_rules.is_float_scalar("residual_scale", options.beta)
     return (
         float_scale
         or (float_residual and given.residual is not None)
@@ -69,11 +72,13 @@ def has_floats(given: Given, options: Options) -> bool:
 def result_type(given: Given, options: Options) -> Dtype:
     """Checks every type."""
     for name, tensor in zip(Given._fields, given, strict=True):
-        if name in ("x", "w") and not checks.is_integer_operand(tensor.dtype):
+        if name in ("x", "w") and not type_rules.is_integer_operand(tensor.dtype):
             raise TypeError(f"{name} is {tensor.dtype}; it must be int8, uint8 or packed")
         if isinstance(tensor, torch.Tensor) and tensor.dtype.is_complex:
             raise TypeError(f"{name} is {tensor.dtype}; it must be real")
-    return checks.result_dtype(given.x.dtype, has_floats(given, options), None, options.out_dtype)
+    return type_rules.result_dtype(
+        given.x.dtype, has_floats(given, options), None, options.out_dtype
+    )
 
 
 def _fitting(sliding: Sliding, what: str) -> Sliding:
@@ -143,7 +148,7 @@ class ConvCall:
         tune_mode()
         infos = describe(given)
         self.dtype, self.has_floats = result_type(given, options), has_floats(given, options)
-        self.device = infos["x"].device if gpu else checks.common_device(infos)
+        self.device = infos["x"].device if gpu else tensor_info.common_device(infos)
         filters, pools, self.shape = check_shapes(given, options)
         if pools and pools[2:5] == ((2, 2), (2, 2), (0, 0)):
             filters, pools = filters._replace(pool=options.pool), None
@@ -180,7 +185,9 @@ class ConvCall:
             self._pool = pool.prepare(gpu, pools, str(options.pool), self._out, result)
         problem = Problem(
             *(gpu, (1,), layouts["x"], layouts["w"], self._out, "ieee"),
-            epilogue_dtype=checks.epilogue_dtype(torch.int8, self.has_floats, scaled or any(terms)),
+            epilogue_dtype=type_rules.epilogue_dtype(
+                torch.int8, self.has_floats, scaled or any(terms)
+            ),
             terms=terms,
             scaled=bool(scaled),
             activation=options.activation,

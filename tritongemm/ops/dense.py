@@ -9,8 +9,8 @@ from tritongemm.formats.tensor import cast_and_pack, data_and_sums, from_words
 from tritongemm.operators import is_plain
 from tritongemm.ops import autocast, checks, complex_product, dense_operator
 from tritongemm.ops.call import Call, Options
-from tritongemm.ops.checks import Dtype, Operand
 from tritongemm.ops.known import known_call
+from tritongemm.ops.tensor_info import Dtype, Operand
 from tritongemm.ops.tuned import run_on
 from tritongemm.problem import Arguments, Lookups
 from tritongemm.tuning.tile import TileConfig

@@ -7,7 +7,16 @@ import torch
 from tritongemm.formats.conversions import Content
 from tritongemm.formats.tensor import PackedTensor, content_of, data_and_sums, from_content
 from tritongemm.operators import define
-from tritongemm.ops import batching, checks, gradients, schema, shapes, sharding
+from tritongemm.ops import (
+    batching,
+    checks,
+    gradients,
+    schema,
+    shapes,
+    sharding,
+    tensor_info,
+    type_rules,
+)
 from tritongemm.ops.autograd import Multiply, Operation, write_out
 from tritongemm.ops.call import INPUTS, Options, Tensors, result_type
 from tritongemm.packing import PACKED_DTYPES, PackedDtype
@@ -56,12 +65,12 @@ def _call_packing(given: Tensors, options: Options, dtype: PackedDtype) -> Packe
 
 
 def dispatch(operation: Operation, given: Tensors, options: Options) -> Any:
-    checks.check_tensors(dict(zip(operation.names, given, strict=True)))
+    tensor_info.check_tensors(dict(zip(operation.names, given, strict=True)))
     checks.check_options(options.activation, options.out_dtype, options.precision, options.config)
     checks.check_group_size(options.group_size)
     inputs, out = given[:-1], given[-1]
     if out is not None:
-        options = options._replace(out_dtype=checks.dtype_of_out(out.dtype, options.out_dtype))
+        options = options._replace(out_dtype=type_rules.dtype_of_out(out.dtype, options.out_dtype))
     if isinstance(options.out_dtype, PackedDtype):
         return _call_packing(given, options, options.out_dtype)
     return write_out(out, operation.dispatch((*inputs, None), options), inputs)
@@ -70,8 +79,8 @@ def dispatch(operation: Operation, given: Tensors, options: Options) -> Any:
 def _fake(*arguments: Any) -> Any:
     """The terms' shapes are left to the real kernel: checking them would specialise sizes."""
     given, options = _parse(*arguments)
-    infos = checks.describe_all(dict(zip(INPUTS, given[:-1], strict=True)), fake=True)
-    checks.one_device(infos)
+    infos = tensor_info.describe_all(dict(zip(INPUTS, given[:-1], strict=True)), fake=True)
+    tensor_info.one_device(infos)
     dtype, _ = result_type(infos, options)
     shape = shapes.result_shape(infos["a"], infos["b"])
     if isinstance(dtype, PackedDtype):

@@ -8,10 +8,12 @@ import torch
 
 from tritongemm import moduli
 from tritongemm.kernels import norms, recombine, residues
+from tritongemm.layout import Layout
 from tritongemm.ops import panels
 from tritongemm.ops.panels import Panel
 from tritongemm.ops.tuned import TunedProduct
-from tritongemm.problem import Arguments, Layout, Problem, Terms, round_up
+from tritongemm.problem import Arguments, Problem, Terms
+from tritongemm.rounding import round_up
 from tritongemm.tuning import model
 from tritongemm.tuning.tuner import is_capturing
 

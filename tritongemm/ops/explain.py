@@ -11,15 +11,17 @@ import torch
 from tritongemm import moduli
 from tritongemm.hardware import gpu_named
 from tritongemm.kernels import product
-from tritongemm.ops import binary, conv, dispatch, index_checks, indexed_call
+from tritongemm.layout import Layout
+from tritongemm.ops import binary, conv, index_checks, indexed_call, spaces
 from tritongemm.ops.binary_call import BinaryCall
 from tritongemm.ops.call import INPUTS, Call, Options
-from tritongemm.ops.checks import COMPLEX_DTYPES, Operand
 from tritongemm.ops.conv_call import ConvCall
 from tritongemm.ops.emulation import Emulation
 from tritongemm.ops.known import known_call
+from tritongemm.ops.tensor_info import Operand
 from tritongemm.ops.tuned import TunedProduct
-from tritongemm.problem import Layout, Problem, type_name
+from tritongemm.ops.type_rules import COMPLEX_DTYPES
+from tritongemm.problem import Problem, type_name
 from tritongemm.tuning import cache
 from tritongemm.tuning.keys import layout_word
 from tritongemm.tuning.tile import TileConfig
@@ -241,7 +243,7 @@ def explain(
         "instruction": demands.instruction,
         "copies": "; ".join(copies) or "none",
         "source": f"{source}: {_origin(problem, choice, arguments.get('config') is not None)}",
-        "key": dispatch.tuner_for(problem).key(problem),
+        "key": spaces.tuner_for(problem).key(problem),
     }
     types = " by ".join(dict.fromkeys([type_name(a.dtype), type_name(b.dtype)]))
     types += f", as {type_name(problem.a.dtype)}" * (a.dtype in COMPLEX_DTYPES)
@@ -269,4 +271,4 @@ def tile_configs(
         [8.0, 8.0]
     """
     problem = problem_of(a, b, c=c, arch=arch, **arguments)
-    return dispatch.tuner_for(problem).whole_space(problem) if problem else []
+    return spaces.tuner_for(problem).whole_space(problem) if problem else []

@@ -12,8 +12,8 @@ from tritongemm import unfused
 from tritongemm.formats.tensor import plain
 from tritongemm.ops.autograd import Gradients, Recorded, widened
 from tritongemm.ops.call import INPUTS, Options
-from tritongemm.ops.checks import is_integer_operand
 from tritongemm.ops.sharding import can_merge_rows
+from tritongemm.ops.type_rules import is_integer_operand
 
 Tensor = torch.Tensor
 

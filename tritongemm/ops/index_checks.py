@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from tritongemm.formats.checks import as_int, is_size
-from tritongemm.ops.checks import TensorInfo
+from tritongemm.arguments import as_int, is_size
+from tritongemm.ops.tensor_info import TensorInfo
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from tritongemm.formats.checks import as_int, dense_tensor
+from tritongemm.arguments import as_int, dense_tensor
 from tritongemm.kernels.sorting import sort_ids
 from tritongemm.operators import is_plain, traceable
-from tritongemm.ops import autocast, checks, index_checks, indexed_operator
+from tritongemm.ops import autocast, checks, index_checks, indexed_operator, tensor_info
 from tritongemm.ops.indexed_call import Given, Options, arguments_of, indexed_call_for
 from tritongemm.ops.tuned import run_on
 from tritongemm.tuning.tile import TileConfig
@@ -125,7 +125,7 @@ def sort_groups(ids: torch.Tensor, num_groups: int) -> tuple[torch.Tensor, torch
 
 
 def _sort(ids: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
-    checks.common_device({"ids": checks.describe("ids", ids)})
+    tensor_info.common_device({"ids": tensor_info.describe("ids", ids)})
     if ids.numel() >= 2**31:
         raise ValueError(f"ids has {ids.numel():,} elements; int32 positions need fewer than 2^31")
     return sort_ids(ids.flatten(), count)

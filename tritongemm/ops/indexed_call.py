@@ -6,13 +6,22 @@ import torch
 
 from tritongemm.hardware import Gpu, gpu_of
 from tritongemm.kernels import scatter
-from tritongemm.kernels.settle import Target
-from tritongemm.ops import checks, index_checks, indexed_shapes, overlap, shapes
-from tritongemm.ops.checks import TensorInfo
+from tritongemm.kernels.settle import Destinations
+from tritongemm.layout import Layout
+from tritongemm.ops import (
+    checks,
+    index_checks,
+    indexed_shapes,
+    overlap,
+    shapes,
+    tensor_info,
+    type_rules,
+)
 from tritongemm.ops.known import known_call
 from tritongemm.ops.staging import Staging
+from tritongemm.ops.tensor_info import TensorInfo
 from tritongemm.ops.tuned import TunedProduct
-from tritongemm.problem import Arguments, Layout, Problem, Runner
+from tritongemm.problem import Arguments, Problem, Runner
 from tritongemm.tuning.tile import TileConfig
 from tritongemm.tuning.tuner import tune_mode
 
@@ -57,8 +66,8 @@ class Options(NamedTuple):
     check_indices: bool = False  # last, since no preparation depends on it
 
 
-def check_plain_types(a: checks.Dtype, b: checks.Dtype, out_dtype: Any) -> None:
-    if a != b or a not in (*checks.FLOAT_DTYPES, torch.int8):
+def check_plain_types(a: tensor_info.Dtype, b: tensor_info.Dtype, out_dtype: Any) -> None:
+    if a != b or a not in (*type_rules.FLOAT_DTYPES, torch.int8):
         raise TypeError(
             f"a is {a} and b is {b}; both must be the same one of float16, bfloat16, float32, "
             "float64, int8"
@@ -70,12 +79,14 @@ def check_plain_types(a: checks.Dtype, b: checks.Dtype, out_dtype: Any) -> None:
 def result_type(infos: dict[str, TensorInfo], options: Options) -> tuple[torch.dtype, bool]:
     """Checks every type. Gives the result's, and whether any float takes part."""
     inputs = {name: info for name, info in infos.items() if name != "out"}
-    has_floats = checks.has_floats(inputs, options.alpha, options.beta)
+    has_floats = type_rules.has_floats(inputs, options.alpha, options.beta)
     check_plain_types(infos["a"].value_type, infos["b"].value_type, options.out_dtype)
     for name in infos.keys() & INDICES:
         index_checks.check_dtype(name, infos[name])
-    checks.check_dtypes(infos)
-    dtype = checks.result_dtype(infos["a"].dtype, has_floats, infos.get("out"), options.out_dtype)
+    type_rules.check_dtypes(infos)
+    dtype = type_rules.result_dtype(
+        infos["a"].dtype, has_floats, infos.get("out"), options.out_dtype
+    )
     return cast(torch.dtype, dtype), has_floats
 
 
@@ -86,13 +97,13 @@ class IndexedCall:
         options = Options(*fields)
         checks.check_options(None, options.out_dtype, options.precision, options.config)
         tune_mode()
-        infos = checks.describe_all(given._asdict())
+        infos = tensor_info.describe_all(given._asdict())
         out = infos.get("out")
         inputs = {name: info for name, info in infos.items() if name != "out"}
         self.dtype, has_floats = result_type(infos, options)
-        self.device = infos["a"].device if gpu else checks.common_device(infos)
+        self.device = infos["a"].device if gpu else tensor_info.common_device(infos)
         dtype = infos["a"].dtype
-        precision = checks.check_precision(dtype, options.precision)
+        precision = type_rules.check_precision(dtype, options.precision)
         self.in_integers = not has_floats
         needs_grad = any(getattr(tensor, "requires_grad", False) for tensor in given)
         self.requires_grad = needs_grad and self.dtype.is_floating_point
@@ -118,7 +129,7 @@ class IndexedCall:
         if 0 in self.shape or self.is_meta:
             return
         scatters = bool(lookups.out_rows or lookups.out_columns)
-        target = Target(
+        target = Destinations(
             out=_alone(whole),
             c=terms.c and _alone(terms.c),
             keeps=bool(out) and (not terms.c or given.in_place),
@@ -146,7 +157,9 @@ class IndexedCall:
             b=b,
             out=whole._replace(rows=a.rows, columns=b.rows, **picked),
             precision=precision,
-            epilogue_dtype=checks.epilogue_dtype(dtype, has_floats, scaled or any(operands.terms)),
+            epilogue_dtype=type_rules.epilogue_dtype(
+                dtype, has_floats, scaled or any(operands.terms)
+            ),
             terms=terms,
             scaled=scaled,
             lookups=lookups,

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from tritongemm.operators import define
-from tritongemm.ops import checks, indexed_gradients, indexed_shapes, schema
+from tritongemm.ops import checks, indexed_gradients, indexed_shapes, schema, tensor_info
 from tritongemm.ops.autograd import Multiply, Operation, write_out
 from tritongemm.ops.indexed_call import Given, Options, check_plain_types, result_type
 
@@ -33,7 +33,7 @@ def _parse(*arguments: Any) -> tuple[Given, Options]:
 
 
 def dispatch(operation: Operation, given: Given, options: Options) -> torch.Tensor:
-    checks.check_tensors(dict(zip(operation.names, given, strict=True)))
+    tensor_info.check_tensors(dict(zip(operation.names, given, strict=True)))
     checks.check_options(None, options.out_dtype, options.precision, options.config)
     check_plain_types(given.a.dtype, given.b.dtype, options.out_dtype)
     if torch.compiler.is_compiling():
@@ -43,8 +43,8 @@ def dispatch(operation: Operation, given: Given, options: Options) -> torch.Tens
 
 def _fake(*arguments: Any) -> torch.Tensor:
     given, options = _parse(*arguments)
-    infos = checks.describe_all(given._asdict(), fake=True)
-    checks.one_device(infos)
+    infos = tensor_info.describe_all(given._asdict(), fake=True)
+    tensor_info.one_device(infos)
     shape = indexed_shapes.result_shape(infos, options.out_shape, options.along_k)
     return given.a.new_empty(shape, dtype=result_type(infos, options)[0])
 

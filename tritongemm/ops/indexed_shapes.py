@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tritongemm.ops.checks import TensorInfo
+from tritongemm.layout import Layout
 from tritongemm.ops.shapes import Shape, check_broadcast, spread
-from tritongemm.problem import Layout, Lookup, Lookups, Terms
+from tritongemm.ops.tensor_info import TensorInfo
+from tritongemm.problem import Lookup, Lookups, Terms
 
 Infos = Mapping[str, TensorInfo]
 

@@ -7,8 +7,8 @@ import torch
 from torch._C import _get_deterministic_algorithms
 
 from tritongemm.formats.tensor import PackedTensor, data_and_sums, is_transposed
-from tritongemm.ops import checks
-from tritongemm.problem import VECTOR_BYTES
+from tritongemm.layout import VECTOR_BYTES
+from tritongemm.ops import type_rules
 
 Prepared = TypeVar("Prepared")
 
@@ -36,7 +36,7 @@ def known_call(
             for t in given
         ]  # fmt: skip
         if precision is None and given[0].dtype is torch.float32:
-            precision = checks.torch_precision()
+            precision = type_rules.torch_precision()
         key = (
             *described, type(alpha), alpha == 1, type(beta), beta == 0, beta == 1, precision,
             options[3:], more, _get_deterministic_algorithms(),

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tritongemm.ops.checks import TensorInfo
+from tritongemm.ops.tensor_info import TensorInfo
 
 
 def _stand_in(tensor: TensorInfo, address: int) -> np.ndarray:

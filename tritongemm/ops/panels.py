@@ -9,7 +9,8 @@ import torch
 
 from tritongemm.kernels.residues import BLOCK
 from tritongemm.moduli import LONGEST_SPAN
-from tritongemm.problem import Problem, ceil_div, round_up
+from tritongemm.problem import Problem
+from tritongemm.rounding import ceil_div, round_up
 
 MOST_BYTES = 15 * 2**29  # under 8 GiB, with room for norms and for any split-K sums
 

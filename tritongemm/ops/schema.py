@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tritongemm.formats.tensor import PackedTensor, data_and_sums, from_content
-from tritongemm.ops import checks
+from tritongemm.ops import checks, type_rules
 from tritongemm.packing import PACKED_DTYPES, PackedDtype
 from tritongemm.tuning.tile import LOOP_NAMES, PATH_NAMES, TileConfig
 
@@ -49,9 +49,9 @@ def operand_from(data: Any, sums: Any, name: str | None, length: int) -> Any:
 
 def scalar(name: str, value: Any) -> Any:
     """Whether it is a float decides an integer product's result."""
-    if checks.is_complex_scalar(value):  # the operator refuses it for real operands
+    if type_rules.is_complex_scalar(value):  # the operator refuses it for real operands
         return complex(value)
-    is_float = checks.is_float_scalar(name, value)
+    is_float = type_rules.is_float_scalar(name, value)
     if type(value) in (int, float) or isinstance(value, checks.SYMBOLIC):
         return value
     return float(value) if is_float else int(value)

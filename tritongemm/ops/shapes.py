@@ -6,9 +6,10 @@ from typing import NoReturn
 
 import torch
 
-from tritongemm.ops.checks import Dtype, TensorInfo
+from tritongemm.layout import Layout
+from tritongemm.ops.tensor_info import Dtype, TensorInfo
 from tritongemm.packing import PackedDtype, Packing
-from tritongemm.problem import Layout, ceil_div
+from tritongemm.rounding import ceil_div
 
 Shape = tuple[int, ...]
 Layouts = dict[str, Layout]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tritongemm.hardware import INTERPRETED, INTERPRETER, Gpu
-from tritongemm.ops.checks import TensorInfo
+from tritongemm.ops.tensor_info import TensorInfo
 
 
 def without_repeats(tensor: torch.Tensor, end: int | None = None) -> torch.Tensor:

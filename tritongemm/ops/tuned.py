@@ -7,7 +7,8 @@ import torch
 import triton
 
 from tritongemm.kernels import product
-from tritongemm.ops.dispatch import tuner_for, with_route
+from tritongemm.ops.candidates import with_route
+from tritongemm.ops.spaces import tuner_for
 from tritongemm.problem import Arguments, Problem, Runner
 from tritongemm.tuning.tile import TileConfig
 from tritongemm.tuning.tuner import Choice

@@ -4,7 +4,9 @@ import math
 
 from triton import next_power_of_2
 
-from tritongemm.problem import CACHE_LINE_BYTES, VECTOR_BYTES, Layout, Problem, round_up, type_name
+from tritongemm.layout import CACHE_LINE_BYTES, VECTOR_BYTES, Layout
+from tritongemm.problem import Problem, type_name
+from tritongemm.rounding import round_up
 
 
 def side_bucket(size: int) -> int:

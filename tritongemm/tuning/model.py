@@ -5,8 +5,10 @@ import math
 import torch
 
 from tritongemm.hardware import INTERPRETER, WARP_THREADS, Gpu
+from tritongemm.layout import Layout
 from tritongemm.moduli import MODULI
-from tritongemm.problem import Layout, Problem, ceil_div
+from tritongemm.problem import Problem
+from tritongemm.rounding import ceil_div
 from tritongemm.tuning.rules import Demands
 from tritongemm.tuning.tile import WEIGHTS_LOOPS, TileConfig
 

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import torch
 
 from tritongemm.hardware import THREAD_REGISTERS, WARP_THREADS, Gpu
-from tritongemm.problem import VECTOR_BYTES, Layout, floor_power_of_2
+from tritongemm.layout import VECTOR_BYTES, Layout
+from tritongemm.rounding import floor_power_of_2
 from tritongemm.tuning.tile import Route, TileConfig, tile_of
 
 MAX_STAGES = 32

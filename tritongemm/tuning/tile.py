@@ -4,7 +4,7 @@ import dataclasses
 import re
 from typing import Any, NamedTuple
 
-from tritongemm.problem import floor_power_of_2
+from tritongemm.rounding import floor_power_of_2
 
 WEIGHTS_LOOPS = ("weights_tma", "weights")
 LOOP_NAMES = ("pointer", "tma", "wgmma", "mma_sync", *WEIGHTS_LOOPS)

@@ -1,0 +1,106 @@
+"""The tiles that a product's routes offer, and the route for a user's tile."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+from tritongemm.kernels import copies, product
+from tritongemm.ops.routes import choose_routes
+from tritongemm.problem import Problem
+from tritongemm.rounding import ceil_div
+from tritongemm.tuning import model, rules
+from tritongemm.tuning.tile import PATH_NAMES, WEIGHTS_LOOPS, Route, TileConfig, tile_of
+
+_HOPELESS_PATH = 2.5  # times the best estimate
+
+
+def is_legal(problem: Problem, tile: TileConfig) -> bool:
+    return not any(product.broken_rules(problem, tile))
+
+
+def _split_counts(problem: Problem, tile: TileConfig) -> list[int]:
+    """No split, and those that fill the GPU, if each span still has two steps."""
+    if problem.out.picked_rows or problem.out.picked_columns or not problem.can_split:
+        return [1]
+    steps = problem.count_steps(tile.block_k)
+    tiles, counts = problem.count_tiles(tile.height, tile.width), {1}
+    for programs in (1, 2) if tile.loop in WEIGHTS_LOOPS else (1,):  # on an SM
+        if (splits := min(programs * problem.gpu.sm_count // tiles, steps // 2)) > 1:
+            counts.add(ceil_div(steps, ceil_div(steps, splits)))
+    return sorted(counts)
+
+
+def loop_tiles(problem: Problem, name: str, path: str | None = None) -> Iterator[TileConfig]:
+    """A loop's legal tiles, each with as many of its stages as fit and are of use."""
+    loop = product.LOOPS[name]
+    on_path = copies.on_path(problem, loop, path)
+    for height, width, block_k, warps, stages in loop.tiles(on_path):
+        steps = on_path.count_steps(block_k) * math.prod(on_path.planes)
+        stages = min(stages, 4) if steps <= 4 and not problem.sliding else stages
+        tile = tile_of(
+            height, width, block_k, num_warps=warps, num_stages=stages, loop=name, path=path
+        )
+        for splits in _split_counts(problem, tile):
+            split = dataclasses.replace(tile, split_k=splits)
+            if fitted := rules.deepest(split, functools.partial(is_legal, problem)):
+                yield fitted
+
+
+def _clocks(problem: Problem, tile: TileConfig) -> float:
+    taken, demands = product.as_taken(problem, tile), product.demands(problem, tile)
+    return model.clocks(problem, taken, tile, demands)
+
+
+def _route_estimates(problem: Problem, route: Route) -> dict[TileConfig, float]:
+    """No large tile is half empty."""
+    return {
+        tile: _clocks(problem, tile)
+        for tile in loop_tiles(problem, *route)
+        if tile.height < max(128, 2 * problem.m)
+        and tile.width < 2 * max(64, problem.n, problem.best_of)
+    }
+
+
+def estimates(problem: Problem) -> dict[TileConfig, float]:
+    """The model's clocks for each tile in the running."""
+    routes = [
+        found for route in choose_routes(problem) if (found := _route_estimates(problem, route))
+    ]
+    if problem.needs_path:  # paths lie so far apart that timing them all would take minutes
+        limit = _HOPELESS_PATH * min(min(found.values()) for found in routes)
+        routes = [found for found in routes if min(found.values()) <= limit]
+    return {tile: clocks for found in routes for tile, clocks in found.items()}
+
+
+def _routes_for(problem: Problem, tile: TileConfig) -> list[Route]:
+    """Every route that could run the problem: those that the tile names, then those that suit."""
+    others = itertools.product(product.LOOPS, (None, *PATH_NAMES))
+    routes = dict.fromkeys([*choose_routes(problem), *itertools.starmap(Route, others)])
+    possible = [route for route in routes if not product.obstacle(problem, *route)]
+    return sorted(possible, key=tile.departures)
+
+
+def nearest_legal(problem: Problem, tile: TileConfig) -> TileConfig:
+    return rules.nearest_legal(
+        tile, _routes_for(problem, tile), functools.partial(is_legal, problem)
+    )
+
+
+def with_route(problem: Problem, tile: TileConfig) -> TileConfig:
+    """A user's tile on the best route that agrees with it and can run it."""
+    agreeing = [route for route in _routes_for(problem, tile) if not tile.departures(route)]
+    placed = [dataclasses.replace(tile, **route._asdict()) for route in agreeing]
+    if legal := [each for each in placed if is_legal(problem, each)]:
+        by_clocks = functools.partial(_clocks, problem)
+        return min(legal, key=by_clocks) if problem.needs_path else legal[0]
+    nearest = nearest_legal(problem, tile)
+    shown = dataclasses.replace(
+        tile, loop=tile.loop or nearest.loop, path=tile.path or nearest.path
+    )
+    faults = "".join(f"\n  {fault}" for fault in product.broken_rules(problem, shown))
+    raise ValueError(
+        f"config {shown} breaks the rules for tiles:{faults}\n"
+        f"The nearest legal tile is {nearest}:\n  {nearest!r}"
+    )
