@@ -10,7 +10,7 @@ from tritongemm.cli.cases import Case
 from tritongemm.hardware import GPUS, MMA_SYNC
 from tritongemm.kernels import product
 from tritongemm.ops import candidates, routes
-from tritongemm.ops.explain import problem_of
+from tritongemm.ops.finding import problem_of
 from tritongemm.problem import Problem
 from tritongemm.tuning import rules
 from tritongemm.tuning.tile import TileConfig, parse_tile

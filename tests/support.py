@@ -13,7 +13,7 @@ import torch
 import tritongemm as tg
 from tritongemm import accuracy, reference
 from tritongemm.hardware import INTERPRETED, gpu_of
-from tritongemm.ops.explain import problem_of
+from tritongemm.ops.finding import problem_of
 from tritongemm.ops.known import known_calls
 from tritongemm.ops.spaces import TUNERS
 

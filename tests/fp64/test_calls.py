@@ -18,7 +18,7 @@ from tests.support import (
 )
 from tritongemm import accuracy
 from tritongemm.ops import emulation, panels
-from tritongemm.ops.explain import problem_of
+from tritongemm.ops.finding import problem_of
 
 F64 = torch.float64
 

@@ -15,7 +15,7 @@ from tests.support import (
     sparse_zeros,
     tensor,
 )
-from tritongemm.ops.explain import problem_of
+from tritongemm.ops.finding import problem_of
 from tritongemm.tuning import model
 
 HALF, DOUBLE = torch.float16, torch.float64

@@ -21,15 +21,12 @@ from tritongemm.kernels import quantize, window_sums
 from tritongemm.launch import OfflineDriver, compile_in_parallel, compile_only
 from tritongemm.layout import Layout
 from tritongemm.ops import (
-    binary_call,
     call,
-    conv_call,
     emulation,
-    indexed_call,
     known,
     tensor_info,
 )
-from tritongemm.ops.explain import problem_of
+from tritongemm.ops.finding import problem_of
 from tritongemm.ops.spaces import TUNERS, tuner
 from tritongemm.tuning import model
 from tritongemm.tuning.space import shortlist
@@ -76,7 +73,7 @@ def _empty(dtype, rows, columns, letter):
 def _use(capability):
     triton.runtime.driver.set_active(OfflineDriver(capability))
     tensor_info.INTERPRETED = True  # admits CPU tensors, whose memory is never touched
-    for module in (call, indexed_call, conv_call, binary_call, on_device):
+    for module in (call, on_device):
         module.gpu_of = lambda device: GPUS[capability]
     known.known_calls.clear()
     on_device._prepared.cache_clear()

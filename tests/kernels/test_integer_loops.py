@@ -11,7 +11,7 @@ from tests.support import GPU, random
 from tritongemm.cli.cases import Case
 from tritongemm.hardware import INTERPRETED
 from tritongemm.ops.candidates import loop_tiles
-from tritongemm.ops.explain import problem_of
+from tritongemm.ops.finding import problem_of
 from tritongemm.tuning.tile import parse_tile
 
 ROUTES = [

@@ -23,14 +23,14 @@ from tritongemm import relaunch
 from tritongemm.cli.cases import LAYOUTS, TYPES, Case
 from tritongemm.kernels.loop import legs
 from tritongemm.kernels.product import LOOPS
-from tritongemm.ops import explain
+from tritongemm.ops import finding
 from tritongemm.ops.candidates import loop_tiles
 
 Tile = tg.TileConfig
 
 
 def problem_of(kind):
-    return explain.problem_of(*Case(kind, 16, 16, 4096).operands(DEVICE), precision=TYPES[kind][1])
+    return finding.problem_of(*Case(kind, 16, 16, 4096).operands(DEVICE), precision=TYPES[kind][1])
 
 
 SERVED = [

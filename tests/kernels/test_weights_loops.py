@@ -14,7 +14,7 @@ from tests.support import DEVICE, GPU, random, relaid
 from tritongemm import unfused
 from tritongemm.formats.tensor import plain
 from tritongemm.ops.candidates import loop_tiles
-from tritongemm.ops.explain import problem_of
+from tritongemm.ops.finding import problem_of
 
 pytestmark = pytest.mark.gpu
 

@@ -18,7 +18,7 @@ from tests.support import (
     result_dtype,
 )
 from tritongemm.ops.candidates import is_legal
-from tritongemm.ops.explain import problem_of
+from tritongemm.ops.finding import problem_of
 
 SIZES = [1, 2, 15, 16, 17, 40, 48, 64, 65] + ([] if DEVICE == "cpu" else [128, 200, 256, 515, 1024])
 

@@ -10,7 +10,7 @@ import tritongemm as tg
 from tests.support import ROOT, problem_on
 from tritongemm.cli.cases import Case
 from tritongemm.cli.shape_list import read_shape_list
-from tritongemm.ops.explain import problem_of
+from tritongemm.ops.finding import problem_of
 from tritongemm.ops.spaces import tuner
 from tritongemm.tuning import cache, keys
 from tritongemm.tuning.tile import parse_tile

@@ -7,7 +7,8 @@ import re
 from tritongemm.cli import options
 from tritongemm.cli.cases import Case
 from tritongemm.ops import candidates
-from tritongemm.ops.explain import explain, problem_of, tile_configs
+from tritongemm.ops.explain import explain, tile_configs
+from tritongemm.ops.finding import problem_of
 from tritongemm.problem import Problem
 from tritongemm.tuning.tile import TileConfig, parse_tile
 

@@ -17,7 +17,7 @@ from tritongemm.cli.precompile import precompile
 from tritongemm.cli.search import Search, search
 from tritongemm.cli.shape_list import read_shape_list
 from tritongemm.hardware import INTERPRETED, Gpu, gpu_named
-from tritongemm.ops.explain import problem_of
+from tritongemm.ops.finding import problem_of
 from tritongemm.ops.spaces import tuner
 from tritongemm.problem import Problem
 from tritongemm.tuning import cache

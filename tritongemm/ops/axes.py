@@ -1,6 +1,6 @@
 """Names each axis of a dense call's tensors, for the rules that map or shard along one."""
 
-from tritongemm.ops.call import INPUTS, Options, Tensors
+from tritongemm.ops.dense_call import INPUTS, Options, Tensors
 
 Axis = int | str  # "m", "n", "k", "group", or a batch axis counted from the last, which is -1
 Axes = tuple[Axis, ...]

@@ -8,7 +8,7 @@ import torch
 from tritongemm.formats.tensor import PackedTensor
 from tritongemm.ops.autograd import Multiply
 from tritongemm.ops.axes import name_axes, with_batch
-from tritongemm.ops.call import INPUTS, Options, Tensors
+from tritongemm.ops.dense_call import INPUTS, Options, Tensors
 
 _MATRIX_AXES = {"a": "mk", "b": "kn"}
 

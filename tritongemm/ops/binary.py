@@ -10,7 +10,6 @@ from tritongemm.formats.tensor import PackedTensor, content_of
 from tritongemm.operators import define, is_plain
 from tritongemm.ops import binary_call, schema, tensor_info
 from tritongemm.ops.binary_call import BinaryCall, Given, Options
-from tritongemm.ops.known import known_call
 from tritongemm.ops.tuned import run_on
 from tritongemm.problem import Arguments
 from tritongemm.tuning.tile import TileConfig
@@ -93,12 +92,8 @@ def _score(given: Given, options: Options) -> list[torch.Tensor]:
     return _run(given, options) if is_plain(given) else _dispatch(given, options)
 
 
-def binary_call_for(given: Given, options: Options) -> BinaryCall:
-    return known_call(lambda *_: BinaryCall(given, options), given, (1, 1, None), options)
-
-
 def _run(given: Given, options: Options) -> list[torch.Tensor]:
-    call = binary_call_for(given, options)
+    call = BinaryCall.known(given, options)
     if call.is_meta:
         return _dispatch(given, options)
     if call.staged:

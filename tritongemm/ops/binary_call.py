@@ -1,23 +1,23 @@
 """Everything about a binary search that follows from its tensors' descriptions, worked out once."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from tritongemm.arguments import is_size
 from tritongemm.formats.tensor import PackedTensor
-from tritongemm.hardware import Gpu, gpu_of
+from tritongemm.hardware import Gpu
 from tritongemm.kernels import top_k
 from tritongemm.layout import Layout
 from tritongemm.ops import checks, tensor_info, type_rules
-from tritongemm.ops.staging import Staging
+from tritongemm.ops.call import Call
+from tritongemm.ops.known import known_call
 from tritongemm.ops.tensor_info import Dtype, TensorInfo
 from tritongemm.ops.tuned import TunedProduct
 from tritongemm.packing import PACKED_DTYPES, PackedDtype
 from tritongemm.problem import Arguments, Problem
 from tritongemm.rounding import ceil_div
 from tritongemm.tuning.tile import TileConfig
-from tritongemm.tuning.tuner import tune_mode
 
 SCORE_TYPES = {"hamming": torch.int32, "tanimoto": torch.float32}
 WORKSPACE_BYTES = 192 * 2**20
@@ -84,27 +84,21 @@ def _layout(rows: TensorInfo) -> Layout:
     return Layout(rows.dtype, count, bits, (0,), pitch, 1, zero_padded=True, packing=rows.packing)
 
 
-class BinaryCall:
-    """Making one checks the call. With a `gpu`, it is only for looking at, on any device."""
-
+class BinaryCall(Call):
     def __init__(self, given: Given, options: Options, gpu: Gpu | None = None) -> None:
-        tune_mode()
         infos = describe(given, options)
-        self.device = given[0].device if gpu else tensor_info.common_device(infos)
+        self._place(infos, gpu)
         self.dtype = result_type(options)
         m, n = (rows.shape[0] for rows in given)
         self.shape = (m, n if options.k is None else min(options.k, n))
-        self._stored_dtype = Staging.on(gpu).dtype(self.dtype)
+        self._stored_dtype = self._staging.dtype(self.dtype)
         self.staged = ["out"] * (self._stored_dtype != self.dtype)
-        self.product = TunedProduct(None, None)
-        self.is_meta = not gpu and self.device.type == "meta"
         if 0 in self.shape or self.is_meta or self.staged:
             return
 
         a, b = map(_layout, infos.values())
         out, scores = Layout.dense(self.dtype, (1,), m, n), SCORE_TYPES[options.metric]
-        gpu = gpu or gpu_of(self.device)
-        problem = Problem(gpu, (1,), a, b, out, "ieee", scores, metric=options.metric)
+        problem = Problem(self._gpu, (1,), a, b, out, "ieee", scores, metric=options.metric)
         if options.k is None:
             self.product = TunedProduct(problem, options.config)
             return
@@ -116,6 +110,10 @@ class BinaryCall:
             a=a._replace(rows=self._queries), out=bests, best_of=sizes.block_rows
         )
         self.product, self._finish = TunedProduct(scan, options.config), top_k.prepare(scan, sizes)
+
+    @classmethod
+    def known(cls, given: Given, options: Options) -> Self:
+        return known_call(lambda *_: cls(given, options), given, (1, 1, None), options)
 
     def stage(self, given: Given, options: Options) -> tuple[Given, Options]:
         return given, options._replace(out_dtype=self._stored_dtype)

@@ -18,7 +18,6 @@ from tritongemm.formats.tensor import (
 from tritongemm.operators import carries_tangents, define, is_plain
 from tritongemm.ops import checks, conv_call, schema, tensor_info
 from tritongemm.ops.conv_call import IMAGES, ConvCall, Given, Options
-from tritongemm.ops.known import known_call
 from tritongemm.ops.tensor_info import Dtype, Operand
 from tritongemm.ops.tuned import run_on
 from tritongemm.packing import PACKED_DTYPES, PackedDtype
@@ -147,12 +146,8 @@ def _convolve(given: Given, options: Options) -> Any:
     return _run(given, options) if is_plain(given) else _dispatch(given, options)
 
 
-def conv_call_for(given: Given, options: Options) -> ConvCall:
-    return known_call(ConvCall, given, options, "conv2d")
-
-
 def _run(given: Given, options: Options) -> Any:
-    call = conv_call_for(given, options)
+    call = ConvCall.known(given, options)
     if call.is_meta:
         return _dispatch(given, options)
     if call.staged:

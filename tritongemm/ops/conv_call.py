@@ -7,18 +7,17 @@ from typing import Any, NamedTuple
 import torch
 
 from tritongemm.formats.tensor import PackedTensor, data_and_sums, from_content
-from tritongemm.hardware import Gpu, gpu_of
+from tritongemm.hardware import Gpu
 from tritongemm.kernels import pool
 from tritongemm.layout import Layout
 from tritongemm.ops import shapes, tensor_info, type_rules
-from tritongemm.ops.staging import Staging
+from tritongemm.ops.call import Call
 from tritongemm.ops.tensor_info import Dtype, TensorInfo
 from tritongemm.ops.tuned import TunedProduct
 from tritongemm.packing import PackedDtype, Packing
 from tritongemm.problem import Arguments, Problem, Terms
 from tritongemm.sliding import Pair, Sliding
 from tritongemm.tuning.tile import TileConfig
-from tritongemm.tuning.tuner import tune_mode
 
 IMAGES = ("x", "w", "residual")  # four axes each, and perhaps packed
 _MAX_PIXELS = 2**29  # kernels count them in 32 bits
@@ -141,26 +140,21 @@ def _contiguous(tensor: Any) -> Any:
     return from_content(words.contiguous(), sums, tensor.dtype, tensor.shape[-1])
 
 
-class ConvCall:
-    """Making one checks the call. With a `gpu`, it is only for looking at, on any device."""
-
+class ConvCall(Call):
     def __init__(self, given: Given, options: Options, gpu: Gpu | None = None) -> None:
-        tune_mode()
         infos = describe(given)
         self.dtype, self.has_floats = result_type(given, options), has_floats(given, options)
-        self.device = infos["x"].device if gpu else tensor_info.common_device(infos)
+        self._place(infos, gpu)
         filters, pools, self.shape = check_shapes(given, options)
         if pools and pools[2:5] == ((2, 2), (2, 2), (0, 0)):
             filters, pools = filters._replace(pool=options.pool), None
         layouts = _layouts(infos, filters.rows)
         self.stored_shape, self.stored_dtype = shapes.stored(self.shape, self.dtype)
 
-        self._staging = Staging.on(gpu)
         strided = [x for x in IMAGES if x in infos and not _data(given, x).is_contiguous()]
         self.staged = list(dict.fromkeys([*self._staging.needed_by(infos), *strided]))
         self.staged += ["out"] * (self._staging.dtype(self.stored_dtype) != self.stored_dtype)
-        self.product, self._pool = TunedProduct(None, None), None
-        self.is_meta = not gpu and self.device.type == "meta"
+        self._pool = None
         if 0 in self.shape or self.is_meta or self.staged:
             return
         unpooled = filters.images * math.prod(filters.positions)
@@ -170,7 +164,7 @@ class ConvCall:
                 "a part of the batch at a time"
             )
 
-        gpu, channels = gpu or gpu_of(self.device), self.shape[3]
+        gpu, channels = self._gpu, self.shape[3]
         c = layouts.get("residual") if options.beta != 0 else None
         terms, scaled = (
             Terms(None, layouts.get("scale"), layouts.get("bias"), c),

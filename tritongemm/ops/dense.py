@@ -8,7 +8,7 @@ import torch
 from tritongemm.formats.tensor import cast_and_pack, data_and_sums, from_words
 from tritongemm.operators import is_plain
 from tritongemm.ops import autocast, checks, complex_product, dense_operator
-from tritongemm.ops.call import Call, Options
+from tritongemm.ops.dense_call import DenseCall, Options
 from tritongemm.ops.known import known_call
 from tritongemm.ops.tensor_info import Dtype, Operand
 from tritongemm.ops.tuned import run_on
@@ -105,7 +105,7 @@ def _multiply(given: Any, options: tuple[Any, ...]) -> Any:
 
 def _run(given: Any, options: tuple[Any, ...]) -> Any:
     """Every call takes this path, and small products are bound by it: keep it short."""
-    call = known_call(Call, given, options)
+    call = known_call(DenseCall, given, options)
     if call.is_meta:
         return dense_operator.dispatch(_OPERATION, given, Options(*options))
     a, b, _, b_scale, _, c, b_zero, out = given

@@ -18,7 +18,7 @@ from tritongemm.ops import (
     type_rules,
 )
 from tritongemm.ops.autograd import Multiply, Operation, write_out
-from tritongemm.ops.call import INPUTS, Options, Tensors, result_type
+from tritongemm.ops.dense_call import INPUTS, Options, Tensors, result_type
 from tritongemm.packing import PACKED_DTYPES, PackedDtype
 
 # A packed operand is its words, its row sums and its type's name; k is then its length.

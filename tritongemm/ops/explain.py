@@ -1,41 +1,23 @@
 """`explain` and `tile_configs`: what a product would run, without running it."""
 
 import dataclasses
-import functools
-import inspect
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from tritongemm import moduli
-from tritongemm.hardware import gpu_named
 from tritongemm.kernels import product
 from tritongemm.layout import Layout
-from tritongemm.ops import binary, conv, index_checks, indexed_call, spaces
-from tritongemm.ops.binary_call import BinaryCall
-from tritongemm.ops.call import INPUTS, Call, Options
-from tritongemm.ops.conv_call import ConvCall
+from tritongemm.ops import spaces
 from tritongemm.ops.emulation import Emulation
-from tritongemm.ops.known import known_call
+from tritongemm.ops.finding import find_product, problem_of
 from tritongemm.ops.tensor_info import Operand
-from tritongemm.ops.tuned import TunedProduct
 from tritongemm.ops.type_rules import COMPLEX_DTYPES
 from tritongemm.problem import Problem, type_name
 from tritongemm.tuning import cache
 from tritongemm.tuning.keys import layout_word
 from tritongemm.tuning.tile import TileConfig
 from tritongemm.tuning.tuner import Choice, Source
-
-_ALONG_K = ("a_cols", "b_rows", "k_weights")
-_ONLY_INDEXED = {*indexed_call.INDICES, "row_weights", "k_weights"}
-_ONLY_INDEXED |= {"out_shape", "unique", "check_indices"}
-_FOR_ROWS = [name for name in indexed_call.Given._fields if name not in _ALONG_K]
-_OTHER_OPERATIONS: dict[Any, tuple[Any, Any, Any]] = {
-    conv.conv2d: (ConvCall, conv.conv_call_for, conv.call_of),
-    binary.binary_scores: (BinaryCall, binary.binary_call_for, binary.scores_call_of),
-    binary.binary_topk: (BinaryCall, binary.binary_call_for, binary.topk_call_of),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,73 +51,6 @@ class Plan:
 
     def __repr__(self) -> str:
         return self._report
-
-
-def _final_product(
-    kind: Any, known: Any, given: Any, options: Any, arch: str | None
-) -> tuple[TunedProduct | Emulation, list[str]]:
-    """The product that reaches a kernel, and the copies that lead to it."""
-    call = known(given, options) if arch is None else kind(given, options, gpu_named(arch))
-    if call.is_meta:
-        raise ValueError("a is on meta, which names no GPU; pass arch, such as 'sm_90' or 'native'")
-    if not call.staged:
-        return call.product, []
-    copies = [
-        f"{name}, into plain values of a type and layout that kernels take" for name in call.staged
-    ]
-    if getattr(call, "is_complex", False):
-        copies = ["one operand, into a real matrix of twice its bytes"]
-    given, options = call.stage(given, options)
-    return _final_product(kind, known, given, options, arch)[0], copies
-
-
-def _is_along_k(b: Any, given: Mapping[str, Any]) -> bool:
-    one_matrix = "offsets" in given and getattr(b, "ndim", 0) == 2
-    only_for_rows = given.keys() - {*_ALONG_K, "offsets", "out_dtype", "precision", "config"}
-    return not only_for_rows and (one_matrix or not given.keys().isdisjoint(_ALONG_K))
-
-
-def _describe_other(
-    operation: Any, a: Operand, b: Operand, arch: str | None, named: Mapping[str, Any]
-) -> tuple[TunedProduct | Emulation, list[str]]:
-    if not any(operation is each for each in _OTHER_OPERATIONS):
-        raise ValueError(
-            f"of must be conv2d, binary_scores, binary_topk or None, got {operation!r}"
-        )
-    kind, known, call_of = _OTHER_OPERATIONS[operation]
-    bound = inspect.signature(operation).bind(a, b, **named)
-    bound.apply_defaults()
-    given, options = call_of(**bound.arguments)
-    return _final_product(kind, known, given, options, arch)
-
-
-def _describe(
-    a: Operand, b: Operand, c: torch.Tensor | None = None, *, arch: str | None = None, **named: Any
-) -> tuple[TunedProduct | Emulation, list[str]]:
-    named = {name: value for name, value in {"c": c, **named}.items() if value is not None}
-    if "of" in named:
-        return _describe_other(named.pop("of"), a, b, arch, named)
-    if named.keys().isdisjoint(_ONLY_INDEXED):
-        given: Any = (a, b, *(named.pop(name, None) for name in (*INPUTS[2:], "out")))
-        kinds: Any = (Call, functools.partial(known_call, Call), Options)
-    else:
-        named.pop("check_indices", None)
-        along_k = _is_along_k(b, named)
-        names = indexed_call.Given._fields if along_k else _FOR_ROWS
-        given = indexed_call.Given(a, b, **{x: named.pop(x) for x in names if x in named})
-        named.update(along_k=along_k, out_shape=index_checks.as_shape(named.get("out_shape")))
-        kinds = (indexed_call.IndexedCall, indexed_call.indexed_call_for, indexed_call.Options)
-    kind, known, options = kinds
-    if unknown := named.keys() - options._fields:
-        raise TypeError(
-            f"unexpected argument {min(unknown)!r}; pass those of gemm, gather_scatter_gemm or "
-            "gather_k_gemm, and arch"
-        )
-    return _final_product(kind, known, given, options(**named), arch)
-
-
-def problem_of(a: Operand, b: Operand, **arguments: Any) -> Problem | None:
-    return _describe(a, b, **arguments)[0].problem
 
 
 def _copy_form(target: Layout, along_k: str, across_k: str) -> str:
@@ -225,7 +140,7 @@ def explain(
           kernel       wgmma
           ...
     """
-    tuned, copies = _describe(a, b, c, arch=arch, **arguments)
+    tuned, copies = find_product(a, b, c, arch=arch, **arguments)
     if (problem := tuned.problem) is None:
         return Plan("none", None, "none", "model")
     tile, source, _ = choice = tuned.choice()

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from tritongemm import unfused
 from tritongemm.formats.tensor import plain
 from tritongemm.ops.autograd import Gradients, Recorded, widened
-from tritongemm.ops.call import INPUTS, Options
+from tritongemm.ops.dense_call import INPUTS, Options
 from tritongemm.ops.sharding import can_merge_rows
 from tritongemm.ops.type_rules import is_integer_operand
 

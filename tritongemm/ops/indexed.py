@@ -8,7 +8,7 @@ from tritongemm.arguments import as_int, dense_tensor
 from tritongemm.kernels.sorting import sort_ids
 from tritongemm.operators import is_plain, traceable
 from tritongemm.ops import autocast, checks, index_checks, indexed_operator, tensor_info
-from tritongemm.ops.indexed_call import Given, Options, arguments_of, indexed_call_for
+from tritongemm.ops.indexed_call import Given, IndexedCall, Options, arguments_of
 from tritongemm.ops.tuned import run_on
 from tritongemm.tuning.tile import TileConfig
 from tritongemm.tuning.tuner import is_capturing
@@ -142,7 +142,7 @@ def _multiply(given: Given, options: Options) -> torch.Tensor:
 
 
 def _run(given: Given, options: Options) -> torch.Tensor:
-    call, out = indexed_call_for(given, options), given.out
+    call, out = IndexedCall.known(given, options), given.out
     if call.is_meta:
         return indexed_operator.dispatch(_OPERATION, given, options)
     if call.in_integers:

@@ -1,10 +1,10 @@
 """Everything about an indexed call that follows from its tensors' descriptions, worked out once."""
 
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 
-from tritongemm.hardware import Gpu, gpu_of
+from tritongemm.hardware import Gpu
 from tritongemm.kernels import scatter
 from tritongemm.kernels.settle import Destinations
 from tritongemm.layout import Layout
@@ -17,13 +17,12 @@ from tritongemm.ops import (
     tensor_info,
     type_rules,
 )
+from tritongemm.ops.call import Call
 from tritongemm.ops.known import known_call
-from tritongemm.ops.staging import Staging
 from tritongemm.ops.tensor_info import TensorInfo
 from tritongemm.ops.tuned import TunedProduct
 from tritongemm.problem import Arguments, Problem, Runner
 from tritongemm.tuning.tile import TileConfig
-from tritongemm.tuning.tuner import tune_mode
 
 INDICES = ("a_rows", "b_cols", "a_cols", "b_rows", "offsets", "out_rows", "out_cols")
 
@@ -90,18 +89,17 @@ def result_type(infos: dict[str, TensorInfo], options: Options) -> tuple[torch.d
     return cast(torch.dtype, dtype), has_floats
 
 
-class IndexedCall:
-    """Making one checks all but the indices' values. With a `gpu` it is only for looking at."""
+class IndexedCall(Call):
+    """It checks all but the indices' values."""
 
     def __init__(self, given: Given, fields: tuple[Any, ...], gpu: Gpu | None = None) -> None:
         options = Options(*fields)
         checks.check_options(None, options.out_dtype, options.precision, options.config)
-        tune_mode()
         infos = tensor_info.describe_all(given._asdict())
         out = infos.get("out")
         inputs = {name: info for name, info in infos.items() if name != "out"}
         self.dtype, has_floats = result_type(infos, options)
-        self.device = infos["a"].device if gpu else tensor_info.common_device(infos)
+        self._place(infos, gpu)
         dtype = infos["a"].dtype
         precision = type_rules.check_precision(dtype, options.precision)
         self.in_integers = not has_floats
@@ -116,16 +114,13 @@ class IndexedCall:
 
         strides = shapes.contiguous_strides(self.shape)
         result = out or TensorInfo(self.shape, strides, self.dtype, self.device, True, False)
-        self._staging = Staging.on(gpu)
         self.staged = self._staging.needed_by({**inputs, "out": result})
         whole = shapes.spread(result, (*batch, *self.shape[-2:]))
         if out:
             overlap.check_distinct_elements(out)
         self.guard = overlap.Guard(result, inputs, Given._fields, terms.c == whole)
 
-        self.product = TunedProduct(None, None)
         self.run: Runner = self.product.run
-        self.is_meta = not gpu and self.device.type == "meta"
         if 0 in self.shape or self.is_meta:
             return
         scatters = bool(lookups.out_rows or lookups.out_columns)
@@ -151,7 +146,7 @@ class IndexedCall:
         if lookups.k_weights and has_floats and dtype == torch.int8:
             precision = "tf32x3"  # the weighted values are float32
         problem = Problem(
-            gpu=gpu or gpu_of(self.device),
+            gpu=self._gpu,
             batch=batch,
             a=a,
             b=b,
@@ -167,6 +162,10 @@ class IndexedCall:
         )
         self.product = product = TunedProduct(scatter.loop_problem(problem, target), options.config)
         self.run = scatter.prepare(problem, target, lambda arguments: product.run(arguments))
+
+    @classmethod
+    def known(cls, given: Given, options: Options) -> Self:
+        return known_call(cls, given, options[:-1], given.in_place)
 
     def stage(self, given: Given, options: Options) -> tuple[Given, Options]:
         """The same product on copies that kernels can take."""
@@ -202,7 +201,3 @@ def arguments_of(given: Given, options: Options, out: torch.Tensor) -> Arguments
         float(options.beta),
         lookups=(*gathers, given.offsets, given.k_weights, given.out_rows, given.out_cols),
     )
-
-
-def indexed_call_for(given: Given, options: Options) -> IndexedCall:
-    return known_call(IndexedCall, given, options[:-1], given.in_place)

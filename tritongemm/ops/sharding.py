@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tritongemm.ops.axes import Axis, name_axes
-from tritongemm.ops.call import INPUTS, Options, Tensors
+from tritongemm.ops.dense_call import INPUTS, Options, Tensors
 
 _ADDED = ("bias", "c")
 
