@@ -177,6 +177,13 @@ def test_the_count_includes_kernels_that_were_compiled_before(compiler, build):
     assert compiler.submit(offline.kernels_for_few_rows, 80, case).result() == before > 0
 
 
+@pytest.mark.parametrize("capability", [80, 89])
+def test_each_loop_step_keeps_int8_fragments_whole(build, capability):
+    (main,) = build(capability, large("int8"), Tile(128, 128, 128, num_warps=8, loop="pointer"))
+    assert "LDGSTS" in main.sass
+    assert "PRMT" not in main.sass
+
+
 @pytest.mark.parametrize("layout", ["nn", "tt"])
 def test_multiples_of_8_load_whole_vectors(build, layout):
     (main,) = build(80, Case("fp16", 1000, 1000, 1000, layout), Tile(128, 128, 64))

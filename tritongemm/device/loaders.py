@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 
 from tritongemm.device.compat import async_load, tma_load
 from tritongemm.device.indexing import Block
-from tritongemm.device.ptx import copy_vectors
+from tritongemm.device.ptx import copy_vectors, same_bytes
 from tritongemm.device.quads import from_quads, read_nibbles, read_plane, read_planes
 from tritongemm.device.views import (
     Tiled,
@@ -36,6 +36,12 @@ def load_strided(view: View, batch: tl.tuple, block: Block) -> tl.tensor:
     """The block's elements, zero where there are none."""
     pointers, mask = _strided(view, batch, block)
     return tl.load(pointers, mask, other=0)
+
+
+@triton.jit
+def load_untraced(view: View, batch: tl.tuple, block: Block) -> tl.tensor:
+    """`load_strided` for int8, whose fragments Triton then cannot load a step ahead."""
+    return same_bytes(load_strided(view, batch, block))
 
 
 @triton.jit

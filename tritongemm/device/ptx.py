@@ -31,6 +31,14 @@ def here(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def same_bytes(values: tl.tensor) -> tl.tensor:
+    """At no cost. With a second input, Triton cannot trace the result back to its load."""
+    return tl.inline_asm_elementwise(
+        "mov.b32 $0, $1;", "=r,r,r", [values, values], tl.int8, True, 4
+    )
+
+
+@triton.jit
 def prefetch(pointers: tl.tensor) -> None:
     if RUNS_ASM:
         tl.inline_asm_elementwise(

@@ -29,6 +29,13 @@ def uses_fma(problem: Problem) -> bool:
     return problem.a.dtype == torch.float32 and problem.precision == "ieee"
 
 
+def carries_bytes(problem: Problem) -> bool:
+    """Triton would load int8 fragments a step ahead, and keep each byte in a register meanwhile."""
+    plain = problem.a.dtype == torch.int8 and not is_beyond_triton(problem)
+    ahead = TRITON_RELEASE >= (3, 8) and problem.gpu.capability // 10 == 8
+    return plain and ahead and not problem.lookups.k_weights
+
+
 def operand_bits(problem: Problem) -> int:
     """Every integer reaches `tl.dot` as int8, unless it has float weights."""
     return 32 if problem.factor_dtype == torch.float32 else max(8, problem.a.bits)

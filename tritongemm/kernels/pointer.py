@@ -12,7 +12,7 @@ from tritongemm.device.decoding import decode
 from tritongemm.device.dots import multiply, multiply_weighted
 from tritongemm.device.epilogue import Epilogue, Scalars, finish_and_store, make_scalars
 from tritongemm.device.indexing import Block, Indices, block_at, first_block
-from tritongemm.device.loaders import load_plane, load_strided, load_widened
+from tritongemm.device.loaders import load_plane, load_strided, load_untraced, load_widened
 from tritongemm.device.planes import count_passes, doublings, first_pair, next_pair
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
 from tritongemm.device.scheduler import Schedule, Tile, for_each_tile
@@ -182,7 +182,7 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
         problem,
         tile,
         (bind_a, bind_b, bind_view(problem.out)),
-        load_a,
+        load_untraced if dot.carries_bytes(problem) else load_a,
         load_b,
         triton_dtype(problem.accumulator),
         problem.precision,
