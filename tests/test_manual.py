@@ -58,7 +58,7 @@ def test_the_readme():
     made = run_page("README.md")
     x, w = made["x"], made["w"]
     assert accuracy.error_ratio(made["y"], x, w.T) <= 1
-    assert accuracy.error_ratio(made["h"], x, w.T, bias=made["bias"], activation="gelu") <= 1
+    assert accuracy.error_ratio(made["h"], x, w.T, alpha=0.125, activation="gelu") <= 1
     assert torch.equal(made["signs"], reference.gemm((x > 0) * 2 - 1, (w.T > 0) * 2 - 1))
 
 
