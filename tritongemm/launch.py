@@ -1,6 +1,8 @@
 """Launches a kernel through Triton once, and from then on straight through its binary."""
 
 import contextlib
+import functools
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from triton import AsyncCompileMode, knobs
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
+from triton import AsyncCompileMode, JITFunction, knobs
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
-from triton.runtime import driver
 
 from tritongemm.hardware import INTERPRETED, WARP_THREADS, Gpu
-from tritongemm.relaunch import Binder, Relaunch
+from tritongemm.relaunch import Binder, Relaunch, in_clusters
 
 _compiled: ContextVar[list[tuple[Any, Any]] | None] = ContextVar("compiled", default=None)
 _interpreter_lock = threading.Lock()  # the interpreter keeps its program id in a global
@@ -72,6 +74,16 @@ def compile_in_parallel(calls: Iterable[Callable[[], object]]) -> None:
     Context().run(compile_all)  # before 3.8, Triton stays in its asynchronous mode after an error
 
 
+@functools.cache
+def _hash_in_order() -> None:
+    """In Triton 3.6 a kernel's key on disk depends on which functions were hashed before it."""
+    for name in sorted(sys.modules):
+        if name.startswith(("tritongemm.device.", "tritongemm.kernels.")):
+            for function in vars(sys.modules[name]).values():
+                if isinstance(function, JITFunction):
+                    _ = function.cache_key
+
+
 class _ThreadContexts(threading.local):
     def __init__(self) -> None:
         self.devices: set[int] = set()
@@ -85,7 +97,21 @@ def _current_stream(device: int) -> int:
         # A new thread has no CUDA context, and Triton makes none before it encodes a descriptor.
         torch.cuda.set_device(device)
         _contexts.devices.add(device)
-    return driver.active.get_current_stream(device)
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def is_current(device: torch.device) -> bool:
+    """Whether kernels launch on this GPU now. torch.cuda's own query takes ten times as long."""
+    return (index := device.index) is not None and index == torch._C._cuda_getDevice()
+
+
+def allocate(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """As `torch.compile`'s own code does: around the dispatcher, at a third of the cost."""
+    if is_current(device):
+        return _empty_strided_cuda(shape, strides, dtype)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 class Launch:
@@ -103,9 +129,11 @@ class Launch:
         programs: int,
         binders: Sequence[Binder],
         *fixed: Any,
+        cluster: int = 1,
         **options: Any,
     ) -> None:
-        self._kernel, self._programs, self._binders = kernel, programs, binders
+        self._kernel, self._binders, self._cluster = kernel, binders, cluster
+        self._clusters = programs // cluster
         self._fixed = (*fixed, gpu.dependent_launch)
         self._options = {**options, "enable_fp_fusion": True, "launch_pdl": gpu.dependent_launch}
         self._options["sanitize_overflow"] = False  # packed arithmetic wraps on purpose
@@ -119,16 +147,23 @@ class Launch:
 
     def _through_triton(self, tensors: Sequence[torch.Tensor], rest: Sequence[Any]) -> None:
         operands = [bind(tensor) for bind, tensor in zip(self._binders, tensors, strict=True)]
-        arguments, grid = (*operands, *rest, *self._fixed), (self._programs,)
+        arguments, grid = (*operands, *rest, *self._fixed), (self._clusters,)
         if INTERPRETED:
             with _interpreter_lock, np.errstate(all="ignore"):  # a GPU overflows silently too
                 self._kernel[grid](*arguments)
-        elif (compiled := _compiled.get()) is not None:
+            return
+        _hash_in_order()
+        if (compiled := _compiled.get()) is not None:
             binary = self._kernel.warmup(*arguments, grid=grid, **self._options)
             compiled.append((self._kernel, binary))
-        else:
-            self._device = torch.cuda.current_device()
-            _current_stream(self._device)
+            return
+        self._device = torch.cuda.current_device()
+        _current_stream(self._device)
+        if self._cluster == 1:
             binary = self._kernel[grid](*arguments, **self._options)
-            if self._relaunch is None and Relaunch.takes(binary):
-                self._relaunch = Relaunch(binary, *grid, self._binders, operands, self._fixed)
+        else:
+            binary = self._kernel.warmup(*arguments, grid=grid, **self._options)
+            binary = in_clusters(binary, self._cluster)
+            binary[*grid, 1, 1](*arguments)
+        if self._relaunch is None and Relaunch.takes(binary):
+            self._relaunch = Relaunch(binary, *grid, self._binders, operands, self._fixed)

@@ -72,6 +72,11 @@ class Layout(NamedTuple):
     def bits(self) -> int:
         return self.packing.dtype.bits if self.packing else 8 * self.dtype.itemsize
 
+    @property
+    def per_element(self) -> int:
+        """The values that one element of the dtype holds."""
+        return self.packing.per_word if self.packing else 1
+
     def own_batch(self, batch: tuple[int, ...]) -> tuple[int, ...]:
         """The batch with 1 for each axis that is broadcast."""
         return tuple(size if s else 1 for size, s in zip(batch, self.batch_strides, strict=True))

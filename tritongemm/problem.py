@@ -170,9 +170,9 @@ class Problem(NamedTuple):
             b = Layout.dense(b.dtype, self.batch, self.n, self.sliding.taps).transposed
         return a if self.b.integer_type.signed else None, b if self.a.integer_type.signed else None
 
-    def count_tiles(self, block_m: int, block_n: int) -> int:
-        """With groups of rows only the GPU knows, and this is the likely count."""
-        down = math.prod(self.batch) * ceil_div(self.m, block_m)
+    def count_tiles(self, block_m: int, block_n: int, cluster: int = 1) -> int:
+        """In whole clusters. With groups of rows only the GPU knows: this is the likely count."""
+        down = math.prod(self.batch) * round_up(ceil_div(self.m, block_m), cluster)
         if filled := min(self.row_groups, self.m):  # each ends in a tile that is half empty
             down = max(filled, ceil_div(self.m, block_m) + filled // 2)
         return down * ceil_div(self.n, block_n)

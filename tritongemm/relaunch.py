@@ -28,6 +28,14 @@ def _encoded(argument: Any, tensor_map: dict[str, Any] | None) -> Sequence[Any]:
     return [argument and (argument[0].data_ptr(), *argument[1:])]
 
 
+def in_clusters(binary: Any, size: int) -> CompiledKernel:
+    """From now on its grid counts clusters. `num_ctas` would make one program of each instead."""
+    binary = binary if isinstance(binary, CompiledKernel) else binary.result()
+    warps, _, shared_bytes = binary.packed_metadata
+    binary.packed_metadata = warps, size, shared_bytes
+    return binary
+
+
 class Relaunch:
     """A binary that has run, with its grid and its last arguments."""
 
@@ -57,7 +65,7 @@ class Relaunch:
         caller = copy.copy(binary.run)
         caller.launch = lambda *arguments: seen.extend(arguments)
         caller(programs, 1, 1, 0, binary.function, binary.packed_metadata, None, None, None, None)
-        self._before, self._after = seen[:_STREAM], seen[_STREAM + 1 : -1]
+        self._leading = seen[:-1]
         self._flat = seen[-1] is None  # from 3.7 on, the kernel's arguments are one sequence
 
     @staticmethod
@@ -68,7 +76,9 @@ class Relaunch:
         return not scratch and not found.instrumentation_mode
 
     def __call__(self, stream: int, tensors: Sequence[torch.Tensor], rest: Sequence[Any]) -> None:
-        arguments: list[Any] = []
+        leading = self._leading.copy()
+        leading[_STREAM] = stream
+        arguments = leading if self._flat else []
         for (known, bind, tensor_map), tensor in zip(self._operands, tensors):  # noqa: B905
             if (encoded := known.get(address := tensor.data_ptr())) is None:
                 if len(known) >= _MAX_ADDRESSES:
@@ -77,7 +87,6 @@ class Relaunch:
             arguments += encoded
         arguments += rest
         arguments += self._fixed
-        if self._flat:
-            self._launcher(*self._before, stream, *self._after, *arguments)
-        else:
-            self._launcher(*self._before, stream, *self._after, arguments)
+        if not self._flat:
+            leading.append(arguments)
+        self._launcher(*leading)

@@ -1,11 +1,14 @@
 #!/usr/bin/env bash
-# Makes the shipped table for this GPU. Arguments, such as --force, go to generate.py.
+# Makes the shipped table for this GPU. With --force it also times what is there already.
 set -euo pipefail
 cd "$(dirname "$0")"
-generate() { python3 generate.py "$@" --output ../tritongemm/tuning/tables; }
+tables=../tritongemm/tuning/tables
+generate() { python3 generate.py "$@" --within 1.5 --output $tables; }
 
 generate shapes/llm.csv --dtype fp16 bf16 int8 "$@"
 generate shapes/squares.csv --dtype fp16 bf16 --layout nn nt tn tt "$@"
 generate shapes/squares.csv --dtype int8 fp32 tf32 tf32x3 --layout nn nt "$@"
 generate shapes/fp64.csv --layout nn nt "$@"
 generate shapes/packed.csv "$@"
+generate shapes/weights.csv --dtype int4-fp16 int4-bf16 uint4-fp16 "$@"
+PYTHONPATH=..${PYTHONPATH:+:$PYTHONPATH} python3 layers.py "$@" --output $tables

@@ -176,3 +176,11 @@ def test_memory_does_not_grow_with_the_database():
     expected = tg.binary_scores(last, database).sort(stable=True)
     assert torch.equal(scores[-2:], expected[0][:, :10])
     assert torch.equal(indices[-2:], expected[1][:, :10])
+
+
+@every_metric
+@pytest.mark.parametrize("queries", [1, 16])
+def test_few_queries_get_a_short_tile_without_timing(queries, metric, cold_cache):
+    a, b = (packed(torch.empty(n, 1024, dtype=torch.bool, device="meta")) for n in (queries, 2**20))
+    plan = tg.explain(a, b, of=tg.binary_topk, k=10, metric=metric, arch="sm_90")
+    assert (plan.source, plan.config.height) == ("model", 16)

@@ -57,6 +57,14 @@ def test_the_fastest_right_tile_is_kept(cold_cache, monkeypatch, capsys, tmp_pat
     assert json.loads((tmp_path / "times.json").read_text())[0]["gain"] == 1.5
 
 
+def test_within_leaves_out_the_unlikely_tiles(timings, tmp_path):
+    def timed(*options):
+        assert run(SHAPES[0], "--force", "--json", tmp_path / "times.json", *options) == 0
+        return json.loads((tmp_path / "times.json").read_text())[0]["microseconds"].keys()
+
+    assert set() < timed("--within", 1) < timed()
+
+
 def test_packed_products_are_checked_and_kept(timings):
     assert main(["tune", "9x20x40", "--dtype", "w1a2", "--out-dtype", "uint2"]) == 0
     a, b = Case("w1a2", 9, 20, 40, "nt").operands(DEVICE)
@@ -121,6 +129,7 @@ def test_a_folder_that_cannot_be_written_stops_it_at_once(timings, cache_folder,
         ("", "give shapes"),
         ("4096 4096 4096", "4096: No such file or directory; give a CSV file, or MxNxK"),
         (f"{ROOT}/README.md", "README.md: no line names the columns"),
+        ("8x8x8 --within nan", "nan must be at least 1"),
         ("8x8x8 --out-dtype int8", "only integer operands can give an integer result"),
     ],
 )

@@ -1,6 +1,7 @@
 """Compiles what a call would launch on any GPU, with none present. Runs in a process of its own."""
 
 import functools
+import math
 import re
 import subprocess
 import tempfile
@@ -39,6 +40,7 @@ class Binary(NamedTuple):
     stack_bytes: int
     sass: str
     negated_extremes: list[str]
+    box_bytes: dict[str, int]  # of each TMA descriptor, by its name among the parameters
 
 
 def _negated_extremes(ptx):
@@ -56,7 +58,10 @@ def _inspect(kernel):
         dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     stack = int(re.search(r"STACK:(\d+)", dump)[1])
     memory = kernel.metadata.shared, kernel.metadata.tmem_size or 0, stack
-    return Binary(kernel.name, *memory, dump, _negated_extremes(kernel.asm["ptx"]))
+    ptx, maps = kernel.asm["ptx"], kernel.metadata.tensordesc_meta or ()
+    sizes = [math.prod(each["block_size"]) * each["elem_size"] for each in maps]
+    boxes = dict(zip(re.findall(r"\.b8 (\w+_param_\d+)\[128]", ptx), sizes, strict=True))
+    return Binary(kernel.name, *memory, dump, _negated_extremes(ptx), boxes)
 
 
 def _blank(dtype, *shape):

@@ -11,6 +11,7 @@ import torch
 
 import tritongemm as tg
 from tests.kernels import offline, scoreboard
+from tests.support import run_python
 from tritongemm import TileConfig as Tile
 from tritongemm.cli.cases import TYPES, Case
 from tritongemm.tuning.tile import parse_tile
@@ -238,3 +239,19 @@ def test_failed_compiles_are_tried_again(build):
     case, tile = Case("bf16", 16, 16, 256), Tile(16, 16, 32, split_k=2, loop="pointer")
     product, _sum = build(90, case, tile, using=offline.binaries_after_a_failure)
     assert "HMMA" in product.sass
+
+
+def test_a_kernels_key_on_disk_does_not_depend_on_what_ran_before():
+    program = """
+import sys, triton
+from tests.kernels import offline
+from tritongemm import TileConfig
+from tritongemm.cli.cases import Case
+triton.knobs.compilation.listener = lambda src, **_: print(src.hash())
+for loop in sys.argv[1:]:
+    offline.binaries(90, Case("fp16", 64, 64, 64), TileConfig(64, 64, 32, loop=loop))
+"""
+    orders = [("pointer", "wgmma"), ("wgmma", "pointer")]
+    first, second = (run_python("-c", program, *x, TRITON_INTERPRET=None).stdout for x in orders)
+    assert len(first.split()) == 2
+    assert first.split() == second.split()[::-1]

@@ -56,7 +56,7 @@ def step_of(kind, loop):
 @pytest.mark.parametrize(("kind", "tile"), EVERY_TILE, ids=str)
 def test_every_tile(kind, tile):
     dtype, precision = TYPES[kind]
-    n = 136 if tile.extra_m else 129  # a third warpgroup needs aligned rows
+    n = 136 if tile.extra_m or tile.width > 256 else 129  # these need aligned rows
     a, b = ones(129, 65, dtype=dtype), ones(65, n, dtype=dtype)
     assert (check_gemm(a, b, config=tile, precision=precision) == 65).all()
 

@@ -4,6 +4,7 @@ import torch
 import tritongemm as tg
 from tests.support import ones, random
 from tritongemm import reference
+from tritongemm.ops.call import Call
 from tritongemm.ops.known import known_calls
 
 
@@ -84,4 +85,4 @@ def test_inside_a_compiled_function():
 @pytest.mark.parametrize("multiply", [tg.matmul, tg.gemm, tg.gather_scatter_gemm, tg.gather_k_gemm])
 def test_a_call_that_records_gradients_is_prepared_once(cold_cache, multiply):
     multiply(ones(2, 3).requires_grad_(), ones(3, 4))
-    assert len(known_calls) == 1
+    assert sum(isinstance(known, Call) for known in known_calls.values()) == 1

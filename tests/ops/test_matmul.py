@@ -200,3 +200,22 @@ def test_runs_on_the_current_stream():
         got = tg.matmul(a.mul_(2), a)
     torch.cuda.synchronize()
     assert (got == 1024).all()
+
+
+def test_operands_of_one_shape_are_told_apart():
+    """A repeated `matmul` of two tensors takes a short cut to its prepared call."""
+    x = random(16, 16)
+    negated = torch.complex(x, x).conj().imag
+    alike = [x, x.T, x.half(), x.double(), relaid(x, offset=1), relaid(x, step=2), negated]
+    alike += [negated.resolve_neg(), relaid(x, pitch_multiple=32), x[:1].expand(16, 16)]
+    for a, b in 2 * [pair for y in alike for pair in ((y, x.to(y.dtype)), (x.to(y.dtype), y))]:
+        assert accuracy.error_ratio(tg.matmul(a, b), a, b) <= 1
+
+    leaf = x.clone().requires_grad_()
+    with torch.no_grad():
+        assert not tg.matmul(leaf, x).requires_grad
+    found = [tg.matmul(*pair).requires_grad for pair in ((leaf, x), (x, x), (x, leaf))]
+    assert found == [True, False, True]
+    assert tg.matmul(x.to("meta"), x.to("meta")).is_meta
+    with pytest.raises(ValueError, match="move both to one device"):
+        tg.matmul(x, x.to("meta"))

@@ -186,7 +186,7 @@ def test_explain_names_the_path(cold_cache):
         return tg.explain(*Case(kind, m, 8192, 8192, "nt").operands("meta"), arch=arch)
 
     expected = {
-        ("uint1", "sm_90", 8192): ("planes", "wgmma.m64n256k256.b1.b1.and.popc", 0),
+        ("uint1", "sm_90", 8192): ("planes", "wgmma.m64n128k256.b1.b1.and.popc", 0),
         ("w1a4", "sm_90", 8192): ("planes", "wgmma.m64n256k256.b1.b1.and.popc", 1),
         ("int3", "sm_90", 8192): ("int8", "wgmma.m64n128k32", 2),
         ("int4", "sm_90", 8192): ("int8", "wgmma.m64n128k32", 2),

@@ -1,5 +1,6 @@
 import json
 import multiprocessing
+import runpy
 import warnings
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from tests.support import ROOT, problem_on
 from tritongemm.cli.cases import Case
 from tritongemm.cli.shape_list import read_shape_list
 from tritongemm.ops.finding import problem_of
-from tritongemm.ops.spaces import tuner
+from tritongemm.ops.spaces import tuner, tuner_for
 from tritongemm.tuning import cache, keys
 from tritongemm.tuning.tile import parse_tile
 
@@ -157,7 +158,12 @@ def test_the_default_folder(monkeypatch):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("name", "kinds"),
-    [("llm", ["fp16", "bf16", "int8"]), ("squares", ["fp16", "bf16", "int8"]), ("fp64", ["fp64"])],
+    [
+        ("llm", ["fp16", "bf16", "int8"]),
+        ("squares", ["fp16", "bf16", "int8"]),
+        ("fp64", ["fp64"]),
+        ("weights", ["int4-fp16", "int4-bf16", "uint4-fp16"]),
+    ],
 )
 def test_the_shipped_table_has_a_legal_tile_for_each_listed_shape(name, kinds):
     for row in read_shape_list(ROOT / f"tune/shapes/{name}.csv").rows:
@@ -171,3 +177,10 @@ def test_the_shipped_table_has_a_legal_tile_for_each_packed_shape():
     for row in read_shape_list(ROOT / "tune/shapes/packed.csv").rows:
         case = Case(row["dtype"], row["m"], row["n"], row["k"], "nt", out_type=row.get("out_dtype"))
         assert tuner.choose(problem_on("sm_90", case)).source == "shipped", case
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_shipped_table_has_a_legal_tile_for_each_layer():
+    problems = [x.problem("sm_90") for x in runpy.run_path(ROOT / "tune/layers.py")["layers"]()]
+    assert {tuner_for(p).space.name for p in problems} == {"convolution", "scores", "indexed"}
+    assert {tuner_for(p).choose(p).source for p in problems} == {"shipped"}

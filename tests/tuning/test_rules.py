@@ -37,6 +37,14 @@ ILLEGAL = [
      "pointer 64x64x64 w4 s3"),
     ("sm_80", "fp16", 2048, "64x64x64 split 3", "split-K: the partial sums need 100,663,296 bytes",
      "pointer 64x64x64 w4 s3 split 2"),
+    ("sm_80", "fp16", 4096, "64x64x64 cluster 2", "sharing: cluster is 2 and must be from 1 to 1",
+     "pointer 64x64x64 w4 s3"),
+    ("sm_90", "fp16", 4096, "128x128x64 w8 teams 2 cluster 2", "sharing: teams is 2",
+     "wgmma 128x128x64 w8 s3 cluster 2"),
+    ("sm_90", "fp16", 4096, "128x144x64 w8 cluster 2", "sharing: cluster is 2",
+     "wgmma 128x128x64 w8 s3 cluster 2"),
+    ("sm_90", "fp16", 4097, "128x320x32 w8", "registers: .* needs 160 .* may have 128",
+     "wgmma 128x256x32 w8 s3"),
 ]  # fmt: skip
 
 
@@ -69,6 +77,8 @@ def test_any_tile_has_a_legal_neighbour_and_a_legal_one_is_its_own(seed):
         extra_m=rng.choice([0, 0, 64, 7]),
         extra_n=rng.choice([0, 0, 32, 7]),
         path=rng.choice([None, *PATH_NAMES]),
+        teams=rng.choice([1, 2, 5]),
+        cluster=rng.choice([1, 2, 5]),
     )
     nearest = candidates.nearest_legal(problem, tile)
     assert candidates.with_route(problem, nearest) == nearest
@@ -102,3 +112,11 @@ def test_the_tile_that_an_error_offers_runs(block_k):
     offered = eval(str(refused.value).splitlines()[-1].strip(), vars(tg))
     assert dataclasses.replace(offered, loop=None) == tg.TileConfig(128, 128, 16, num_warps=8)
     check_gemm(a, b, config=offered)
+
+
+def test_unaligned_few_rows_split_until_several_programs_share_an_sm():
+    def most_programs(n):
+        tiles = tg.tile_configs(*Case("fp16", 64, n, 4096).operands("meta"), arch="sm_90")
+        return max(t.split_k * -(-n // t.width) for t in tiles if t.split_k > 1)
+
+    assert most_programs(4096) <= 132 < 3 * 132 < most_programs(4097)

@@ -14,7 +14,7 @@ from tritongemm.cli import cublas, timing
 from tritongemm.cli.cases import Case, random
 from tritongemm.formats.tensor import plain
 from tritongemm.hardware import gpu_of
-from tritongemm.ops.dense import gemm
+from tritongemm.ops.dense import gemm, matmul
 from tritongemm.ops.explain import explain
 from tritongemm.ops.tensor_info import Dtype, Operand
 from tritongemm.ops.type_rules import is_integer_operand
@@ -125,7 +125,8 @@ def measure(case: Case, rounds: int = timing.ROUNDS) -> Measurement:
     options: dict[str, Any] = {"precision": case.precision}
     if case.bias_gelu:
         options.update(bias=random(case.dtype, case.n, device="cuda"), activation="gelu")
-    ours: Callable[..., Operand] = functools.partial(gemm, out_dtype=case.out_dtype, **options)
+    operation: Callable[..., Operand] = gemm if case.bias_gelu else matmul
+    ours = functools.partial(operation, out_dtype=case.out_type and case.out_dtype, **options)
 
     integers = is_integer_operand(case.dtype)
     theirs = [(_as_int8(a), _as_int8(b)) for a, b in inputs] if integers else inputs

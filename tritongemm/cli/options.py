@@ -25,6 +25,12 @@ def size(text: str) -> int:
     return int(text)
 
 
+def factor(text: str) -> float:
+    if not float(text) >= 1:
+        raise argparse.ArgumentTypeError(f"{text} must be at least 1")
+    return float(text)
+
+
 def _listed(names: Collection[str]) -> str:
     """Names that differ only in their digits are given as a range."""
     runs = [list(run) for _, run in itertools.groupby(names, lambda name: re.sub(r"\d", "", name))]

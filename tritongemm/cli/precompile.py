@@ -14,24 +14,29 @@ import triton
 
 from tritongemm.kernels import product
 from tritongemm.launch import OfflineDriver, compile_only
-from tritongemm.problem import Arguments, Problem
+from tritongemm.layout import Layout
+from tritongemm.problem import Arguments, Lookup, Problem
 from tritongemm.tuning.tile import TileConfig
 
 Job = tuple[Problem, TileConfig]
 
 
+def _blank_arguments(problem: Problem) -> Arguments:
+    def blanks(described: Iterable[Layout | Lookup | None]) -> Any:
+        return tuple(x and torch.empty(0, dtype=x.dtype, device="meta") for x in described)
+
+    out, a, b, *decoding = blanks((problem.out, *problem.read))
+    sums = torch.empty(0, dtype=torch.int32, device="meta")
+    terms, lookups = blanks(problem.terms), blanks(problem.lookups)
+    return Arguments(a, b, out, terms, sums=(sums, sums), lookups=lookups, decoding=tuple(decoding))
+
+
 def _compile(jobs: list[Job]) -> int:
     triton.runtime.driver.set_active(OfflineDriver(jobs[0][0].gpu.capability))
     for problem, tile in jobs:
-        layouts = (problem.out, *problem.read)
-        empty: list[Any] = [x and torch.empty(0, dtype=x.dtype, device="meta") for x in layouts]
-        out, a, b, *terms = empty
-        sums = torch.empty(0, dtype=torch.int32, device="meta")
         # A failure comes again when the tile is run, and is reported there.
         with compile_only(), contextlib.suppress(Exception):
-            product.prepare(problem, tile)(
-                Arguments(a, b, out, sums=(sums, sums), decoding=tuple(terms))
-            )
+            product.prepare(problem, tile)(_blank_arguments(problem))
     return len(jobs)
 
 

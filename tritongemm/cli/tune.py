@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import re
 import statistics
 import sys
@@ -38,6 +39,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_shapes(parser, out_dtype=True)
     add("--output", type=Path, metavar="FOLDER", help="by default the tune cache's")
     add("--force", action="store_true", help="also time the shapes that are tuned there already")
+    add(
+        "--within",
+        type=options.factor,
+        default=math.inf,
+        metavar="FACTOR",
+        help="skip tiles that the cost model expects to be this many times slower than the best",
+    )
     add("--all", action="store_true", help="print every tile's time")
     add("--json", type=options.new_file, metavar="FILE", help="also write every tile's time here")
     add("--dry-run", action="store_true", help="only list the products; needs no GPU")
@@ -66,7 +74,9 @@ def _select(arguments: argparse.Namespace) -> list[Case]:
     return list(dict.fromkeys(cases))
 
 
-def _plan(cases: list[Case], gpu: Gpu, file: cache.TileFile, force: bool) -> list[Job]:
+def _plan(
+    cases: list[Case], gpu: Gpu, file: cache.TileFile, force: bool, within: float
+) -> list[Job]:
     """A job for each key that is not yet tuned. Says why any other case has none."""
     jobs: dict[str, Job] = {}
     done = 0
@@ -83,7 +93,7 @@ def _plan(cases: list[Case], gpu: Gpu, file: cache.TileFile, force: bool) -> lis
             done += 1
         else:
             before = tuner.choose(problem)
-            tiles = list(dict.fromkeys([before.tile, *tuner.whole_space(problem)]))
+            tiles = list(dict.fromkeys([before.tile, *tuner.whole_space(problem, within)]))
             jobs[key] = Job(case, problem, before, tiles)
     if done:
         print(f"Tuned already: {done} of {len(cases)} products. --force times them again.")
@@ -153,7 +163,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         gpu = gpu_named("native")
         file = cache.tile_file(arguments.output or cache.user_folder(), gpu)
-        jobs = _plan(cases, gpu, file, arguments.force)
+        jobs = _plan(cases, gpu, file, arguments.force, arguments.within)
     except ValueError as error:
         arguments.parser.exit(2, f"{error}\n")
     if not jobs:

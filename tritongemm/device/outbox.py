@@ -148,12 +148,15 @@ def _store_stacks(
 
 @gluon.jit
 def drain(
-    out: Output, outbox: Outbox, schedule: Schedule, GROUP: gl.constexpr, OVERLAP: gl.constexpr
-) -> None:
+    out: Output, outbox: Outbox, schedule: Schedule, GROUP: gl.constexpr, TEAM: gl.constexpr,
+    OVERLAP: gl.constexpr,
+) -> None:  # fmt: skip
     ROWS: gl.constexpr = outbox.buffers.shape[1] * STACK // out.strip
     turn = 0
     await_previous_kernel(OVERLAP)
     cursor = first_work(schedule, OVERLAP)
+    for _ in gl.static_range(TEAM):
+        cursor = next_work(schedule, cursor)
     while cursor.work < cursor.end_work:
         tile = tile_at(schedule, cursor)
         for index in range(schedule.block_n // out.strip):
@@ -165,4 +168,5 @@ def drain(
             _store_stacks(outbox.buffers.index(slot), out.target, out.strip, tile, row, column)
             mbarrier.arrive(outbox.barriers.empty.index(slot))
         turn += 1
-        cursor = next_work(schedule, cursor)
+        for _ in gl.static_range(schedule.teams):
+            cursor = next_work(schedule, cursor)

@@ -144,6 +144,94 @@ def shared_memory_base() -> tl.tensor:
     return tl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], tl.int32, True, 1)
 
 
+@triton.jit
+def static_shared_memory(BYTES: tl.constexpr) -> tl.tensor:
+    """The address of memory that lies ahead of Triton's own."""
+    return tl.inline_asm_elementwise(
+        "{" + f" .shared .align {BYTES} .b8 reserved[{BYTES}]; mov.u32 $0, reserved; " + "}",
+        "=r", [], tl.int32, False, 1,
+    )  # fmt: skip
+
+
+@triton.jit
+def _perform(TEXT: tl.constexpr, operands: tl.tuple) -> None:
+    """Statements on int32 scalars, from $1 on. They may use a predicate `p`."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; " + TEXT + " }",
+        "=r" + ",r" * len(operands) + ",~{memory}",
+        [tl.cast(operand, tl.int32) for operand in operands],
+        tl.int32,
+        False,
+        1,
+    )
+
+
+_ONE_LANE = tl.constexpr("elect.sync _|p, 0xffffffff; @p ")
+
+
+@triton.jit
+def init_barrier(barrier: tl.tensor, count: tl.tensor) -> None:
+    _perform(
+        ".reg .b32 thread; mov.u32 thread, %tid.x; setp.eq.u32 p, thread, 0; "
+        "@p mbarrier.init.shared::cta.b64 [$1], $2;",
+        (barrier, count),
+    )
+
+
+@triton.jit
+def meet_cluster() -> None:
+    """Every warp of the cluster must call this. It then sees all of their new barriers."""
+    _perform(
+        "fence.mbarrier_init.release.cluster; "
+        "barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;",
+        (),
+    )
+
+
+@triton.jit
+def await_barrier(barrier: tl.tensor, phase: tl.tensor) -> None:
+    _perform(
+        "again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @!p bra.uni again;",
+        (barrier, phase),
+    )
+
+
+@triton.jit
+def arrive_in_cluster(barrier: tl.tensor, programs: tl.tensor) -> None:
+    """Once for the warp, at this barrier in each of the cluster's first few programs."""
+    _perform(
+        ".reg .b32 rank, remote; mov.u32 rank, %laneid; setp.lt.u32 p, rank, $2; "
+        "@p mapa.shared::cluster.u32 remote, $1, rank; "
+        "@p mbarrier.arrive.shared::cluster.b64 _, [remote];",
+        (barrier, programs),
+    )
+
+
+@triton.jit
+def expect_bytes(barrier: tl.tensor, count: tl.tensor) -> None:
+    """Once for the warp."""
+    _perform(_ONE_LANE + "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", (barrier, count))
+
+
+@triton.constexpr_function
+def _tma_text(descriptor: str, programs: int) -> str:
+    multicast, mask = (".multicast::cluster", f", {2**programs - 1}") if programs > 1 else ("", "")
+    return (
+        f".reg .b64 map; mov.b64 map, {descriptor}; cvta.param.u64 map, map; {_ONE_LANE.value}"
+        f"cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes{multicast} "
+        f"[$4], [map, {{$3, $2, $1}}], [$5]{mask};"
+    )
+
+
+@triton.jit
+def tma_load(
+    DESCRIPTOR: tl.constexpr, corner: tl.tuple, target: tl.tensor, barrier: tl.tensor,
+    PROGRAMS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Once for the warp. With several programs, each gets the box and the barrier's signal."""
+    _perform(_tma_text(DESCRIPTOR, PROGRAMS), corner + (target, barrier))
+
+
 @triton.constexpr_function
 def _copy_text(run: int) -> str:
     target, first, line, pitch, present = (f"${i * run}" for i in range(1, 6))

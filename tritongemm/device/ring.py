@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from tritongemm.device import ptx
+from tritongemm.device import cluster, ptx
 from tritongemm.device.barriers import Barriers
 from tritongemm.device.compat import barrier
 from tritongemm.device.epilogue import Target
@@ -30,16 +30,18 @@ class Ring(NamedTuple):
     a: gl.shared_memory_descriptor  # a block for each warpgroup and stage; for asm, the whole ring
     b: gl.tuple  # for each panel, a block for each stage
     barriers: Barriers
+    turns: gl.tuple  # with two teams, the `Barriers` at which they hand the ring over; or empty
     a_rows: gl.constexpr  # of each block of `a`
     depth: gl.constexpr  # of a stage, in the ring's elements: for planes, words
     stages: gl.constexpr
-    warpgroups: gl.constexpr
+    warpgroups: gl.constexpr  # that share a tile
     lag: gl.constexpr  # steps that a warpgroup leaves in flight
     accumulator: gl.constexpr
     widest: gl.constexpr  # columns of one instruction
     asm_types: gl.constexpr  # such as "b1.b1"; None where Gluon issues the instruction
     a_lanes: gl.constexpr  # the layout in which warps copy a; None where TMA does
     b_lanes: gl.constexpr
+    loads: gl.constexpr  # in a cluster, `cluster.Loads`; otherwise None
 
 
 class Copied(NamedTuple):
@@ -64,6 +66,22 @@ def _accumulator_layout(block_n: int, operand_bits: int, widest: int) -> gl.NVMM
 def advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
     wraps = stage == STAGES - 1
     return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def await_stage(ring: Ring, barriers: gl.tensor, stage: gl.tensor, phase: gl.tensor) -> None:
+    if ring.loads is None:
+        mbarrier.wait(barriers.index(stage), phase)
+    else:
+        cluster.await_barrier(barriers, stage, phase)
+
+
+@gluon.jit
+def release_stage(ring: Ring, schedule: Schedule, stage: gl.tensor, pred: gl.tensor) -> None:
+    if ring.loads is None:
+        mbarrier.arrive(ring.barriers.empty.index(stage), pred=pred)
+    else:
+        cluster.release(ring.barriers.empty, stage, pred, schedule.cluster)
 
 
 @gluon.jit
@@ -249,7 +267,8 @@ def multiply_stage(
     else:
         issued = _issue_asm(pending, ring, schedule, stage, GROUP)
         ptx.wgmma_wait(ring.lag)
-        barrier()  # one thread frees the stage for all four warps
+        if ring.loads is None:
+            barrier()  # one thread frees the stage for all four warps
         return issued
 
 
@@ -259,6 +278,6 @@ def complete(pending: gl.tuple, ring: Ring) -> gl.tuple:
         return _await(pending, 0)
     else:
         acc = [ptx.wgmma_result(panel) for panel in pending]
-        if ring.lag:
+        if ring.lag and ring.loads is None:
             barrier()
         return acc

@@ -30,6 +30,9 @@ class Schedule(NamedTuple):
     block_m: tl.constexpr
     block_n: tl.constexpr
     block_k: tl.constexpr
+    # This many work items in a row are tiles of one column. Any past the last row hold nothing.
+    cluster: tl.constexpr = tl.constexpr(1)
+    teams: tl.constexpr = tl.constexpr(1)  # of a program's warps, which take its tiles in turn
 
 
 class Tile(NamedTuple):
@@ -65,8 +68,14 @@ def _divide(count: tl.tensor, size: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _tiles_down(schedule: Schedule, rows: tl.tensor) -> tl.tensor:
+    HEIGHT: tl.constexpr = schedule.cluster * schedule.block_m
+    return (rows + (HEIGHT - 1)) // HEIGHT * schedule.cluster
+
+
+@triton.jit
 def _count_tiles(schedule: Schedule, rows: tl.tensor, batch: tl.tuple) -> tl.tensor:
-    count = tl.cdiv(rows, schedule.block_m) * tl.cdiv(schedule.n, schedule.block_n)
+    count = _tiles_down(schedule, rows) * tl.cdiv(schedule.n, schedule.block_n)
     for axis in tl.static_range(len(batch)):
         count *= batch[axis]
     return count.to(tl.int32)
@@ -98,9 +107,9 @@ def _corner(
     schedule: Schedule, rows: tl.tensor, batch_sizes: tl.tuple, work: tl.tensor
 ) -> tl.tuple:
     """Walk each matrix in bands, column by column, so that tiles in flight share operands in L2."""
-    tiles_m = tl.cdiv(rows, schedule.block_m)
+    tiles_m = _tiles_down(schedule, rows)
     tiles_n = tl.cdiv(schedule.n, schedule.block_n)
-    full_height = tl.minimum(tiles_m, (BAND_ROWS + schedule.block_m - 1) // schedule.block_m)
+    full_height = tl.minimum(tiles_m, _tiles_down(schedule, BAND_ROWS))
 
     matrix, index = _divide(work, tiles_m * tiles_n)
     band, index = _divide(index, full_height * tiles_n)

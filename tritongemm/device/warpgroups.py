@@ -3,19 +3,24 @@
 One warp keeps the ring filled by TMA, or four where they must copy an operand themselves. Up to
 three warpgroups multiply, each its own rows of the tile. They meet only at the ring's barriers, so
 while one is in its epilogue the others have the tensor cores to themselves.
+
+Or two warpgroups are teams, which take whole tiles in turn. Seats number the warpgroups of both.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from tritongemm.device import cluster
+from tritongemm.device.compat import barrier
 from tritongemm.device.epilogue import Output, prefetch_vectors, split_columns
 from tritongemm.device.outbox import Outbox, drain, target_rows, write_strip
 from tritongemm.device.planes import count_passes, doublings, first_pair, next_pair
-from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
+from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel, meet_cluster
 from tritongemm.device.ring import (
     Ring,
     advance,
+    await_stage,
     begin,
     blocks_at,
     complete,
@@ -23,9 +28,10 @@ from tritongemm.device.ring import (
     fill_stage,
     first_blocks,
     multiply_stage,
+    release_stage,
     zeros,
 )
-from tritongemm.device.scheduler import Schedule, first_work, next_work, tile_at
+from tritongemm.device.scheduler import Cursor, Schedule, first_work, next_work, tile_at
 from tritongemm.device.views import Tiled
 
 
@@ -56,8 +62,11 @@ def _fill_ring(
                 k = tile.k + step * schedule.block_k
                 if COPIES:  # loads return in order, so the next indices go before these copies
                     following = blocks_at(ring, a, b, firsts, tile.k + (step + 1) * ring.depth)
-                mbarrier.wait(ring.barriers.empty.index(stage), phase)
-                fill_stage(ring, stage, a, b, schedule, tile, pair, k, FETCH_A, FETCH_B)
+                await_stage(ring, ring.barriers.empty, stage, phase)
+                if ring.loads is None:
+                    fill_stage(ring, stage, a, b, schedule, tile, pair, k, FETCH_A, FETCH_B)
+                else:
+                    cluster.fill(ring.barriers, stage, a, b[0], schedule, tile, pair, k, ring.loads)
                 if COPIES:
                     copy_stage(ring, stage, a, b, schedule, tile, pair, blocks, FETCH_A, FETCH_B)
                     blocks = following
@@ -65,6 +74,10 @@ def _fill_ring(
             pair = next_pair(schedule, pair)
         cursor = next_work(schedule, cursor)
     admit_next_kernel(OVERLAP)
+    if ring.loads is not None:  # this program must outlast the other's arrivals at its barriers
+        for _ in range(ring.stages):
+            await_stage(ring, ring.barriers.empty, stage, phase)
+            stage, phase = advance(stage, phase, ring.stages)
 
 
 @gluon.jit
@@ -73,6 +86,15 @@ def _strips(acc: gl.tuple, WIDTH: gl.constexpr) -> gl.tuple:
     for i in gl.static_range(len(acc)):
         strips += split_columns(acc[i], WIDTH)
     return strips
+
+
+@gluon.jit
+def _pass_over(
+    ring: Ring, schedule: Schedule, cursor: Cursor, stage: gl.tensor, phase: gl.tensor
+) -> gl.tuple:
+    """The other team's tile, and its stages."""
+    end = stage + tile_at(schedule, cursor).steps * count_passes(schedule)
+    return next_work(schedule, cursor), end % ring.stages, phase ^ (end // ring.stages & 1)
 
 
 @gluon.jit
@@ -85,22 +107,25 @@ def _accumulate(
     stage: gl.tensor,
     phase: gl.tensor,
     steps: gl.tensor,
-    GROUP: gl.constexpr,
+    is_last: gl.tensor,
+    SEAT: gl.constexpr,
 ) -> gl.tuple:
     """Multiply the ring's next `steps` stages, and hand each back once it has been read."""
+    GROUP: gl.constexpr = SEAT % ring.warpgroups
     pending = begin(acc, ring)
     previous = 0  # not `stage`: Triton would miss that the loop changes it, and the ring would hang
     for step in range(steps):
-        mbarrier.wait(ring.barriers.full.index(stage), phase)
+        await_stage(ring, ring.barriers.full, stage, phase)
         pending = multiply_stage(pending, ring, stage, a, b, schedule, GROUP)
-        mbarrier.arrive(
-            ring.barriers.empty.index(previous if ring.lag else stage), pred=step >= ring.lag
-        )
+        release_stage(ring, schedule, previous if ring.lag else stage, step >= ring.lag)
         previous = stage
         stage, phase = advance(stage, phase, ring.stages)
+    if schedule.teams > 1:  # the other team's first step queues up behind this last one
+        barrier()
+        mbarrier.arrive(ring.turns[SEAT].index(0), pred=is_last)
     acc = complete(pending, ring)
     if ring.lag:
-        mbarrier.arrive(ring.barriers.empty.index(previous), pred=steps > 0)
+        release_stage(ring, schedule, previous, steps > 0)
     return acc, stage, phase
 
 
@@ -112,20 +137,23 @@ def _multiply(
     out: Output,
     outbox: Outbox,
     schedule: Schedule,
-    GROUP: gl.constexpr,
+    SEAT: gl.constexpr,
     HELD: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
     """A tile's last HELD strips wait in registers, and go out one by one during the next tile."""
+    GROUP: gl.constexpr = SEAT % ring.warpgroups
     ROWS: gl.constexpr = schedule.block_m // ring.warpgroups
     PROMPT: gl.constexpr = schedule.block_n // out.strip - HELD
     empty = zeros(ring, ROWS, schedule.block_n)
     held = _strips(empty, out.strip)[PROMPT:]
     cursor = first_work(schedule, OVERLAP)
-    tile = tile_at(schedule, cursor)
     stage = 0
     phase = 0
-    turn = -1  # counts this program's tiles
+    if SEAT != GROUP:  # the second team
+        cursor, stage, phase = _pass_over(ring, schedule, cursor, stage, phase)
+    tile = tile_at(schedule, cursor)
+    turn = -1  # counts this warpgroup's tiles
 
     await_previous_kernel(OVERLAP)
     targets = target_rows(out, outbox, tile, GROUP, ROWS)
@@ -136,7 +164,7 @@ def _multiply(
         acc = empty
         for i in gl.static_range(HELD):
             acc, stage, phase = _accumulate(
-                acc, ring, a, b, schedule, stage, phase, interval, GROUP
+                acc, ring, a, b, schedule, stage, phase, interval, False, SEAT
             )
             if turn >= 0:
                 write_strip(held[i], out, outbox, schedule, tile, targets, turn, GROUP, PROMPT + i)
@@ -148,14 +176,19 @@ def _multiply(
         columns = tile.column + lanes * schedule.block_n // 128
         prefetch_vectors(out.epilogue, tile, rows, columns)
         rest = steps - HELD * interval
-        acc, stage, phase = _accumulate(acc, ring, a, b, schedule, stage, phase, rest, GROUP)
+        if schedule.teams > 1:
+            mbarrier.wait(ring.turns[1 - SEAT].index(0), (turn + 1 - SEAT) & 1)
+        passes = count_passes(schedule)
+        acc, stage, phase = _accumulate(
+            acc, ring, a, b, schedule, stage, phase, rest, passes == 1, SEAT
+        )
         if schedule.planes is not None:
             pair = first_pair(schedule)
-            for _ in range(1, count_passes(schedule)):
+            for done in range(1, passes):
                 next_planes = next_pair(schedule, pair)
                 acc = [panel << doublings(pair, next_planes) for panel in acc]
                 acc, stage, phase = _accumulate(
-                    acc, ring, a, b, schedule, stage, phase, steps, GROUP
+                    acc, ring, a, b, schedule, stage, phase, steps, done == passes - 1, SEAT
                 )
                 pair = next_planes
         strips = _strips(acc, out.strip)
@@ -163,6 +196,8 @@ def _multiply(
             write_strip(strips[i], out, outbox, schedule, tile, targets, turn, GROUP, i)
         held = strips[PROMPT:]
         cursor = next_work(schedule, cursor)
+        if schedule.teams > 1:
+            cursor, stage, phase = _pass_over(ring, schedule, cursor, stage, phase)
     if turn >= 0:  # groups may leave a program no tile
         for i in gl.static_range(HELD):
             write_strip(held[i], out, outbox, schedule, tile, targets, turn, GROUP, PROMPT + i)
@@ -182,14 +217,18 @@ def _play_role(
     HELD: gl.constexpr,
     OVERLAP: gl.constexpr,
     ROLE: gl.constexpr,
-    LAST: gl.constexpr,
+    FILLER: gl.constexpr,
 ) -> None:
-    GROUP: gl.constexpr = ROLE % ring.warpgroups
-    if ring.warpgroups > ROLE:
-        _multiply(ring, a, b, out, outboxes[GROUP], schedule, GROUP, HELD, OVERLAP)
-    elif ROLE < LAST:
-        drain(out, outboxes[GROUP], schedule, GROUP, OVERLAP)
-    else:
+    SEATS: gl.constexpr = ring.warpgroups * schedule.teams
+    SEAT: gl.constexpr = ROLE % SEATS
+    if ring.loads is not None:
+        meet_cluster()
+    if ROLE < SEATS:
+        _multiply(ring, a, b, out, outboxes[SEAT], schedule, SEAT, HELD, OVERLAP)
+    elif ROLE < FILLER:
+        TEAM: gl.constexpr = SEAT // ring.warpgroups
+        drain(out, outboxes[SEAT], schedule, SEAT % ring.warpgroups, TEAM, OVERLAP)
+    elif ROLE == FILLER:
         _fill_ring(ring, a, b, schedule, FETCH_A, FETCH_B, OVERLAP)
 
 
@@ -206,17 +245,19 @@ def run_warps(
     HELD: gl.constexpr,
     WARPS: gl.constexpr,
     REGISTERS: gl.constexpr,
+    FILLER: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
-    LAST: gl.constexpr = len(WARPS)
+    """Any roles after the FILLER are spare warps, which a cluster's barrier would wait for."""
     gl.warp_specialize(
         [
-            (
-                _play_role,
-                (ring, a, b, out, outboxes, schedule, FETCH_A, FETCH_B, HELD, OVERLAP, role, LAST),
-            )
-            for role in (0, 1, 2, 3, 4, 5, 6)[: LAST + 1]
+            (_play_role, (
+                ring, a, b, out, outboxes, schedule, FETCH_A, FETCH_B, HELD, OVERLAP, role, FILLER,
+            ))
+            for role in (0, 1, 2, 3, 4, 5, 6)[: len(WARPS) + 1]
         ],
         WARPS,
         REGISTERS,
-    )
+    )  # fmt: skip
+    if ring.loads is not None:
+        ring.a._keep_alive()  # or Triton would drop a ring that only asm touches

@@ -35,6 +35,7 @@ class Loop(NamedTuple):
     tiles: Callable[[Problem], Iterable[TileRow]]
     demands: Callable[[Problem, TileConfig], Demands]
     prepare: Callable[[Problem, TileConfig], Runner]
+    forms: Callable[[TileConfig], Iterable[TileConfig]] = lambda tile: (tile,)  # of a listed tile
     variant: Callable[[Problem, TileConfig], int] = lambda *_: 0  # a constant that sizes decide
     widens: tuple[Order, ...] = ()  # the packings that it can unpack in registers
     stages_terms: bool = False  # it copies scales and zero points to shared memory, in vectors
@@ -74,6 +75,12 @@ def least_width(problem: Problem, least: int) -> int:
     return max(least, fixed_strip(problem))
 
 
+def count_work(problem: Problem, tile: TileConfig) -> tuple[int, int]:
+    """A persistent loop's work items, and its programs."""
+    work = problem.count_tiles(tile.height, tile.width, tile.cluster)
+    return work, min(work, problem.gpu.sm_count // tile.cluster * tile.cluster)
+
+
 def grid(problem: Problem, tile: TileConfig, demands: Demands) -> dict[str, Any]:
     """A program for each tile. With groups, as many as fit the GPU at once, which then persist."""
     programs = problem.count_tiles(tile.height, tile.width)
@@ -91,12 +98,12 @@ def legs(problem: Problem, tile: TileConfig) -> list[tuple[int, int]]:
     Programs share operands in L2 only while they keep step. Over some milliseconds they drift
     apart, which can halve their speed, and a new launch lines them up again.
     """
-    tiles, wave = problem.count_tiles(tile.height, tile.width), problem.gpu.sm_count
+    tiles, programs = count_work(problem, tile)
     if problem.lookups.offsets:  # only the GPU knows their count
         return [(0, tiles)]
-    waves, steps = ceil_div(tiles, wave), problem.count_steps(tile.block_k)
+    waves, steps = ceil_div(tiles, programs), problem.count_steps(tile.block_k)
     loaded = waves * steps * math.prod(problem.planes) * stage_bytes(problem, tile)
-    length = wave * ceil_div(waves, ceil_div(loaded, LEG_BYTES))
+    length = programs * ceil_div(waves, ceil_div(loaded, LEG_BYTES))
     return [(first, min(first + length, tiles)) for first in range(0, tiles, length)]
 
 

@@ -13,7 +13,7 @@ from tritongemm.launch import Launch
 from tritongemm.layout import Layout
 from tritongemm.rounding import ceil_div
 
-_BLOCK = 2**16 if INTERPRETED else 2**11
+_BLOCK = 2**16 if INTERPRETED else 2**12
 
 
 @triton.jit(do_not_specialize=("m", "n"))

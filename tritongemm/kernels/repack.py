@@ -11,7 +11,7 @@ from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
 from tritongemm.device.scheduler import locate_block
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.binding import bind_view
-from tritongemm.launch import Launch
+from tritongemm.launch import Launch, allocate
 from tritongemm.layout import CACHE_LINE_BYTES, Layout
 from tritongemm.problem import Problem
 from tritongemm.rounding import ceil_div, round_up
@@ -73,7 +73,7 @@ def prepare(
     length = math.prod(batch) * target.rows * target.row_stride
 
     def run(operand: torch.Tensor) -> torch.Tensor:
-        copy = operand.new_empty(length, dtype=target.dtype)
+        copy = allocate((length,), (1,), target.dtype, operand.device)
         launch((operand, copy))
         return copy
 

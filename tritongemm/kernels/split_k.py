@@ -6,7 +6,6 @@ The sum has a fixed order and needs no atomics and no cleared memory. The epilog
 import math
 from collections.abc import Callable
 
-import torch
 import triton
 import triton.language as tl
 
@@ -16,7 +15,7 @@ from tritongemm.device.scheduler import locate_block
 from tritongemm.device.views import View, addresses, round_down
 from tritongemm.device.words import PACKED_STRIP
 from tritongemm.kernels.binding import bind_epilogue, bind_view
-from tritongemm.launch import Launch
+from tritongemm.launch import Launch, allocate
 from tritongemm.layout import Layout
 from tritongemm.problem import Arguments, Problem, Runner
 from tritongemm.rounding import round_up
@@ -85,7 +84,7 @@ def prepare(problem: Problem, spans: int, prepare_loop: Callable[[Problem], Runn
 
     def run(arguments: Arguments) -> None:
         a, b, out, _, alpha, beta, _, lookups, decoding = arguments
-        partials = torch.empty(length, dtype=inner.out.dtype, device=out.device)
+        partials = allocate((length,), (1,), inner.out.dtype, out.device)
         multiply(Arguments(a, b, partials, lookups=lookups, decoding=decoding))
         launch((partials, out), bind_terms(arguments), alpha, beta)
 

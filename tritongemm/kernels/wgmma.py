@@ -1,6 +1,5 @@
 """The warp-specialised Hopper loop, in Gluon: 1-bit planes, bytes, 16-bit floats and TF32."""
 
-import math
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from tritongemm.device.barriers import make_barriers
+from tritongemm.device.cluster import make_cluster_barriers
 from tritongemm.device.epilogue import Epilogue, Output, Scalars, Target
 from tritongemm.device.indexing import Indices
 from tritongemm.device.loaders import (
@@ -25,53 +25,16 @@ from tritongemm.device.scheduler import Schedule
 from tritongemm.device.views import Tiled
 from tritongemm.device.warpgroups import run_warps
 from tritongemm.hardware import WARP_THREADS, WGMMA
-from tritongemm.kernels import instructions, loop
+from tritongemm.kernels import instructions, loop, wgmma_cluster, wgmma_tiles
 from tritongemm.kernels import wgmma_budget as budget
 from tritongemm.kernels.binding import Buffer, TensorMap, bind_view, shared_layout, triton_dtype
 from tritongemm.kernels.repack import aligned_layout
 from tritongemm.layout import Layout
 from tritongemm.problem import Problem, Runner
 from tritongemm.relaunch import Binder
-from tritongemm.rounding import ceil_div
 from tritongemm.tuning.tile import TileConfig
 
 _LANES_IN_A_LINE = 8  # 128 bytes. With more, a thread would keep the addresses of more rows
-
-# height, width, bytes of K, warps, stages
-_TILES: tuple[loop.TileRow, ...] = (
-    (128, 256, 128, 8, 4),
-    (256, 128, 128, 8, 4),
-    (192, 256, 64, 8, 7),
-    (192, 192, 128, 8, 4),
-    (192, 128, 128, 8, 5),
-    (192, 96, 128, 8, 6),
-    (128, 192, 128, 8, 5),
-    (128, 96, 128, 8, 7),
-    (64, 96, 256, 4, 5),
-    (256, 64, 128, 8, 5),
-    (128, 128, 128, 8, 6),
-    (128, 64, 256, 8, 4),
-    (128, 64, 128, 8, 8),
-    (64, 128, 256, 4, 4),
-    (64, 128, 128, 4, 8),
-    (64, 64, 256, 4, 6),
-    (64, 32, 256, 4, 8),
-)
-# A filter of bits is a few hundred bytes long, and long steps would run far past its end.
-_CONVOLUTION_TILES: tuple[loop.TileRow, ...] = tuple(
-    (height, width, k_bytes, warps, 512 // k_bytes)
-    for height, width, warps in [
-        (128, 256, 8),
-        (256, 128, 8),
-        (128, 128, 8),
-        (256, 64, 8),
-        (64, 64, 4),
-    ]
-    for k_bytes in (128, 64, 32)
-    if height * k_bytes <= 2**14
-)
-# Beside 256 columns, a third warpgroup has no registers for a whole block's sums.
-_SEARCH_TILES = (*(row for row in _TILES if row[:2] != (192, 256)), (64, 256, 128, 4, 5))
 
 
 @gluon.jit(do_not_specialize=(*loop.SIZES, "first", "end"))
@@ -89,11 +52,12 @@ def wgmma_gemm(
     OUTBOX_LAYOUT: gl.constexpr, OUT_LANES: gl.constexpr, HELD: gl.constexpr,
     ACCUMULATOR: gl.constexpr, STAGES: gl.constexpr, WARPGROUPS: gl.constexpr, LAG: gl.constexpr,
     WRITERS: gl.constexpr, WIDEST: gl.constexpr, ASM_TYPES: gl.constexpr, WARPS: gl.constexpr,
-    REGISTERS: gl.constexpr, OVERLAP: gl.constexpr,
+    REGISTERS: gl.constexpr, FILLER: gl.constexpr, TEAMS: gl.constexpr, CLUSTER: gl.constexpr,
+    LOADS: gl.constexpr, OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
     PANELS: gl.constexpr = 1 if b_extra is None else 2
     STACKED: gl.constexpr = (BLOCK_M + BLOCK_N) // A_BUFFER.lines
-    DRAINED: gl.constexpr = len(WARPS) > WARPGROUPS
+    DRAINED: gl.constexpr = FILLER > WARPGROUPS * TEAMS
     run_warps(
         Ring(
             a=allocate(STAGES * (WARPGROUPS if ASM_TYPES is None else STACKED), A_BUFFER),
@@ -101,7 +65,10 @@ def wgmma_gemm(
                 allocate(STAGES, panel)
                 for panel in (B_BUFFER, EXTRA_BUFFER)[: PANELS * (ASM_TYPES is None)]
             ],
-            barriers=make_barriers(STAGES, WRITERS, WARPGROUPS),
+            barriers=make_barriers(STAGES, WRITERS, WARPGROUPS)
+            if LOADS is None
+            else make_cluster_barriers(STAGES, 4 * WARPGROUPS * CLUSTER),
+            turns=make_barriers(1, 1, 1) if TEAMS > 1 else (),
             a_rows=A_BUFFER.length if A_TRANSPOSED else A_BUFFER.lines,
             depth=A_BUFFER.lines if A_TRANSPOSED else A_BUFFER.length,
             stages=STAGES,
@@ -112,6 +79,7 @@ def wgmma_gemm(
             asm_types=ASM_TYPES,
             a_lanes=A_LANES,
             b_lanes=B_LANES,
+            loads=LOADS,
         ),
         Tiled(a, a_matrices, A_TRANSPOSED)
         if A_LANES is None
@@ -129,17 +97,18 @@ def wgmma_gemm(
                 OUT_LANES,
                 OUTBOX_LAYOUT is None,
             )
-            for _ in (0, 1, 2)[:WARPGROUPS]
+            for _ in (0, 1, 2)[: WARPGROUPS * TEAMS]
         ],
         Schedule(
             batch, span, m, n, k, planes, indices.row_ends, indices.k_ends, (first, end),
-            BLOCK_M, BLOCK_N, BLOCK_K,
+            BLOCK_M, BLOCK_N, BLOCK_K, CLUSTER, TEAMS,
         ),
         FETCH_A,
         FETCH_B,
         HELD,
         WARPS,
         REGISTERS,
+        FILLER,
         OVERLAP,
     )  # fmt: skip
 
@@ -154,7 +123,7 @@ def _serves(problem: Problem) -> bool:
 
 def _flat_filters(problem: Problem, b: Layout) -> Layout | None:
     """A row for each filter, as TMA fetches them, if its taps lie end to end."""
-    length, per_element = problem.tap_length, _per_element(b)
+    length, per_element = problem.tap_length, b.per_element
     if not b.rows_vectorized or b.row_stride * per_element != length:
         return None
     return b._replace(rows=problem.n, columns=problem.k, row_stride=problem.k // per_element)
@@ -163,10 +132,6 @@ def _flat_filters(problem: Problem, b: Layout) -> Layout | None:
 def _slides(problem: Problem) -> bool:
     b = problem.b if problem.b.packing else aligned_layout(problem.b, problem.batch)
     return _flat_filters(problem, b) is not None
-
-
-def _per_element(operand: Layout) -> int:
-    return operand.packing.per_word if operand.packing else 1
 
 
 def _takes(problem: Problem, operand: Layout) -> bool:
@@ -187,17 +152,6 @@ def _reads(problem: Problem) -> bool:
     return all(in_vectors) and not problem.lookups.k_weights
 
 
-def _tiles(problem: Problem) -> list[loop.TileRow]:
-    rows = _CONVOLUTION_TILES if problem.sliding else _SEARCH_TILES if problem.best_of else _TILES
-    if instructions.is_beyond_triton(problem):  # the same bytes in flight, in shorter lines
-        shortened = [
-            (m, n, min(k, budget.ASM_LINE_BYTES), w, s * ceil_div(k, budget.ASM_LINE_BYTES))
-            for m, n, k, w, s in rows
-        ]
-        rows = tuple(dict.fromkeys(shortened))
-    return loop.in_elements(rows, instructions.operand_bits(problem))
-
-
 def _bind(tensor_map: TensorMap, dtype: torch.dtype) -> Binder:
     return tensor_map.bind(TensorDescriptor, shared_layout(dtype, tensor_map.block[-1]))
 
@@ -210,7 +164,7 @@ def _operand(
     _, lines, length = tensor_map.block
     buffer = Buffer.of(layout.dtype, lines, length)
     if copied:
-        layout, depth = layout.stored, block_k // _per_element(layout)
+        layout, depth = layout.stored, block_k // layout.per_element
         lanes = loop.copy_layout(layout, rows, depth, WGMMA.warps, _LANES_IN_A_LINE)
         copy = fetch_swizzled if instructions.is_beyond_triton(problem) else fetch_strided
         return bind_view(layout), (None, tensor_map.transposed, copy, lanes, buffer)
@@ -245,7 +199,7 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
     asm_types = None
     if instructions.is_beyond_triton(problem):
         asm_types = instructions.operand_types(problem)
-        a_rows = b_rows = math.gcd(tile.block_m, tile.extra_m, tile.block_n, tile.extra_n)
+        a_rows = b_rows = budget.asm_block_lines(tile)
         extra_rows = 0
 
     copied = budget.copied(problem)
@@ -255,7 +209,9 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
     bind_b, b = _operand(problem, b_layout, b_rows, tile.block_k, copied[1])
     bind_extra, extra = _operand(problem, b_layout, extra_rows or b_rows, tile.block_k)
     bind_out, out = _result(problem, tile)
-    helpers = len(crew.helper_warps)
+    others = budget.count_seats(tile) - 1  # Gluon sees to the first warpgroup
+    loads = wgmma_cluster.loads(problem, tile) if tile.cluster > 1 else None
+    helpers = crew.helper_warps + (wgmma_cluster.SPARE_WARPS if loads else ())
     return loop.bind_loop(
         wgmma_gemm,
         problem,
@@ -264,11 +220,13 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
         *(*a, *b, extra[-1], *out, budget.held_strips(problem, tile)),
         *(triton_dtype(problem.accumulator), tile.num_stages, warpgroups, 1 - covered, writers),
         *(budget.widest_instruction(problem, tile), asm_types),
-        (4,) * (warpgroups - 1) + crew.helper_warps,  # Gluon sees to the first warpgroup
-        (crew.registers,) * (warpgroups - 1) + (crew.helper_registers,) * helpers,
-        programs=min(problem.count_tiles(tile.height, tile.width), problem.gpu.sm_count),
+        (4,) * others + helpers,
+        (crew.registers,) * others + (crew.helper_registers,) * len(helpers),
+        *(others + len(crew.helper_warps), tile.teams, tile.cluster, loads),
+        programs=loop.count_work(problem, tile)[1],
+        cluster=tile.cluster,
         legs=loop.legs(problem, tile),
-        per_element=(_per_element(problem.a), 1),
+        per_element=(problem.a.per_element, 1),
         num_warps=4,
     )
 
@@ -279,7 +237,8 @@ LOOP = loop.Loop(
     "indices: no k_weights, and aligned lines along K, or for 16-bit types along either axis. To "
     "convolve: filters of one plane, or of bytes in over 8 channels",
     takes=_takes,
-    tiles=_tiles,
+    tiles=wgmma_tiles.tiles,
+    forms=wgmma_tiles.forms,
     demands=budget.demands,
     prepare=_prepare,
     variant=budget.held_strips,

@@ -1,9 +1,11 @@
 """How a tile of the Hopper loop spends an SM's warps, registers and shared memory."""
 
+import math
 from typing import NamedTuple
 
 import torch
 
+from tritongemm.device.cluster import BARRIER_BYTES
 from tritongemm.hardware import WGMMA
 from tritongemm.kernels import instructions, loop
 from tritongemm.kernels.binding import tma_can_store
@@ -14,6 +16,7 @@ from tritongemm.tuning.tile import TileConfig
 
 ASM_LINE_BYTES = 128  # the widest swizzle
 _BOOKKEEPING_BYTES = 2048  # barriers, and the arguments of the other warps
+_MOST_ACCUMULATORS = 160  # in a thread that has 232 registers
 
 
 class Crew(NamedTuple):
@@ -65,6 +68,16 @@ def warpgroup_rows(tile: TileConfig) -> int:
     return ceil_div(tile.block_m * WGMMA.warps, tile.num_warps)
 
 
+def count_seats(tile: TileConfig) -> int:
+    """The warpgroups that multiply."""
+    return tile.teams * tile.height // warpgroup_rows(tile)
+
+
+def asm_block_lines(tile: TileConfig) -> int:
+    """The lines of each block in a ring that inline asm multiplies."""
+    return math.gcd(tile.block_m, tile.extra_m, tile.block_n, tile.extra_n)
+
+
 def strip_width(problem: Problem, tile: TileConfig) -> int:
     """Columns per store: 8 KiB for a warpgroup, and no more than a panel."""
     if fixed := loop.fixed_strip(problem, tile.extra_n or tile.block_n):
@@ -77,21 +90,31 @@ def _ring_bytes(problem: Problem, tile: TileConfig) -> int:
     return tile.num_stages * loop.stage_bytes(problem, tile)
 
 
-def _outbox_bytes(problem: Problem, tile: TileConfig, buffers: int) -> int:
+def outbox_bytes(problem: Problem, tile: TileConfig, buffers: int) -> int:
     """Of all warpgroups."""
     size = 0 if bypasses_outbox(problem) else problem.out.dtype.itemsize
-    return buffers * tile.height * strip_width(problem, tile) * size
+    return buffers * tile.teams * tile.height * strip_width(problem, tile) * size
 
 
 def _shared_bytes(problem: Problem, tile: TileConfig, buffers: int) -> int:
-    return _ring_bytes(problem, tile) + _outbox_bytes(problem, tile, buffers) + _BOOKKEEPING_BYTES
+    bookkeeping = _BOOKKEEPING_BYTES + BARRIER_BYTES.value * (tile.cluster > 1)
+    return _ring_bytes(problem, tile) + outbox_bytes(problem, tile, buffers) + bookkeeping
 
 
 def widest_instruction(problem: Problem, tile: TileConfig) -> int:
     """The most columns that one instruction takes."""
-    crew = _CREWS.get((tile.height // warpgroup_rows(tile), is_drained(problem)))
+    crew = _CREWS.get((count_seats(tile), is_drained(problem)))
     wide = problem.a.dtype.is_floating_point or instructions.is_beyond_triton(problem)
     return crew.widest if crew and wide else 128  # Gluon's int8 stops there
+
+
+def line_bytes(problem: Problem, tile: TileConfig) -> int:
+    return tile.block_k * problem.bits_in_a_pass[0] // 8
+
+
+def _has_large_blocks(problem: Problem, tile: TileConfig) -> bool:
+    """Triton then lays them out with no padding, and ahead of any scratch of its own."""
+    return (tile.extra_n or tile.block_n) >= 64 and line_bytes(problem, tile) >= 64
 
 
 def demands(problem: Problem, tile: TileConfig) -> Demands:
@@ -105,9 +128,11 @@ def demands(problem: Problem, tile: TileConfig) -> Demands:
     if instructions.is_beyond_triton(problem):
         name, deepest = instructions.spell(WGMMA, problem), 8 * ASM_LINE_BYTES // bits
         stage = max(1, loop.stage_bytes(problem, tile))  # the ring must be the largest allocation
-        least_stages = max(2, _outbox_bytes(problem, tile, buffers=1) // stage + 1)
+        least_stages = max(2, outbox_bytes(problem, tile, buffers=1) // stage + 1)
     narrowest = loop.least_width(problem, 2 * WGMMA.n)
     panels = [width for width in (16, 32, 64, 128) if narrowest <= width < tile.block_n]
+    is_dense = not (problem.is_indexed or problem.sliding)
+    is_roomy = is_dense and not (tile.extra_m or is_drained(problem) or problem.reduces)
     return Demands(
         instruction=name.replace("N", str(columns)),
         block_m=(warpgroups * WGMMA.m, 256),
@@ -120,6 +145,9 @@ def demands(problem: Problem, tile: TileConfig) -> Demands:
         extra_m=(WGMMA.m,) if third_warpgroup else (),
         extra_n=() if copied(problem)[1] else panels,
         stored_by_tma=problem.out if tile.extra_m and is_drained(problem) else None,
+        teams=(1, 2 if is_dense and warpgroups == 1 else 1),
+        cluster=(1, 2 if is_dense and _has_large_blocks(problem, tile) else 1),
+        accumulator_registers=_MOST_ACCUMULATORS if is_roomy else 0,
         residents=1,
     )
 
@@ -127,7 +155,7 @@ def demands(problem: Problem, tile: TileConfig) -> Demands:
 def crew_of(problem: Problem, tile: TileConfig) -> Crew:
     if any(copied(problem)):
         return _COPYING_CREWS[warpgroup_rows(tile) * tile.width // 128 > 64]
-    return _CREWS[tile.height // warpgroup_rows(tile), is_drained(problem)]
+    return _CREWS[count_seats(tile), is_drained(problem)]
 
 
 def count_buffers(problem: Problem, tile: TileConfig) -> int:
@@ -139,14 +167,14 @@ def count_buffers(problem: Problem, tile: TileConfig) -> int:
         room = min(room, _ring_bytes(problem, tile) - 1)
     strips = tile.width // strip_width(problem, tile)
     divisors = (count for count in range(strips, 0, -1) if strips % count == 0)
-    return next(count for count in divisors if _outbox_bytes(problem, tile, count) <= room)
+    return next(count for count in divisors if outbox_bytes(problem, tile, count) <= room)
 
 
 def held_strips(problem: Problem, tile: TileConfig) -> int:
     """All SMs finish their tiles together, so a strip with no free buffer would wait on L2."""
     if problem.count_tiles(tile.height, tile.width) <= problem.gpu.sm_count or problem.terms.c:
         return 0
-    if problem.sliding or problem.best_of:
+    if problem.sliding or problem.best_of or tile.teams > 1:
         return 0
     rows, strip = warpgroup_rows(tile), strip_width(problem, tile)
     reserved = 24 + 16 * sum(map(bool, (*problem.terms, *problem.sums)))  # for each one's loads

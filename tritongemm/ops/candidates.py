@@ -20,13 +20,22 @@ def is_legal(problem: Problem, tile: TileConfig) -> bool:
     return not any(product.broken_rules(problem, tile))
 
 
+def _programs_on_an_sm(problem: Problem, tile: TileConfig) -> tuple[int, ...]:
+    """Where no pipeline hides a program's waits, others must."""
+    if tile.loop in WEIGHTS_LOOPS:
+        return 1, 2
+    waits = tile.loop == "pointer" and model.loads_singly(product.as_taken(problem, tile))
+    return (1, 4) if waits else (1,)
+
+
 def _split_counts(problem: Problem, tile: TileConfig) -> list[int]:
     """No split, and those that fill the GPU, if each span still has two steps."""
-    if problem.out.picked_rows or problem.out.picked_columns or not problem.can_split:
+    picked = problem.out.picked_rows or problem.out.picked_columns
+    if picked or not problem.can_split or tile.teams * tile.cluster > 1:
         return [1]
     steps = problem.count_steps(tile.block_k)
     tiles, counts = problem.count_tiles(tile.height, tile.width), {1}
-    for programs in (1, 2) if tile.loop in WEIGHTS_LOOPS else (1,):  # on an SM
+    for programs in _programs_on_an_sm(problem, tile):
         if (splits := min(programs * problem.gpu.sm_count // tiles, steps // 2)) > 1:
             counts.add(ceil_div(steps, ceil_div(steps, splits)))
     return sorted(counts)
@@ -42,10 +51,11 @@ def loop_tiles(problem: Problem, name: str, path: str | None = None) -> Iterator
         tile = tile_of(
             height, width, block_k, num_warps=warps, num_stages=stages, loop=name, path=path
         )
-        for splits in _split_counts(problem, tile):
-            split = dataclasses.replace(tile, split_k=splits)
-            if fitted := rules.deepest(split, functools.partial(is_legal, problem)):
-                yield fitted
+        for form in loop.forms(tile):
+            for splits in _split_counts(problem, form):
+                split = dataclasses.replace(form, split_k=splits)
+                if fitted := rules.deepest(split, functools.partial(is_legal, problem)):
+                    yield fitted
 
 
 def _clocks(problem: Problem, tile: TileConfig) -> float:
@@ -53,14 +63,20 @@ def _clocks(problem: Problem, tile: TileConfig) -> float:
     return model.clocks(problem, taken, tile, demands)
 
 
-def _route_estimates(problem: Problem, route: Route) -> dict[TileConfig, float]:
-    """No large tile is half empty."""
-    return {
-        tile: _clocks(problem, tile)
-        for tile in loop_tiles(problem, *route)
-        if tile.height < max(128, 2 * problem.m)
+def _is_filled(problem: Problem, tile: TileConfig) -> bool:
+    """No large tile is half empty, each team has a tile, and clusters take most of the GPU."""
+    waves = problem.count_tiles(tile.height, tile.width) / problem.gpu.sm_count
+    return (
+        tile.height < max(128, 2 * problem.m)
         and tile.width < 2 * max(64, problem.n, problem.best_of)
-    }
+        and waves > tile.teams - 1
+        and (tile.cluster == 1 or (waves > 0.7 and problem.m > tile.height))
+    )
+
+
+def _route_estimates(problem: Problem, route: Route) -> dict[TileConfig, float]:
+    tiles = filter(functools.partial(_is_filled, problem), loop_tiles(problem, *route))
+    return {tile: _clocks(problem, tile) for tile in tiles}
 
 
 def estimates(problem: Problem) -> dict[TileConfig, float]:

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from tritongemm.formats.tensor import cast_and_pack, data_and_sums, from_words
+from tritongemm.launch import allocate
 from tritongemm.operators import is_plain
 from tritongemm.ops import autocast, checks, complex_product, dense_operator
 from tritongemm.ops.dense_call import DenseCall, Options
-from tritongemm.ops.known import known_call
+from tritongemm.ops.known import known_call, known_pair
 from tritongemm.ops.tensor_info import Dtype, Operand
 from tritongemm.ops.tuned import run_on
 from tritongemm.problem import Arguments, Lookups
@@ -49,7 +50,8 @@ def matmul(
     """
     a, b = autocast.operands(a, b, out, precision)
     options = (1, 1, precision, out_dtype, config, None, None, False)
-    return _multiply((a, b, None, None, None, None, None, out), options)
+    look_up = known_pair if out is out_dtype is precision is config is None else known_call
+    return _multiply((a, b, None, None, None, None, None, out), options, look_up)
 
 
 def gemm(
@@ -97,15 +99,15 @@ def gemm(
     return _multiply((a, b, a_scale, b_scale, bias, c, b_zero, out), options)
 
 
-def _multiply(given: Any, options: tuple[Any, ...]) -> Any:
+def _multiply(given: Any, options: tuple[Any, ...], look_up: Any = known_call) -> Any:
     if is_plain(given):
-        return _run(given, options)
+        return _run(given, options, look_up)
     return dense_operator.dispatch(_OPERATION, given, Options(*options))
 
 
-def _run(given: Any, options: tuple[Any, ...]) -> Any:
+def _run(given: Any, options: tuple[Any, ...], look_up: Any = known_call) -> Any:
     """Every call takes this path, and small products are bound by it: keep it short."""
-    call = known_call(DenseCall, given, options)
+    call: DenseCall = look_up(DenseCall, given, options)
     if call.is_meta:
         return dense_operator.dispatch(_OPERATION, given, Options(*options))
     a, b, _, b_scale, _, c, b_zero, out = given
@@ -120,9 +122,7 @@ def _run(given: Any, options: tuple[Any, ...]) -> Any:
     if call.has_packed_operand:
         (a, b), sums = zip(data_and_sums(a), data_and_sums(b), strict=True)
     if out is None:
-        out = torch.empty_strided(
-            call.stored_shape, call.strides, dtype=call.stored_dtype, device=call.device
-        )
+        out = allocate(call.stored_shape, call.strides, call.stored_dtype, call.device)
     else:
         call.guard.check((a, b, *given[2:]), out)
         torch.autograd.graph.increment_version(out)

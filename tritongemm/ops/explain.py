@@ -146,7 +146,7 @@ def explain(
     tile, source, _ = choice = tuned.choice()
     gpu, demands = problem.gpu, product.demands(problem, tile)
     copies += _copies(problem, tile)
-    tiles = problem.count_tiles(tile.height, tile.width) * tile.split_k
+    tiles = problem.count_tiles(tile.height, tile.width, tile.cluster) * tile.split_k
     split = f", then a sum of {tile.split_k} spans of K" if tile.split_k > 1 else ""
     most_moduli = tuned.most_moduli if isinstance(tuned, Emulation) else 0
     asked = arguments.get("precision") == "emulated"

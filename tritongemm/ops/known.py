@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch._C import _get_deterministic_algorithms
+from torch._C._dynamo.guards import TensorGuards
 
 from tritongemm.formats.tensor import PackedTensor, data_and_sums, is_transposed
 from tritongemm.layout import VECTOR_BYTES
@@ -13,6 +14,7 @@ from tritongemm.ops import type_rules
 Prepared = TypeVar("Prepared")
 
 _MAX_CALLS = 4096
+_MAX_PAIRS = 8  # of one key
 
 known_calls: dict[tuple[Any, ...], Any] = {}
 
@@ -51,4 +53,32 @@ def known_call(
         known_calls.clear()
     if key:
         known_calls[key] = call
+    return call
+
+
+def known_pair(
+    prepare: Callable[[Any, Any], Prepared], given: Any, options: tuple[Any, ...]
+) -> Prepared:
+    """`known_call` at half its cost, for two tensors and options that never vary.
+
+    The guards of `torch.compile` compare types, strides, devices and flags without a key.
+    """
+    a, b = given[0], given[1]
+    if type(a) is PackedTensor or type(b) is PackedTensor:
+        return known_call(prepare, given, options)
+    try:
+        key = (
+            a.shape, a.data_ptr() % VECTOR_BYTES, a.requires_grad,
+            b.shape, b.data_ptr() % VECTOR_BYTES, b.requires_grad,
+            a.dtype is torch.float32 and type_rules.torch_precision(),
+            _get_deterministic_algorithms(),
+        )  # fmt: skip
+    except (AttributeError, RuntimeError):  # a bad argument, which the checks will name
+        return known_call(prepare, given, options)
+    for guards, call in known_calls.get(key, ()):
+        if guards.check(a, b):
+            return call
+    call = known_call(prepare, given, options)
+    guards = TensorGuards(a, b, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[misc]
+    known_calls[key] = [(guards, call), *known_calls.get(key, ())][:_MAX_PAIRS]
     return call

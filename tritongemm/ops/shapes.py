@@ -71,7 +71,7 @@ def check_packable(result: Shape, dtype: PackedDtype) -> None:
 def stored(shape: Shape, dtype: Dtype) -> tuple[Shape, torch.dtype]:
     """What a result allocates."""
     if isinstance(dtype, torch.dtype):
-        return shape, dtype
+        return tuple(shape), dtype
     check_packable(shape, dtype)
     return (*shape[:-1], Packing.of(dtype).row_size(shape[-1])), torch.int32
 

@@ -7,6 +7,7 @@ import torch
 import triton
 
 from tritongemm.kernels import product
+from tritongemm.launch import is_current
 from tritongemm.ops.candidates import with_route
 from tritongemm.ops.spaces import tuner_for
 from tritongemm.problem import Arguments, Problem, Runner
@@ -45,7 +46,7 @@ class TunedProduct:
 
 
 def run_on(device: torch.device, run: Callable[[Any], None], arguments: Any) -> None:
-    if (index := device.index) is None or index == torch.cuda.current_device():
+    if is_current(device) or device.index is None:
         run(arguments)
     else:
         with torch.cuda.device(device):

@@ -5,7 +5,7 @@ import math
 import torch
 
 from tritongemm.hardware import INTERPRETER, WARP_THREADS, Gpu
-from tritongemm.layout import Layout
+from tritongemm.layout import CACHE_LINE_BYTES, Layout
 from tritongemm.moduli import MODULI
 from tritongemm.problem import Problem
 from tritongemm.rounding import ceil_div
@@ -24,9 +24,15 @@ _LOAD_LATENCY = 270
 _SM_BYTES = 180
 _L2_BYTES_PER_SM = 70
 _REQUEST_BYTES = 33
+_STRADDLE_BYTES = 100  # more, where lines do not start on those of L2
+_SINGLE_BYTES = 10  # for each element that is loaded alone
+_SINGLE_LATENCY = 2000
+_CLUSTER = 1000  # its start and its end
+_TEAM_STEP = 35
 _STORE_BYTES = 49
 _EXPOSED_STORE_BYTES = 32
 _ZERO_FILL_BYTES = 48  # TMA is slower past a matrix's edge than within it
+_SCORES = 12  # a clock. A search also scores the rows of a tile that lie past M
 _FRAGMENT_BYTES = 74  # from shared memory to registers
 _HIDING_WARPS = 2.0
 _OTHER_REGISTERS = 80  # of a thread, beside its accumulator
@@ -68,12 +74,23 @@ def _rate(problem: Problem, tile: TileConfig) -> float:
     }.get(problem.a.dtype, rates.half)
 
 
+def _is_aligned(operand: Layout) -> bool:
+    return operand.rows_aligned or operand.transposed.rows_aligned
+
+
+def loads_singly(problem: Problem) -> bool:
+    """An operand comes element by element, and Triton does not load such a one steps ahead."""
+    return any(x.dtype.itemsize < 4 and not _is_aligned(x) for x in (problem.a, problem.b))
+
+
 def _block_bytes(operand: Layout, bits: int, block_outer: int, block_k: int) -> float:
     """What a step's load costs. Short runs waste L2 requests, and unaligned ones far more."""
     size, outer = bits / 8, min(block_outer, operand.rows)
     run = size * (outer if operand.row_stride == 1 else block_k)
-    aligned = operand.rows_aligned or operand.transposed.rows_aligned
-    return outer * block_k * (size if aligned else 8) * (1 + _REQUEST_BYTES / run)
+    pitch = max(operand.row_stride, operand.column_stride) * operand.dtype.itemsize
+    straddles = pitch > CACHE_LINE_BYTES and pitch % CACHE_LINE_BYTES
+    wasted = (_REQUEST_BYTES + _STRADDLE_BYTES * bool(straddles)) / run
+    return outer * block_k * (size * (1 + wasted) if _is_aligned(operand) else _SINGLE_BYTES)
 
 
 def _soft_max(*limits: float) -> float:
@@ -124,7 +141,7 @@ def _multiply_clocks(problem: Problem, tile: TileConfig, demands: Demands, toget
     if tile.loop in WEIGHTS_LOOPS:
         return _decoding_clocks(problem, tile, demands, together)
     if tile.loop == "wgmma":
-        return peak + _STEP
+        return peak + (_STEP if tile.teams == 1 else _TEAM_STEP)
     if demands.instruction.startswith(("fma", "mma.sync")) or problem.precision == "tf32x3":
         # Operands pass through registers, and it takes several warps to hide their loads.
         fragments = math.sqrt(tile.height * tile.width * tile.num_warps) * tile.block_k
@@ -138,31 +155,37 @@ def _multiply_clocks(problem: Problem, tile: TileConfig, demands: Demands, toget
 def clocks(problem: Problem, taken: Problem, tile: TileConfig, demands: Demands) -> float:
     """The time of a product whose loop reads the operands of `taken`."""
     gpu, persistent = problem.gpu, demands.residents > 0
-    tiles = problem.count_tiles(tile.height, tile.width) * tile.split_k
+    tiles = problem.count_tiles(tile.height, tile.width, tile.cluster) * tile.split_k
     idle = -tiles % gpu.sm_count / gpu.sm_count
     waves = ceil_div(tiles, gpu.sm_count) - _IDLE_GAIN * idle * (tiles > gpu.sm_count)
     together = min(math.ceil(waves), demands.residents or residents(gpu, tile, demands))
 
     a_bits, b_bits = taken.bits_in_a_pass
     loaded = _block_bytes(taken.a, a_bits, tile.height, tile.block_k)
-    loaded += _block_bytes(taken.b, b_bits, tile.width, tile.block_k)
-    missing_rows = max(0, tile.height - problem.m) + max(0, tile.width - problem.n)
-    zero_fill = missing_rows * tile.block_k * a_bits / 8 / _ZERO_FILL_BYTES
+    loaded += _block_bytes(taken.b, b_bits, tile.width, tile.block_k) / tile.cluster
+    past_m, past_n = max(0, tile.height - problem.m), max(0, tile.width - problem.n)
+    zero_fill = (past_m + past_n) * tile.block_k * a_bits / 8 / _ZERO_FILL_BYTES
     sm_bytes = min(_SM_BYTES, _L2_BYTES_PER_SM * gpu.sm_count / min(tiles, gpu.sm_count))
+    latency = _SINGLE_LATENCY if loads_singly(taken) else _LOAD_LATENCY / (tile.num_stages - 1)
     step = _soft_max(
         _multiply_clocks(taken, tile, demands, together),
         loaded / sm_bytes + zero_fill * persistent,
-        _LOAD_LATENCY / (tile.num_stages - 1) / together,
+        latency / together,
     )
     step += _INTERPRETED_STEP * (gpu == INTERPRETER)
     out_size = problem.accumulator.itemsize if tile.split_k > 1 else problem.out.bits / 8
     stored = min(tile.height, problem.m) * min(tile.width, problem.n) * out_size
     stored /= problem.best_of or 1
     between_tiles = _TILE + stored / _STORE_BYTES
+    if problem.best_of:
+        between_tiles += past_m * tile.width / _SCORES
     if not persistent:  # the pipeline starts empty, and nothing overlaps the stores
         between_tiles += (_FILL + stored / _EXPOSED_STORE_BYTES) / together
     steps = taken.count_steps(tile.block_k * tile.split_k) * math.prod(taken.planes)
-    on_chip = waves * (steps * step + between_tiles) + _DESCRIPTORS * persistent
+    on_chip = waves * (steps * step + between_tiles)
+    if tile.teams > 1:  # only the last epilogue is not behind the other team's steps
+        on_chip = waves * max(steps * step, between_tiles) + between_tiles
+    on_chip += _DESCRIPTORS * persistent + _CLUSTER * (tile.cluster > 1)
 
     moved = sum(x.count_bytes(problem.batch) for x in (taken.a, taken.b, problem.out))
     total = LAUNCH + _soft_max(on_chip, moved / gpu.memory_bytes_per_clock)

@@ -39,6 +39,9 @@ class Demands(NamedTuple):
     stored_by_tma: Layout | None = None  # the result, if this tile has no other way to write it
     split_k: Bounds = (1, MAX_SPLITS)
     workspace_bytes: int = 0
+    teams: Bounds = (1, 1)
+    cluster: Bounds = (1, 1)
+    accumulator_registers: int = 0  # the most in a thread, if not half of them
     residents: int = 0  # of a persistent loop: the programs that share an SM, for tile after tile
 
 
@@ -72,7 +75,8 @@ def _shared_memory(gpu: Gpu, tile: TileConfig, demands: Demands) -> Iterator[str
 def _registers(gpu: Gpu, tile: TileConfig, demands: Demands) -> Iterator[str]:
     threads = WARP_THREADS * tile.num_warps
     needed = tile.block_m * tile.width * demands.accumulator_bytes // 4 // threads
-    if needed > (allowed := min(THREAD_REGISTERS, gpu.registers // threads) // 2):
+    half = min(THREAD_REGISTERS, gpu.registers // threads) // 2
+    if needed > (allowed := demands.accumulator_registers or half):
         yield (
             f"with {tile.num_warps} warps the accumulator needs {needed} registers a thread, "
             f"and may have {allowed}"
@@ -96,6 +100,11 @@ def _split_k(_: Gpu, tile: TileConfig, demands: Demands) -> Iterator[str]:
     yield from _within("split_k", tile.split_k, *demands.split_k)
     if (needed := demands.workspace_bytes) > MAX_WORKSPACE_BYTES:
         yield f"the partial sums need {needed:,} bytes and may have {MAX_WORKSPACE_BYTES:,}"
+
+
+def _sharing(_: Gpu, tile: TileConfig, demands: Demands) -> Iterator[str]:
+    yield from _within("teams", tile.teams, *demands.teams)
+    yield from _within("cluster", tile.cluster, *demands.cluster)
 
 
 class Rule(NamedTuple):
@@ -125,7 +134,8 @@ RULES = (
         "registers",
         _registers,
         f"The accumulator takes at most half of a thread's registers: {THREAD_REGISTERS // 2}, "
-        "or fewer where the warps would not fit the SM.",
+        "or fewer where the warps would not fit the SM. In `wgmma` it may take 160, where "
+        "TMA does all loads and stores and there is no `extra_m`.",
     ),
     Rule(
         "alignment",
@@ -138,6 +148,12 @@ RULES = (
         _split_k,
         f"`split_k` is at most {MAX_SPLITS}, and 1 for groups of rows, convolutions and top-k. "
         f"The partial sums take at most {MAX_WORKSPACE_BYTES // 2**20} MiB.",
+    ),
+    Rule(
+        "sharing",
+        _sharing,
+        "`teams` and `cluster` are 1, or 2 in `wgmma` without indices or a filter. Teams have 4 "
+        "warps each. A cluster needs 64 bytes of K, and a `block_n` and any `extra_n` from 64.",
     ),
 )
 
@@ -176,6 +192,9 @@ def nearest_legal(
         (_, route), (_, height), (_, width), (_, block_k), (_, warps) = option
         least = tile_of(height, width, block_k, num_warps=warps, num_stages=2, **route._asdict())
         if is_legal(least):
+            for field in ("teams", "cluster"):
+                if is_legal(shared := replace(least, **{field: getattr(tile, field)})):
+                    least = shared
             splits = range(min(tile.split_k, MAX_SPLITS), 0, -1)
             split = next(filter(is_legal, (replace(least, split_k=count) for count in splits)))
             return deepest(replace(split, num_stages=tile.num_stages), is_legal) or split

@@ -12,7 +12,7 @@ PATH_NAMES = ("planes", "int4", "widen", "int8", "float")
 _TEXT = re.compile(
     r"(?:(?P<loop>[a-z_]+) )?(\d+)x(\d+)x(\d+)"
     r"(?: w(?P<num_warps>\d+))?(?: s(?P<num_stages>\d+))?(?: split (?P<split_k>\d+))?"
-    r"(?: via (?P<path>\w+))?"
+    r"(?: teams (?P<teams>\d+))?(?: cluster (?P<cluster>\d+))?(?: via (?P<path>\w+))?"
 )
 
 
@@ -37,6 +37,9 @@ class TileConfig:
         path: how packed operands are multiplied: `"planes"`, `"int4"`, `"widen"` (into int8, in
             registers) or `"int8"` (by a copy). Weights for float activations take `"widen"`, or
             `"float"` (by a copy). None takes the best that can run the tile.
+        teams: with 2, a program of the `"wgmma"` loop has two sets of `num_warps`, which take its
+            tiles in turn. One multiplies while the other runs its epilogue.
+        cluster: with 2, two programs of the `"wgmma"` loop share each load of `b`.
 
     Example:
         >>> a = torch.ones(2, 2, dtype=torch.float16, device="cuda")
@@ -55,6 +58,8 @@ class TileConfig:
     extra_m: int = 0
     extra_n: int = 0
     path: str | None = None
+    teams: int = 1
+    cluster: int = 1
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -83,10 +88,11 @@ class TileConfig:
 
     def __str__(self) -> str:
         loop = f"{self.loop} " if self.loop else ""
-        split = f" split {self.split_k}" if self.split_k > 1 else ""
+        counts = {"split": self.split_k, "teams": self.teams, "cluster": self.cluster}
+        shares = "".join(f" {name} {count}" for name, count in counts.items() if count > 1)
         path = f" via {self.path}" if self.path else ""
         blocks = f"{self.height}x{self.width}x{self.block_k}"
-        return f"{loop}{blocks} w{self.num_warps} s{self.num_stages}{split}{path}"
+        return f"{loop}{blocks} w{self.num_warps} s{self.num_stages}{shares}{path}"
 
 
 def _block_and_extra(side: int) -> tuple[int, int]:

@@ -5,6 +5,7 @@ It also sees to what Triton's autotuner does not: threads, products in place, an
 
 import contextlib
 import functools
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -68,8 +69,11 @@ class Tuner:
         """The entry's name in the file of the problem's GPU."""
         return f"{self.space.name} {self.space.key(problem)}"
 
-    def whole_space(self, problem: Any) -> list[TileConfig]:
-        return ranked(self.space.estimates(problem))
+    def whole_space(self, problem: Any, within: float = math.inf) -> list[TileConfig]:
+        """Likeliest first, up to `within` times the best estimate."""
+        estimates = self.space.estimates(problem)
+        limit = within * min(estimates.values())
+        return [tile for tile in ranked(estimates) if estimates[tile] <= limit]
 
     def stored(self, problem: Any, file: cache.TileFile) -> cache.Entry | None:
         return file.get(self.key(problem), functools.partial(self.space.broken_rules, problem))

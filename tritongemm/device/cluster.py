@@ -1,0 +1,100 @@
+"""Two programs of the Hopper loop that share each load of B.
+
+Their tiles lie one above the other. They take turns to fetch a step of B, which TMA multicasts to
+both, so a stage is free only when the warps of both have read it.
+
+Triton 3.6 has no multicast. So Triton compiles an ordinary program, `Launch` starts those in
+clusters, and the ring's loads and barriers are inline asm.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from tritongemm.device import ptx
+from tritongemm.device.barriers import Barriers
+from tritongemm.device.scheduler import Schedule, Tile
+from tritongemm.device.views import Tiled, coordinates, with_plane
+
+BARRIER_BYTES = gl.constexpr(1024)  # any fewer would misalign the swizzled stages behind them
+_BARRIER = gl.constexpr(8)
+
+
+class Box(NamedTuple):
+    """What one TMA instruction fetches."""
+
+    descriptor: str  # the kernel's parameter, as PTX names it
+    outer: int  # from the tile's corner
+    depth: int
+    start: int  # in shared memory, of the first stage
+    pitch: int  # from stage to stage
+
+
+@dataclasses.dataclass(frozen=True)
+class Loads:
+    """All that fill a stage."""
+
+    a: tuple[Box, ...]
+    b: tuple[Box, ...]
+    total_bytes: int
+    per_element: int  # values in an element of the descriptors
+
+
+@gluon.constexpr_function
+def _count(loads: Loads, operand: str) -> int:
+    return len(getattr(loads, operand))
+
+
+@gluon.constexpr_function
+def _field(loads: Loads, operand: str, index: int, name: str) -> int | str:
+    return getattr(getattr(loads, operand)[index], name)
+
+
+@gluon.jit
+def make_cluster_barriers(STAGES: gl.constexpr, READERS: gl.constexpr) -> Barriers:
+    """As addresses. Nothing may use them before `ptx.meet_cluster`."""
+    full = ptx.static_shared_memory(BARRIER_BYTES)
+    empty = full + STAGES * _BARRIER
+    for stage in gl.static_range(STAGES):
+        ptx.init_barrier(full + stage * _BARRIER, 1)
+        ptx.init_barrier(empty + stage * _BARRIER, READERS)
+    return Barriers(full, empty)
+
+
+@gluon.jit
+def await_barrier(barriers: gl.tensor, stage: gl.tensor, phase: gl.tensor) -> None:
+    ptx.await_barrier(barriers + stage * _BARRIER, phase)
+
+
+@gluon.jit
+def release(empty: gl.tensor, stage: gl.tensor, pred: gl.tensor, SIZE: gl.constexpr) -> None:
+    """Each warp tells every program of the cluster."""
+    ptx.arrive_in_cluster(empty + stage * _BARRIER, gl.where(pred, SIZE, 0))
+
+
+@gluon.jit
+def _fetch(
+    tiled: Tiled, batch: gl.tuple, outer: gl.tensor, k: gl.tensor, stage: gl.tensor,
+    full: gl.tensor, LOADS: gl.constexpr, OPERAND: gl.constexpr, PROGRAMS: gl.constexpr,
+) -> None:  # fmt: skip
+    for i in gl.static_range(_count(LOADS, OPERAND)):
+        line = outer + _field(LOADS, OPERAND, i, "outer")
+        depth = k // LOADS.per_element + _field(LOADS, OPERAND, i, "depth")
+        offset = _field(LOADS, OPERAND, i, "start") + stage * _field(LOADS, OPERAND, i, "pitch")
+        corner, target = coordinates(tiled, batch, line, depth), ptx.shared_memory_base() + offset
+        ptx.tma_load(_field(LOADS, OPERAND, i, "descriptor"), corner, target, full, PROGRAMS)
+
+
+@gluon.jit
+def fill(
+    barriers: Barriers, stage: gl.tensor, a: Tiled, b: Tiled, schedule: Schedule, tile: Tile,
+    pair: gl.tuple, k: gl.tensor, LOADS: gl.constexpr,
+) -> None:  # fmt: skip
+    full = barriers.full + stage * _BARRIER
+    ptx.expect_bytes(full, LOADS.total_bytes)
+    SIZE: gl.constexpr = schedule.cluster
+    if k // schedule.block_k % SIZE == gl.program_id(0) % SIZE:
+        _fetch(b, with_plane(tile.batch, pair[1]), tile.column, k, stage, full, LOADS, "b", SIZE)
+    _fetch(a, with_plane(tile.batch, pair[0]), tile.row, k, stage, full, LOADS, "a", 1)
