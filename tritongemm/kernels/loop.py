@@ -75,10 +75,10 @@ def least_width(problem: Problem, least: int) -> int:
     return max(least, fixed_strip(problem))
 
 
-def count_work(problem: Problem, tile: TileConfig) -> tuple[int, int]:
-    """A persistent loop's work items, and its programs."""
-    work = problem.count_tiles(tile.height, tile.width, tile.cluster)
-    return work, min(work, problem.gpu.sm_count // tile.cluster * tile.cluster)
+def persistent_programs(problem: Problem, tile: TileConfig) -> int:
+    """At most one on each SM, in whole clusters."""
+    tiles = problem.count_tiles(tile.height, tile.width, tile.cluster)
+    return min(tiles, problem.gpu.sm_count // tile.cluster * tile.cluster)
 
 
 def grid(problem: Problem, tile: TileConfig, demands: Demands) -> dict[str, Any]:
@@ -98,9 +98,10 @@ def legs(problem: Problem, tile: TileConfig) -> list[tuple[int, int]]:
     Programs share operands in L2 only while they keep step. Over some milliseconds they drift
     apart, which can halve their speed, and a new launch lines them up again.
     """
-    tiles, programs = count_work(problem, tile)
+    tiles = problem.count_tiles(tile.height, tile.width, tile.cluster)
     if problem.lookups.offsets:  # only the GPU knows their count
         return [(0, tiles)]
+    programs = persistent_programs(problem, tile)
     waves, steps = ceil_div(tiles, programs), problem.count_steps(tile.block_k)
     loaded = waves * steps * math.prod(problem.planes) * stage_bytes(problem, tile)
     length = programs * ceil_div(waves, ceil_div(loaded, LEG_BYTES))

@@ -147,7 +147,7 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
         *(a.matrix_strides, a.transposed, load_tiled),
         *(b.matrix_strides, b.transposed, load_tiled),
         *(out_matrices, strip, problem.precision),
-        programs=min(problem.count_tiles(tile.block_m, tile.block_n), problem.gpu.sm_count),
+        programs=loop.persistent_programs(problem, tile),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
     )

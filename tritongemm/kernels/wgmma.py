@@ -223,7 +223,7 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
         (4,) * others + helpers,
         (crew.registers,) * others + (crew.helper_registers,) * len(helpers),
         *(others + len(crew.helper_warps), tile.teams, tile.cluster, loads),
-        programs=loop.count_work(problem, tile)[1],
+        programs=loop.persistent_programs(problem, tile),
         cluster=tile.cluster,
         legs=loop.legs(problem, tile),
         per_element=(problem.a.per_element, 1),
