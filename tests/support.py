@@ -114,6 +114,20 @@ def check_gemm(a, b, c=None, *, out=None, out_dtype=None, config=None, **options
     return out
 
 
+def check_chain(x, config):
+    """Each product permutes the rows of the last, back to back in a graph."""
+    order = torch.randperm(len(x), device=DEVICE)
+    permutation = torch.eye(len(x), dtype=x.dtype, device=DEVICE)[order]
+    y = expected = x
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for _ in range(50):
+            y = tg.matmul(permutation, y, config=config)
+    graph.replay()
+    for _ in range(50):
+        expected = expected[order]
+    assert torch.equal(y, expected)
+
+
 def bytes_beside_result(call):
     call()  # tunes
     torch.cuda.reset_peak_memory_stats()

@@ -11,6 +11,7 @@ import tritongemm as tg
 from tests.support import (
     DEVICE,
     GPU,
+    check_chain,
     check_gemm,
     ones,
     poisoned,
@@ -245,16 +246,5 @@ def test_several_legs_update_each_element_once(batch, n, split_k, cold_cache, mo
 @pytest.mark.parametrize(("kind", "loop"), [pair for pair in SERVED if pair[0] in ("fp16", "fp64")])
 @pytest.mark.parametrize("split_k", [1, 2])
 def test_a_chain_of_overlapping_launches_sees_each_result(kind, loop, split_k):
-    """Each product permutes the rows of the last, back to back in a graph."""
-    dtype, order = TYPES[kind][0], torch.randperm(512, device=DEVICE)
-    permutation = torch.eye(512, dtype=dtype, device=DEVICE)[order]
-    x = expected = random(512, 509, dtype=dtype)
     config = dataclasses.replace(Tile(64, 64, 32, loop=loop), split_k=split_k)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        y = x
-        for _ in range(50):
-            y = tg.matmul(permutation, y, config=config)
-    graph.replay()
-    for _ in range(50):
-        expected = expected[order]
-    assert torch.equal(y, expected)
+    check_chain(random(512, 509, dtype=TYPES[kind][0]), config)

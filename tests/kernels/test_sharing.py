@@ -7,7 +7,7 @@ import torch
 
 import tritongemm as tg
 from tests.integers import check_epilogue, draw
-from tests.support import DEVICE, GPU, check_gemm, poisoned, random, relaid
+from tests.support import DEVICE, GPU, check_chain, check_gemm, poisoned, random, relaid
 from tritongemm.cli.cases import LAYOUTS, Case
 from tritongemm.tuning.tile import parse_tile
 
@@ -68,14 +68,4 @@ def test_several_passes_to_packed_and_odd_results(tile, out_dtype):
 
 @every_form
 def test_a_chain_of_overlapping_launches_sees_each_result(tile):
-    order = torch.randperm(2048, device=DEVICE)
-    permutation = torch.eye(2048, dtype=torch.float16, device=DEVICE)[order]
-    x = expected = random(2048, 2048, dtype=torch.float16)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        y = x
-        for _ in range(50):
-            y = tg.matmul(permutation, y, config=tile)
-    graph.replay()
-    for _ in range(50):
-        expected = expected[order]
-    assert torch.equal(y, expected)
+    check_chain(random(2048, 2048, dtype=torch.float16), tile)
