@@ -76,7 +76,7 @@ def compile_in_parallel(calls: Iterable[Callable[[], object]]) -> None:
 
 @functools.cache
 def _hash_in_order() -> None:
-    """In Triton 3.6 a kernel's key on disk depends on which functions were hashed before it."""
+    """Before Triton 3.8, a kernel's key on disk depends on which functions were hashed earlier."""
     for name in sorted(sys.modules):
         if name.startswith(("tritongemm.device.", "tritongemm.kernels.")):
             for function in vars(sys.modules[name]).values():
