@@ -86,6 +86,12 @@ def test_sizes_from_1_to_512_share_a_few_keys():
     assert len(set(map(tuner.key, problems))) == 10
 
 
+def test_decoding_a_few_tokens_has_a_key_of_its_own():
+    cases = (Case("int4-fp16", m, 256, 256, "nt") for m in (1, 8, 9, 16))
+    keys = [tuner.key(problem_on("sm_90", case)) for case in cases]
+    assert [key.split()[-1] for key in keys] == ["8x256x256"] * 2 + ["16x256x256"] * 2
+
+
 @pytest.mark.parametrize("renamed", [False, True])
 def test_a_smaller_gpu_beside_an_h100s_cache(cache_folder, renamed, recwarn):
     case = Case("fp16", 4096, 4096, 4096)

@@ -72,7 +72,7 @@ def takes(_: Problem, operand: Layout) -> bool:
 
 
 def as_run(problem: Problem, tile: TileConfig) -> TileConfig:
-    """Products of 1 to 16 rows share a tile, and the thinner half need only half of it."""
+    """No tile has fewer than 16 rows, and products of up to 8 need only half of those."""
     thin = problem.m <= MMA_SYNC.n and tile.block_m == 16
     return dataclasses.replace(tile, block_m=MMA_SYNC.n) if thin else tile
 

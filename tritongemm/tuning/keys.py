@@ -4,6 +4,7 @@ import math
 
 from triton import next_power_of_2
 
+from tritongemm.hardware import MMA_SYNC
 from tritongemm.layout import CACHE_LINE_BYTES, VECTOR_BYTES, Layout
 from tritongemm.problem import Problem, type_name
 from tritongemm.rounding import round_up
@@ -46,7 +47,9 @@ def product_key(problem: Problem) -> str:
     words = _operand_words(problem)
     if (matrices := math.prod(problem.batch)) > 1:
         words.append(f"batch={round_up(matrices, max(1, next_power_of_2(matrices) // 8))}")
-    sizes = side_bucket(problem.m), side_bucket(problem.n), next_power_of_2(problem.k)
+    thin = problem.decoding and problem.m <= MMA_SYNC.n  # runs half of a tile's rows
+    rows = MMA_SYNC.n if thin else side_bucket(problem.m)
+    sizes = rows, side_bucket(problem.n), next_power_of_2(problem.k)
     return " ".join([*words, "x".join(map(str, sizes))])
 
 
