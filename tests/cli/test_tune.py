@@ -5,7 +5,7 @@ import torch
 
 import tritongemm as tg
 from tests.support import DEVICE, ROOT, run_python
-from tritongemm.cli import main, tune
+from tritongemm.cli import main, search, timing, tune
 from tritongemm.cli.cases import Case
 from tritongemm.ops.spaces import tuner
 
@@ -57,6 +57,22 @@ def test_the_fastest_right_tile_is_kept(cold_cache, monkeypatch, capsys, tmp_pat
     assert json.loads((tmp_path / "times.json").read_text())[0]["gain"] == 1.5
 
 
+def test_graphs_decide_between_close_tiles_of_a_short_product(cold_cache, monkeypatch, capsys):
+    first, in_streams, in_graphs, *_ = tg.tile_configs(*Case("fp32", 16, 16, 32).operands(DEVICE))
+    ran, microseconds = [], {str(first): 12, str(in_streams): 9, str(in_graphs): 8}
+
+    def timer(call, hopeless_ms):
+        call()
+        return {in_streams: 0.010, in_graphs: 0.011}.get(ran[-1], 0.020)
+
+    replace_runners(monkeypatch, lambda tile, run, given: ran.append(tile) or run(given))
+    monkeypatch.setattr(tuner, "timer", timer)
+    monkeypatch.setattr(search, "input_sets", lambda case, *_: [case.operands(DEVICE)])
+    monkeypatch.setattr(timing, "race", lambda calls, _: {t: microseconds[t] for t in calls})
+    assert run(SHAPES[0]) == 0
+    assert f"{in_graphs}, 8.0 µs, gain 1.50 over {first}" in capsys.readouterr().out
+
+
 def test_within_leaves_out_the_unlikely_tiles(timings, tmp_path):
     def timed(*options):
         assert run(SHAPES[0], "--force", "--json", tmp_path / "times.json", *options) == 0
@@ -101,12 +117,12 @@ def test_it_resumes_after_an_interrupt(timings, monkeypatch, capsys):
 
 
 def test_shapes_too_big_for_the_card_are_skipped(timings, monkeypatch, capsys, tmp_path):
-    def search(case, *rest, real=tune.search):
+    def out_of_memory(case, *rest):
         if case.m == 32:
             raise torch.OutOfMemoryError
-        return real(case, *rest)
+        return search.search(case, *rest)
 
-    monkeypatch.setattr(tune, "search", search)
+    monkeypatch.setattr(tune, "search", out_of_memory)
     assert run(f"{10**12}x{10**12}x8", *SHAPES[::-1], "15x16x32", "--output", tmp_path / "o") == 0
     printed = capsys.readouterr().out
     assert "x8 nn: skipped, too big for this GPU's memory: it needs" in printed

@@ -1,10 +1,12 @@
 """The full search for one product: check every tile, then time those that are right."""
 
+import functools
 import textwrap
 from typing import Any, NamedTuple
 
 import torch
 
+from tritongemm.cli import timing
 from tritongemm.cli.cases import Case
 from tritongemm.cli.measure import input_sets, judge_rows
 from tritongemm.formats.tensor import data_and_sums, from_words
@@ -13,8 +15,11 @@ from tritongemm.ops.spaces import tuner
 from tritongemm.ops.staging import Staging
 from tritongemm.ops.tensor_info import Operand
 from tritongemm.problem import Arguments, Problem
-from tritongemm.tuning.race import CALLS_IN_A_SAMPLE
+from tritongemm.tuning.race import CALLS_IN_A_SAMPLE, Runners
 from tritongemm.tuning.tile import TileConfig
+
+_SHORT_MICROSECONDS = 100
+_CLOSE = 1.25  # times the best
 
 
 class Search(NamedTuple):
@@ -26,6 +31,18 @@ def _arguments(a: Operand, b: Operand, out: torch.Tensor, terms: dict[str, Any])
     (a_data, a_sums), (b_data, b_sums) = data_and_sums(a), data_and_sums(b)
     decoding = terms.get("b_scale"), terms.get("b_zero")
     return Arguments(a_data, b_data, out, sums=(a_sums, b_sums), decoding=decoding)
+
+
+def _in_graphs(
+    runners: Runners, sets: list[Arguments], microseconds: dict[TileConfig, float]
+) -> dict[TileConfig, float]:
+    """Short products are served from graphs, where split-K tiles rank up to 20% differently."""
+    first, limit = next(iter(runners)), _CLOSE * min(microseconds.values())
+    close = [tile for tile, time in microseconds.items() if time <= limit or tile == first]
+    calls = {str(tile): [functools.partial(runners[tile], each) for each in sets] for tile in close}
+    times = timing.race(calls, timing.ROUNDS)
+    final = {tile: times[str(tile)] for tile in sorted(close, key=lambda tile: times[str(tile)])}
+    return final | {tile: time for tile, time in microseconds.items() if tile not in final}
 
 
 def search(case: Case, problem: Problem, tiles: list[TileConfig]) -> Search:
@@ -58,5 +75,8 @@ def search(case: Case, problem: Problem, tiles: list[TileConfig]) -> Search:
             runners[tile] = run
         else:
             rejected[tile] = f"its result is wrong, by {error_ratio:.3g} times the allowed error"
-    times = tuner.race(problem, runners, sets)
-    return Search({tile: 1000 * milliseconds for tile, milliseconds in times.items()}, rejected)
+    times = {tile: 1000 * ms for tile, ms in tuner.race(problem, runners, sets).items()}
+    if times and min(times.values()) < _SHORT_MICROSECONDS:
+        beyond_l2 = [_arguments(*operands, out, terms) for operands in input_sets(case)]
+        times = _in_graphs(runners, beyond_l2, times)
+    return Search(times, rejected)
