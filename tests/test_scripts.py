@@ -44,3 +44,25 @@ def test_the_tiles_page_is_what_the_rules_say():
     page = script["PAGE"].read_text()
     assert script["filled"](page.replace("128", "129")) != page.replace("128", "129")
     assert script["filled"](page) == page, "run scripts/tiles_page.py"
+
+
+def test_only_reads_of_a_role_are_no_finding_of_racecheck(tmp_path, capsys):
+    main = runpy.run_path(str(ROOT / "scripts/races.py"))["main"]
+    lines = (ROOT / "tritongemm/kernels/wgmma.py").read_text().splitlines()
+    role = f"Read access at wgmma_gemm+0x1c0 in wgmma.py:{lines.index('def wgmma_gemm(') + 1}"
+    write = "Write access at wgmma_gemm+0x3f60 in warpgroups.py:236"
+    read = "Read access at wgmma_gemm+0x900 in wgmma.py:1"
+
+    def race(first, *others):
+        return [f"Error: Race reported between {first}", *(f"    and {x}" for x in others), ""]
+
+    def status(report):
+        log = ["COMPUTE-SANITIZER", *race(role, write), *report, "RACECHECK SUMMARY: 2 hazards"]
+        (tmp_path / "log").write_text("".join(f"========= {line}\n" for line in log))
+        return main(tmp_path / "log")
+
+    assert status([]) == 0
+    others = race(read, write), race(write, role, read), race(write, write), ["Warning: overflow"]
+    for report in others:
+        assert status(report) == 1
+        assert report[0] in capsys.readouterr().out

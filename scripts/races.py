@@ -1,0 +1,36 @@
+"""Print a racecheck log's findings, less one false kind. The exit status is 1 if any is left.
+
+`warp_specialize` hands each warp its role in a byte of shared memory. A barrier of the whole block
+lies between each write and each read, yet racecheck reports them, even for a kernel that does
+nothing. That read is the only one on a kernel's `def` line.
+"""
+
+import re
+import sys
+from pathlib import Path
+
+KERNELS = Path(__file__).parents[1] / "tritongemm/kernels"
+
+
+def reads_a_role(kernel: str, file: str, line: str) -> bool:
+    source = KERNELS / file
+    lines = source.read_text().splitlines() if source.is_file() else []
+    return "".join(lines[int(line) - 1 : int(line)]).startswith(f"def {kernel}(")
+
+
+def is_false(report: str) -> bool:
+    reads = re.findall(r"Read access at (\w+)\+\w+ in (\S+):(\d+)", report)
+    return len(reads) == report.count("Read access") == 1 and reads_a_role(*reads[0])
+
+
+def main(log: Path) -> int:
+    text = re.sub(r"(?m)^=+ (COMPUTE-SANITIZER|RACECHECK SUMMARY.*)$", "", log.read_text())
+    reports = [each.strip() for each in re.split(r"(?m)^=+ ?$", text) if each.strip()]
+    findings = [report for report in reports if not is_false(report)]
+    print(*dict.fromkeys(findings), sep="\n\n")
+    print(f"{len(findings)} findings, and {len(reports) - len(findings)} reads of a role, in {log}")
+    return int(bool(findings))
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))
