@@ -1,8 +1,8 @@
 """Print a racecheck log's findings, less one false kind. The exit status is 1 if any is left.
 
 `warp_specialize` hands each warp its role in a byte of shared memory. A barrier of the whole block
-lies between each write and each read, yet racecheck reports them, even for a kernel that does
-nothing. That read is the only one on a kernel's `def` line.
+lies between each write and each read, yet racecheck reports them. That read is the only one on a
+kernel's `def` line.
 """
 
 import re
