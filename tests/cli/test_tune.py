@@ -59,7 +59,7 @@ def test_the_fastest_right_tile_is_kept(cold_cache, monkeypatch, capsys, tmp_pat
 
 def test_graphs_decide_between_close_tiles_of_a_short_product(cold_cache, monkeypatch, capsys):
     first, in_streams, in_graphs, *_ = tg.tile_configs(*Case("fp32", 16, 16, 32).operands(DEVICE))
-    ran, microseconds = [], {str(first): 12, str(in_streams): 9, str(in_graphs): 8}
+    ran, microseconds = [], {first: 12, in_streams: 9, in_graphs: 8}
 
     def timer(call, hopeless_ms):
         call()

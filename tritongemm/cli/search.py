@@ -15,7 +15,7 @@ from tritongemm.ops.spaces import tuner
 from tritongemm.ops.staging import Staging
 from tritongemm.ops.tensor_info import Operand
 from tritongemm.problem import Arguments, Problem
-from tritongemm.tuning.race import CALLS_IN_A_SAMPLE, Runners
+from tritongemm.tuning.race import CALLS_IN_A_SAMPLE, Runners, standings
 from tritongemm.tuning.tile import TileConfig
 
 _SHORT_MICROSECONDS = 100
@@ -39,10 +39,8 @@ def _in_graphs(
     """Short products are served from graphs, where split-K tiles rank up to 20% differently."""
     first, limit = next(iter(runners)), _CLOSE * min(microseconds.values())
     close = [tile for tile, time in microseconds.items() if time <= limit or tile == first]
-    calls = {str(tile): [functools.partial(runners[tile], each) for each in sets] for tile in close}
-    times = timing.race(calls, timing.ROUNDS)
-    final = {tile: times[str(tile)] for tile in sorted(close, key=lambda tile: times[str(tile)])}
-    return final | {tile: time for tile, time in microseconds.items() if tile not in final}
+    calls = {tile: [functools.partial(runners[tile], each) for each in sets] for tile in close}
+    return standings(timing.race(calls, timing.ROUNDS), microseconds)
 
 
 def search(case: Case, problem: Problem, tiles: list[TileConfig]) -> Search:

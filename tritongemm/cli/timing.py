@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tritongemm.tuning.race import take_turns
+from tritongemm.tuning.race import Contender, take_turns
 
 Calls = Sequence[Callable[[], object]]
 
@@ -38,11 +38,13 @@ def _replay_microseconds(graph: torch.cuda.CUDAGraph) -> float:
     return 1000 * start.elapsed_time(end)
 
 
-def _take_turns(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+def _take_turns(
+    timers: Mapping[Contender, Callable[[], float]], rounds: int
+) -> dict[Contender, float]:
     return take_turns(list(timers), lambda names: {name: timers[name]() for name in names}, rounds)
 
 
-def race(contenders: Mapping[str, Calls], rounds: int) -> dict[str, float]:
+def race(contenders: Mapping[Contender, Calls], rounds: int) -> dict[Contender, float]:
     """Median microseconds a call, as CUDA graphs. A contender is one call on each input set."""
     pool = torch.cuda.graph_pool_handle()
 

@@ -125,8 +125,14 @@ def race(
         close = [tile for i, tile in enumerate(heat) if i < 2 or heat[tile] <= limit]
         finalists = list(dict.fromkeys([finalists[0], *close[:_FINALISTS]]))
         rounds *= 2  # a long search takes the card to its power limit, where its clock swings
-    final = _fastest_first(take_turns(finalists, time_each, rounds))
-    return final | {tile: ms for tile, ms in heat.items() if tile not in final}
+    return standings(take_turns(finalists, time_each, rounds), heat)
+
+
+def standings(
+    final: Mapping[TileConfig, float], heat: Mapping[TileConfig, float]
+) -> dict[TileConfig, float]:
+    """The finalists, fastest first, and then the rest of the heat."""
+    return _fastest_first(final) | {tile: time for tile, time in heat.items() if tile not in final}
 
 
 def _fastest_first(times: Mapping[TileConfig, float]) -> dict[TileConfig, float]:
