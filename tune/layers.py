@@ -2,9 +2,9 @@
 """Time every tile for common convolutions, searches and expert layers, and keep the fastest."""
 
 import argparse
-import functools
 import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +28,8 @@ IMAGES = ((56, 64), (28, 128), (14, 256), (7, 512), (112, 128), (56, 256), (28, 
 # Experts, those that a token takes, hidden size and inner size: Qwen3-30B-A3B, then Mixtral 8x7B.
 MIXTURES = ((128, 8, 2048, 768), (8, 2, 4096, 14336))
 WITHIN = 2  # times the best estimate. Other tiles are not timed
+FINALISTS = 4
+DRAWS = 3  # in the final, since a routing that just fills the last wave favours some tiles
 
 
 class Layer(NamedTuple):
@@ -56,7 +58,7 @@ def search(queries: int, bits: int, metric: str, device: str) -> Call:
 def experts(half: str, tokens: int, mixture: tuple[int, ...], device: str) -> Call:
     """As `integrations.transformers` calls them, with gate and up in one product."""
     count, top, hidden, inner = mixture
-    normal = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
+    normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
     order, offsets = tg.sort_groups(normal(tokens, count).topk(top).indices, count)
     named: dict[str, Any] = {"offsets": offsets, "check_indices": False}
     if half == "up":
@@ -69,11 +71,11 @@ def experts(half: str, tokens: int, mixture: tuple[int, ...], device: str) -> Ca
 
 def layers() -> Iterator[Layer]:
     for images, (side, channels) in itertools.product((1, 8, 64, 256), IMAGES):
-        yield Layer(tg.conv2d, functools.partial(convolution, images, side, channels))
+        yield Layer(tg.conv2d, partial(convolution, images, side, channels))
     for sizes in itertools.product((1, 256, 4096), (1024, 2048), ("hamming", "tanimoto")):
-        yield Layer(tg.binary_topk, functools.partial(search, *sizes))
+        yield Layer(tg.binary_topk, partial(search, *sizes))
     for sizes in itertools.product(("up", "down"), (16, 512, 4096, 8192), MIXTURES):
-        yield Layer(tg.gather_scatter_gemm, functools.partial(experts, *sizes))
+        yield Layer(tg.gather_scatter_gemm, partial(experts, *sizes))
 
 
 def agree(got: Any, expected: Any) -> bool:
@@ -87,19 +89,20 @@ def agree(got: Any, expected: Any) -> bool:
 
 def fastest(layer: Layer, problem: Problem) -> cache.Entry:
     """Timed as graphs, since the host can take longer over a whole call than the GPU does."""
-    tuner, (a, b, named) = tuner_for(problem), layer.draw("cuda")
-    tiles = {str(tile): tile for tile in tuner.whole_space(problem, WITHIN)}
+    tuner, draws = tuner_for(problem), [layer.draw("cuda") for _ in range(DRAWS)]
     calls = {
-        name: functools.partial(layer.operation, a, b, config=tile, **named)
-        for name, tile in tiles.items()
+        tile: [partial(layer.operation, a, b, config=tile, **named) for a, b, named in draws]
+        for tile in tuner.whole_space(problem, WITHIN)
     }
-    expected = calls[likeliest := next(iter(tiles))]()
-    if wrong := [name for name, call in calls.items() if not agree(call(), expected)]:
+    expected = calls[likeliest := next(iter(calls))][0]()
+    if wrong := [str(tile) for tile, (call, *_) in calls.items() if not agree(call(), expected)]:
         raise SystemExit(f"{tuner.key(problem)}: {likeliest} disagrees with {', '.join(wrong)}")
-    times = timing.race({name: [call] for name, call in calls.items()}, ROUNDS)
+    heat = timing.race({tile: each[:1] for tile, each in calls.items()}, ROUNDS)
+    finalists = [likeliest, *sorted(heat, key=heat.__getitem__)[:FINALISTS]]
+    times = timing.race({tile: calls[tile] for tile in finalists}, timing.ROUNDS)
     best = min(times, key=times.__getitem__)
     print(f"{tuner.key(problem)}: {best}, gain {times[likeliest] / times[best]:.2f} over the model")
-    return cache.Entry(tiles[best], True, times[best])
+    return cache.Entry(best, True, times[best])
 
 
 def main() -> None:
