@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from tritongemm.hardware import INTERPRETED, WARP_THREADS, Gpu
-from tritongemm.relaunch import Binder, Relaunch, in_clusters
+from tritongemm.relaunch import Binder, Relaunch, with_asm_resources
 
 _compiled: ContextVar[list[tuple[Any, Any]] | None] = ContextVar("compiled", default=None)
 _interpreter_lock = threading.Lock()  # the interpreter keeps its program id in a global
@@ -130,10 +130,11 @@ class Launch:
         binders: Sequence[Binder],
         *fixed: Any,
         cluster: int = 1,
+        static_bytes: int = 0,  # of shared memory that inline asm declares
         **options: Any,
     ) -> None:
         self._kernel, self._binders, self._cluster = kernel, binders, cluster
-        self._clusters = programs // cluster
+        self._clusters, self._static_bytes = programs // cluster, static_bytes
         self._fixed = (*fixed, gpu.dependent_launch)
         self._options = {**options, "enable_fp_fusion": True, "launch_pdl": gpu.dependent_launch}
         self._options["sanitize_overflow"] = False  # packed arithmetic wraps on purpose
@@ -159,11 +160,11 @@ class Launch:
             return
         self._device = torch.cuda.current_device()
         _current_stream(self._device)
-        if self._cluster == 1:
+        if self._cluster == 1 and not self._static_bytes:
             binary = self._kernel[grid](*arguments, **self._options)
         else:
             binary = self._kernel.warmup(*arguments, grid=grid, **self._options)
-            binary = in_clusters(binary, self._cluster)
+            binary = with_asm_resources(binary, self._cluster, self._static_bytes)
             binary[*grid, 1, 1](*arguments)
         if self._relaunch is None and Relaunch.takes(binary):
             self._relaunch = Relaunch(binary, *grid, self._binders, operands, self._fixed)

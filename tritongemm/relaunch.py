@@ -18,6 +18,7 @@ from tritongemm.hardware import TRITON_RELEASE
 Binder = Callable[[torch.Tensor], Any]  # gives a descriptor, None, or a tuple that starts with it
 
 _MAX_ADDRESSES = 512
+_UNASKED_BYTES = 48 * 1024
 _STREAM = 3  # its place among the launcher's arguments
 
 
@@ -28,11 +29,14 @@ def _encoded(argument: Any, tensor_map: dict[str, Any] | None) -> Sequence[Any]:
     return [argument and (argument[0].data_ptr(), *argument[1:])]
 
 
-def in_clusters(binary: Any, size: int) -> CompiledKernel:
+def with_asm_resources(binary: Any, cluster: int, static_bytes: int) -> CompiledKernel:
     """From now on its grid counts clusters. `num_ctas` would make one program of each instead."""
     binary = binary if isinstance(binary, CompiledKernel) else binary.result()
     warps, _, shared_bytes = binary.packed_metadata
-    binary.packed_metadata = warps, size, shared_bytes
+    binary.packed_metadata = warps, cluster, shared_bytes
+    # Loading asks the driver for over 48 KiB only if this figure is that large.
+    if shared_bytes <= _UNASKED_BYTES < shared_bytes + static_bytes:
+        binary.metadata = binary.metadata._replace(shared=shared_bytes + static_bytes)
     return binary
 
 

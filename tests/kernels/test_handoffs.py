@@ -58,7 +58,13 @@ def test_dense(kind, tile):
     check_gemm(*Case(kind, *sizes(tile), "nt").operands(DEVICE), config=tile)
 
 
-@cases("tile", "wgmma 128x64x64 w8 s3", "wgmma 64x64x64 s3 teams 2")
+@cases(
+    "tile",
+    "wgmma 128x64x64 w8 s3",
+    "wgmma 64x64x64 s3 teams 2",
+    "wgmma 128x128x64 w8 s3 cluster 2",
+    "wgmma 64x48x32 s5",  # only with its static barriers does this take over 48 KiB
+)
 @pytest.mark.parametrize("layout", [{"offset": 1}, {"order": (1, 0)}], ids=["shifted", "columns"])
 def test_results_that_other_warps_store(tile, layout):
     m, n, k = sizes(tile)

@@ -1,10 +1,19 @@
-"""The barriers at which warps hand each other buffers in shared memory."""
+"""The barriers at which warps hand each other buffers in shared memory.
+
+Gluon's own take one thread's arrival, in one program. Inline asm does the rest, and needs addresses
+that Gluon does not give. So its barriers lie in static memory, ahead of Triton's.
+"""
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from tritongemm.device import ptx
+
+STATIC_BYTES = gl.constexpr(1024)  # any fewer would misalign the swizzled stages behind them
+_BARRIER = gl.constexpr(8)
 
 
 class Barriers(NamedTuple):
@@ -22,3 +31,26 @@ def make_barriers(BUFFERS: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.cons
         mbarrier.init(full.index(i), count=WRITERS)
         mbarrier.init(empty.index(i), count=READERS)
     return Barriers(full, empty)
+
+
+@gluon.jit
+def barrier_at(barriers: gl.tensor, index: gl.tensor) -> gl.tensor:
+    return barriers + index * _BARRIER
+
+
+@gluon.jit
+def make_static_barriers(
+    memory: gl.tensor, FIRST: gl.constexpr, BUFFERS: gl.constexpr, WRITERS: gl.constexpr,
+    READERS: gl.constexpr,
+) -> Barriers:  # fmt: skip
+    """As addresses, after the barriers of FIRST other buffers."""
+    full, empty = barrier_at(memory, 2 * FIRST), barrier_at(memory, 2 * FIRST + BUFFERS)
+    for i in gl.static_range(BUFFERS):
+        ptx.init_barrier(barrier_at(full, i), WRITERS)
+        ptx.init_barrier(barrier_at(empty, i), READERS)
+    return Barriers(full, empty)
+
+
+@gluon.jit
+def await_static(barriers: gl.tensor, index: gl.tensor, phase: gl.tensor) -> None:
+    ptx.await_barrier(barrier_at(barriers, index), phase)

@@ -14,12 +14,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tritongemm.device import ptx
-from tritongemm.device.barriers import Barriers
+from tritongemm.device.barriers import Barriers, barrier_at
 from tritongemm.device.scheduler import Schedule, Tile
 from tritongemm.device.views import Tiled, coordinates, with_plane
-
-BARRIER_BYTES = gl.constexpr(1024)  # any fewer would misalign the swizzled stages behind them
-_BARRIER = gl.constexpr(8)
 
 
 class Box(NamedTuple):
@@ -53,25 +50,9 @@ def _field(loads: Loads, operand: str, index: int, name: str) -> int | str:
 
 
 @gluon.jit
-def make_cluster_barriers(STAGES: gl.constexpr, READERS: gl.constexpr) -> Barriers:
-    """As addresses. Nothing may use them before `ptx.meet_cluster`."""
-    full = ptx.static_shared_memory(BARRIER_BYTES)
-    empty = full + STAGES * _BARRIER
-    for stage in gl.static_range(STAGES):
-        ptx.init_barrier(full + stage * _BARRIER, 1)
-        ptx.init_barrier(empty + stage * _BARRIER, READERS)
-    return Barriers(full, empty)
-
-
-@gluon.jit
-def await_barrier(barriers: gl.tensor, stage: gl.tensor, phase: gl.tensor) -> None:
-    ptx.await_barrier(barriers + stage * _BARRIER, phase)
-
-
-@gluon.jit
 def release(empty: gl.tensor, stage: gl.tensor, pred: gl.tensor, SIZE: gl.constexpr) -> None:
     """Each warp tells every program of the cluster."""
-    ptx.arrive_in_cluster(empty + stage * _BARRIER, gl.where(pred, SIZE, 0))
+    ptx.arrive_in_cluster(barrier_at(empty, stage), gl.where(pred, SIZE, 0))
 
 
 @gluon.jit
@@ -92,7 +73,7 @@ def fill(
     barriers: Barriers, stage: gl.tensor, a: Tiled, b: Tiled, schedule: Schedule, tile: Tile,
     pair: gl.tuple, k: gl.tensor, LOADS: gl.constexpr,
 ) -> None:  # fmt: skip
-    full = barriers.full + stage * _BARRIER
+    full = barrier_at(barriers.full, stage)
     ptx.expect_bytes(full, LOADS.total_bytes)
     SIZE: gl.constexpr = schedule.cluster
     if k // schedule.block_k % SIZE == gl.program_id(0) % SIZE:

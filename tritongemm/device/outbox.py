@@ -10,12 +10,13 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from tritongemm.device.barriers import await_static, barrier_at
 from tritongemm.device.compat import tma_store
 from tritongemm.device.epilogue import Output, finish, put, split_columns, store
 from tritongemm.device.indexing import follow
-from tritongemm.device.ptx import await_previous_kernel, here
+from tritongemm.device.ptx import arrive, await_previous_kernel, here
 from tritongemm.device.scheduler import Schedule, Tile, first_work, next_work, part_at, tile_at
 from tritongemm.device.views import Tiled, View, addresses, as_matrix, coordinates, positions
 
@@ -28,7 +29,7 @@ class Outbox(NamedTuple):
     """A warpgroup's buffers, whose count divides a tile's strips."""
 
     buffers: gl.shared_memory_descriptor
-    barriers: gl.tuple  # `Barriers`, or empty unless spare warps drain the buffers
+    barriers: gl.tuple  # if spare warps drain the buffers, `Barriers` at which every thread arrives
     lanes: gl.constexpr  # the layout in which the warpgroup scatters a strip, if it does
     bypassed: gl.constexpr
 
@@ -110,11 +111,9 @@ def _send(
     buffer = outbox.buffers.index(SLOT)
     if out.matrices is None:
         stacks = values.reshape(values.shape[0] // STACK, STACK, out.strip).permute(0, 2, 1)
-        mbarrier.wait(
-            outbox.barriers.empty.index(SLOT), _phase(out, outbox, schedule, turn, INDEX) ^ 1
-        )
+        await_static(outbox.barriers.empty, SLOT, _phase(out, outbox, schedule, turn, INDEX) ^ 1)
         buffer.store(stacks.reshape(buffer.shape))
-        mbarrier.arrive(outbox.barriers.full.index(SLOT))
+        arrive(barrier_at(outbox.barriers.full, SLOT))
     else:
         tma.store_wait(outbox.buffers.shape[0] - 1)
         as_matrix(buffer, False).store(values)
@@ -162,11 +161,9 @@ def drain(
         for index in range(schedule.block_n // out.strip):
             slot = index % outbox.buffers.shape[0]
             row, column = tile.row + GROUP * ROWS, tile.column + index * out.strip
-            mbarrier.wait(
-                outbox.barriers.full.index(slot), _phase(out, outbox, schedule, turn, index)
-            )
+            await_static(outbox.barriers.full, slot, _phase(out, outbox, schedule, turn, index))
             _store_stacks(outbox.buffers.index(slot), out.target, out.strip, tile, row, column)
-            mbarrier.arrive(outbox.barriers.empty.index(slot))
+            arrive(barrier_at(outbox.barriers.empty, slot))
         turn += 1
         for _ in gl.static_range(schedule.teams):
             cursor = next_work(schedule, cursor)

@@ -197,6 +197,12 @@ def await_barrier(barrier: tl.tensor, phase: tl.tensor) -> None:
 
 
 @triton.jit
+def arrive(barrier: tl.tensor) -> None:
+    """Once for each thread, and after its reads and writes."""
+    _perform("mbarrier.arrive.shared::cta.b64 _, [$1];", (barrier,))
+
+
+@triton.jit
 def arrive_in_cluster(barrier: tl.tensor, programs: tl.tensor) -> None:
     """Once for the warp, at this barrier in each of the cluster's first few programs."""
     _perform(

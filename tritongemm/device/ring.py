@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from tritongemm.device import cluster, ptx
-from tritongemm.device.barriers import Barriers
+from tritongemm.device.barriers import Barriers, await_static
 from tritongemm.device.compat import barrier
 from tritongemm.device.epilogue import Target
 from tritongemm.device.indexing import Block, Index, block_at, first_block
@@ -73,7 +73,7 @@ def await_stage(ring: Ring, barriers: gl.tensor, stage: gl.tensor, phase: gl.ten
     if ring.loads is None:
         mbarrier.wait(barriers.index(stage), phase)
     else:
-        cluster.await_barrier(barriers, stage, phase)
+        await_static(barriers, stage, phase)
 
 
 @gluon.jit

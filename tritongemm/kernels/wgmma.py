@@ -8,8 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from tritongemm.device.barriers import make_barriers
-from tritongemm.device.cluster import make_cluster_barriers
+from tritongemm.device.barriers import STATIC_BYTES, make_barriers, make_static_barriers
 from tritongemm.device.epilogue import Epilogue, Output, Scalars, Target
 from tritongemm.device.indexing import Indices
 from tritongemm.device.loaders import (
@@ -20,6 +19,7 @@ from tritongemm.device.loaders import (
     fetch_tiled_bits,
 )
 from tritongemm.device.outbox import STACK, Outbox
+from tritongemm.device.ptx import static_shared_memory
 from tritongemm.device.ring import Copied, Ring
 from tritongemm.device.scheduler import Schedule
 from tritongemm.device.views import Tiled
@@ -58,6 +58,7 @@ def wgmma_gemm(
     PANELS: gl.constexpr = 1 if b_extra is None else 2
     STACKED: gl.constexpr = (BLOCK_M + BLOCK_N) // A_BUFFER.lines
     DRAINED: gl.constexpr = FILLER > WARPGROUPS * TEAMS
+    static = static_shared_memory(STATIC_BYTES) if DRAINED or LOADS is not None else 0
     run_warps(
         Ring(
             a=allocate(STAGES * (WARPGROUPS if ASM_TYPES is None else STACKED), A_BUFFER),
@@ -67,7 +68,7 @@ def wgmma_gemm(
             ],
             barriers=make_barriers(STAGES, WRITERS, WARPGROUPS)
             if LOADS is None
-            else make_cluster_barriers(STAGES, 4 * WARPGROUPS * CLUSTER),
+            else make_static_barriers(static, 0, STAGES, 1, 4 * WARPGROUPS * CLUSTER),
             turns=make_barriers(1, 1, 1) if TEAMS > 1 else (),
             a_rows=A_BUFFER.length if A_TRANSPOSED else A_BUFFER.lines,
             depth=A_BUFFER.lines if A_TRANSPOSED else A_BUFFER.length,
@@ -93,11 +94,15 @@ def wgmma_gemm(
                 ()
                 if OUTBOX_LAYOUT is None
                 else gl.allocate_shared_memory(epilogue.out_dtype, OUTBOX, OUTBOX_LAYOUT),
-                make_barriers(OUTBOX[0], 1, 1) if DRAINED and OUTBOX_LAYOUT is not None else (),
+                make_static_barriers(
+                    static, STAGES + seat * OUTBOX[0], OUTBOX[0], 128, 32 * WARPS[FILLER - 2]
+                )
+                if DRAINED
+                else (),
                 OUT_LANES,
                 OUTBOX_LAYOUT is None,
             )
-            for _ in (0, 1, 2)[: WARPGROUPS * TEAMS]
+            for seat in (0, 1, 2)[: WARPGROUPS * TEAMS]
         ],
         Schedule(
             batch, span, m, n, k, planes, indices.row_ends, indices.k_ends, (first, end),
@@ -225,6 +230,7 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
         *(others + len(crew.helper_warps), tile.teams, tile.cluster, loads),
         programs=loop.persistent_programs(problem, tile),
         cluster=tile.cluster,
+        static_bytes=budget.static_bytes(problem, tile),
         legs=loop.legs(problem, tile),
         per_element=(problem.a.per_element, 1),
         num_warps=4,

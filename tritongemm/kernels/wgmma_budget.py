@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from tritongemm.device.cluster import BARRIER_BYTES
+from tritongemm.device.barriers import STATIC_BYTES
 from tritongemm.hardware import WGMMA
 from tritongemm.kernels import instructions, loop
 from tritongemm.kernels.binding import tma_can_store
@@ -96,8 +96,12 @@ def outbox_bytes(problem: Problem, tile: TileConfig, buffers: int) -> int:
     return buffers * tile.teams * tile.height * strip_width(problem, tile) * size
 
 
+def static_bytes(problem: Problem, tile: TileConfig) -> int:
+    return STATIC_BYTES.value * (tile.cluster > 1 or is_drained(problem))
+
+
 def _shared_bytes(problem: Problem, tile: TileConfig, buffers: int) -> int:
-    bookkeeping = _BOOKKEEPING_BYTES + BARRIER_BYTES.value * (tile.cluster > 1)
+    bookkeeping = _BOOKKEEPING_BYTES + static_bytes(problem, tile)
     return _ring_bytes(problem, tile) + outbox_bytes(problem, tile, buffers) + bookkeeping
 
 
