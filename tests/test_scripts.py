@@ -1,5 +1,8 @@
+import os
 import re
 import runpy
+import subprocess
+import sys
 
 import pytest
 
@@ -47,7 +50,7 @@ def test_the_tiles_page_is_what_the_rules_say():
 
 
 def test_only_reads_of_a_role_are_no_finding_of_racecheck(tmp_path, capsys):
-    main = runpy.run_path(str(ROOT / "scripts/races.py"))["main"]
+    main = runpy.run_path(str(ROOT / "scripts/findings.py"))["main"]
     lines = (ROOT / "tritongemm/kernels/wgmma.py").read_text().splitlines()
     role = f"Read access at wgmma_gemm+0x1c0 in wgmma.py:{lines.index('def wgmma_gemm(') + 1}"
     write = "Write access at wgmma_gemm+0x3f60 in warpgroups.py:236"
@@ -66,3 +69,22 @@ def test_only_reads_of_a_role_are_no_finding_of_racecheck(tmp_path, capsys):
     for report in others:
         assert status(report) == 1
         assert report[0] in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("report", "status"), [("", 0), ("Invalid __global__ read", 1)])
+def test_any_workers_finding_fails_the_sanitizer(report, status, tmp_path):
+    """A stand-in for compute-sanitizer writes the log, and runs the worker."""
+    (tmp_path / "test_it.py").write_text("def test_it():\n    pass\n")
+    (tool := tmp_path / "compute-sanitizer").write_text(
+        '#!/bin/sh\nwhile [ "$1" != --log-file ]; do shift; done\n'
+        f'printf "========= %s\\n" COMPUTE-SANITIZER "{report}" "ERROR SUMMARY" >"$2"\n'
+        'shift 2\nexec "$@"\n'
+    )
+    tool.chmod(0o755)
+    path = os.pathsep.join([str(tmp_path), os.path.dirname(sys.executable), os.environ["PATH"]])
+    env = {**os.environ, "PATH": path, "WORKERS": "2", "TMPDIR": str(tmp_path)}
+    command = [ROOT / "scripts/sanitize", "memcheck", tmp_path / "test_it.py"]
+    finished = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    assert "1 passed" in finished.stdout
+    assert f"{2 * status} findings" in finished.stdout
+    assert finished.returncode == status

@@ -1,4 +1,4 @@
-"""Print a racecheck log's findings, less one false kind. The exit status is 1 if any is left.
+"""Print the findings in compute-sanitizer's logs, less one false kind. Exits with 1 if any is left.
 
 `warp_specialize` hands each warp its role in a byte of shared memory. A barrier of the whole block
 lies between each write and each read, yet racecheck reports them. That read is the only one on a
@@ -23,14 +23,15 @@ def is_false(report: str) -> bool:
     return len(reads) == report.count("Read access") == 1 and reads_a_role(*reads[0])
 
 
-def main(log: Path) -> int:
-    text = re.sub(r"(?m)^=+ (COMPUTE-SANITIZER|RACECHECK SUMMARY.*)$", "", log.read_text())
+def main(*logs: Path) -> int:
+    text = "\n".join(log.read_text() for log in logs)
+    text = re.sub(r"(?m)^=+ (COMPUTE-SANITIZER|(RACECHECK|ERROR) SUMMARY.*)$", "=", text)
     reports = [each.strip() for each in re.split(r"(?m)^=+ ?$", text) if each.strip()]
     findings = [report for report in reports if not is_false(report)]
     print(*dict.fromkeys(findings), sep="\n\n")
-    print(f"{len(findings)} findings, and {len(reports) - len(findings)} reads of a role, in {log}")
+    print(f"{len(findings)} findings, and {len(reports) - len(findings)} reads of a role")
     return int(bool(findings))
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main(*map(Path, sys.argv[1:])))
