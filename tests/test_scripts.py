@@ -49,15 +49,11 @@ def test_the_tiles_page_is_what_the_rules_say():
     assert script["filled"](page) == page, "run scripts/tiles_page.py"
 
 
-def test_only_the_hand_off_of_roles_is_no_finding_of_racecheck(tmp_path, capsys):
+def test_only_reads_of_a_role_are_no_finding_of_racecheck(tmp_path, capsys):
     main = runpy.run_path(str(ROOT / "scripts/findings.py"))["main"]
     lines = (ROOT / "tritongemm/kernels/wgmma.py").read_text().splitlines()
     role = f"Read access at wgmma_gemm+0x1c0 in wgmma.py:{lines.index('def wgmma_gemm(') + 1}"
-    lines = (ROOT / "tritongemm/device/warpgroups.py").read_text().splitlines()
-    call = (
-        f"access at wgmma_gemm+0x2a0 in warpgroups.py:{lines.index('    gl.warp_specialize(') + 1}"
-    )
-    write, argument = f"Write {call}", f"Read {call}"
+    write = "Write access at wgmma_gemm+0x3f60 in warpgroups.py:236"
     read = "Read access at wgmma_gemm+0x900 in wgmma.py:1"
 
     def race(first, *others):
@@ -68,16 +64,9 @@ def test_only_the_hand_off_of_roles_is_no_finding_of_racecheck(tmp_path, capsys)
         (tmp_path / "log").write_text("".join(f"========= {line}\n" for line in log))
         return main(tmp_path / "log")
 
-    assert status([]) == status(race(write, argument, argument)) == 0
-    for report in (
-        race(read, write),
-        race(write, role, read),
-        race(write, argument, read),
-        race(write, argument, "Read access at wgmma_gemm+0x900"),
-        race(argument, read.replace("Read", "Write")),
-        race(write, write),
-        ["Warning: overflow"],
-    ):
+    assert status([]) == 0
+    others = race(read, write), race(write, role, read), race(write, write), ["Warning: overflow"]
+    for report in others:
         assert status(report) == 1
         assert report[0] in capsys.readouterr().out
 

@@ -59,3 +59,8 @@ def test_each_loop_of_a_cluster_keeps_a_ring_that_only_asm_touches(build):
     assert main.shared_bytes > 4 * (128 + 256) * 128
     # With the 1 KiB that CUDA reserves. Any other size would misalign the stages.
     assert re.search(r"SHARED:2048\b", main.sass)
+
+
+def test_each_loop_of_a_cluster_hands_a_warp_nothing_but_its_role(build):
+    (main,) = build(90, LARGE, parse_tile("wgmma 128x256x64 w8 s4 cluster 2"))
+    assert re.findall(r"\bLDS\S*", main.sass) == ["LDS.U8"]

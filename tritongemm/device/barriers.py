@@ -43,12 +43,19 @@ def make_static_barriers(
     memory: gl.tensor, FIRST: gl.constexpr, BUFFERS: gl.constexpr, WRITERS: gl.constexpr,
     READERS: gl.constexpr,
 ) -> Barriers:  # fmt: skip
-    """As addresses, after the barriers of FIRST other buffers."""
-    full, empty = barrier_at(memory, 2 * FIRST), barrier_at(memory, 2 * FIRST + BUFFERS)
+    """As places for `locate`, after the barriers of FIRST other buffers."""
+    full, empty = 2 * FIRST, 2 * FIRST + BUFFERS
     for i in gl.static_range(BUFFERS):
-        ptx.init_barrier(barrier_at(full, i), WRITERS)
-        ptx.init_barrier(barrier_at(empty, i), READERS)
+        ptx.init_barrier(barrier_at(memory, full + i), WRITERS)
+        ptx.init_barrier(barrier_at(memory, empty + i), READERS)
     return Barriers(full, empty)
+
+
+@gluon.jit
+def locate(places: Barriers) -> Barriers:
+    """Their addresses. Each role finds them itself, or Triton 3.6 passes them in shared memory."""
+    memory = ptx.shared_memory_base() - STATIC_BYTES
+    return Barriers(barrier_at(memory, places.full), barrier_at(memory, places.empty))
 
 
 @gluon.jit

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from tritongemm.device.barriers import await_static, barrier_at
+from tritongemm.device.barriers import await_static, barrier_at, locate
 from tritongemm.device.compat import tma_store
 from tritongemm.device.epilogue import Output, finish, put, split_columns, store
 from tritongemm.device.indexing import follow
@@ -110,10 +110,11 @@ def _send(
     SLOT: gl.constexpr = INDEX % outbox.buffers.shape[0]
     buffer = outbox.buffers.index(SLOT)
     if out.matrices is None:
+        barriers = locate(outbox.barriers)
         stacks = values.reshape(values.shape[0] // STACK, STACK, out.strip).permute(0, 2, 1)
-        await_static(outbox.barriers.empty, SLOT, _phase(out, outbox, schedule, turn, INDEX) ^ 1)
+        await_static(barriers.empty, SLOT, _phase(out, outbox, schedule, turn, INDEX) ^ 1)
         buffer.store(stacks.reshape(buffer.shape))
-        arrive(barrier_at(outbox.barriers.full, SLOT))
+        arrive(barrier_at(barriers.full, SLOT))
     else:
         tma.store_wait(outbox.buffers.shape[0] - 1)
         as_matrix(buffer, False).store(values)
@@ -151,6 +152,7 @@ def drain(
     OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
     ROWS: gl.constexpr = outbox.buffers.shape[1] * STACK // out.strip
+    barriers = locate(outbox.barriers)
     turn = 0
     await_previous_kernel(OVERLAP)
     cursor = first_work(schedule, OVERLAP)
@@ -161,9 +163,9 @@ def drain(
         for index in range(schedule.block_n // out.strip):
             slot = index % outbox.buffers.shape[0]
             row, column = tile.row + GROUP * ROWS, tile.column + index * out.strip
-            await_static(outbox.barriers.full, slot, _phase(out, outbox, schedule, turn, index))
+            await_static(barriers.full, slot, _phase(out, outbox, schedule, turn, index))
             _store_stacks(outbox.buffers.index(slot), out.target, out.strip, tile, row, column)
-            arrive(barrier_at(outbox.barriers.empty, slot))
+            arrive(barrier_at(barriers.empty, slot))
         turn += 1
         for _ in gl.static_range(schedule.teams):
             cursor = next_work(schedule, cursor)

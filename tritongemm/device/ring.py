@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from tritongemm.device import cluster, ptx
-from tritongemm.device.barriers import Barriers, await_static
+from tritongemm.device.barriers import Barriers, await_static, locate
 from tritongemm.device.compat import barrier
 from tritongemm.device.epilogue import Target
 from tritongemm.device.indexing import Block, Index, block_at, first_block
@@ -69,6 +69,15 @@ def advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tupl
 
 
 @gluon.jit
+def barriers_of(ring: Ring) -> Barriers:
+    """Call this ahead of a loop: ptxas does not hoist a cluster's addresses out of one."""
+    if ring.loads is None:
+        return ring.barriers
+    else:
+        return locate(ring.barriers)
+
+
+@gluon.jit
 def await_stage(ring: Ring, barriers: gl.tensor, stage: gl.tensor, phase: gl.tensor) -> None:
     if ring.loads is None:
         mbarrier.wait(barriers.index(stage), phase)
@@ -77,11 +86,13 @@ def await_stage(ring: Ring, barriers: gl.tensor, stage: gl.tensor, phase: gl.ten
 
 
 @gluon.jit
-def release_stage(ring: Ring, schedule: Schedule, stage: gl.tensor, pred: gl.tensor) -> None:
+def release_stage(
+    ring: Ring, schedule: Schedule, empty: gl.tensor, stage: gl.tensor, pred: gl.tensor
+) -> None:
     if ring.loads is None:
-        mbarrier.arrive(ring.barriers.empty.index(stage), pred=pred)
+        mbarrier.arrive(empty.index(stage), pred=pred)
     else:
-        cluster.release(ring.barriers.empty, stage, pred, schedule.cluster)
+        cluster.release(empty, stage, pred, schedule.cluster)
 
 
 @gluon.jit

@@ -21,6 +21,7 @@ from tritongemm.device.ring import (
     Ring,
     advance,
     await_stage,
+    barriers_of,
     begin,
     blocks_at,
     complete,
@@ -46,6 +47,7 @@ def _fill_ring(
     OVERLAP: gl.constexpr,
 ) -> None:
     COPIES: gl.constexpr = ring.a_lanes is not None or ring.b_lanes is not None
+    barriers = barriers_of(ring)
     stage = 0
     phase = 1
     cursor = first_work(schedule, OVERLAP)
@@ -62,11 +64,11 @@ def _fill_ring(
                 k = tile.k + step * schedule.block_k
                 if COPIES:  # loads return in order, so the next indices go before these copies
                     following = blocks_at(ring, a, b, firsts, tile.k + (step + 1) * ring.depth)
-                await_stage(ring, ring.barriers.empty, stage, phase)
+                await_stage(ring, barriers.empty, stage, phase)
                 if ring.loads is None:
                     fill_stage(ring, stage, a, b, schedule, tile, pair, k, FETCH_A, FETCH_B)
                 else:
-                    cluster.fill(ring.barriers, stage, a, b[0], schedule, tile, pair, k, ring.loads)
+                    cluster.fill(barriers, stage, a, b[0], schedule, tile, pair, k, ring.loads)
                 if COPIES:
                     copy_stage(ring, stage, a, b, schedule, tile, pair, blocks, FETCH_A, FETCH_B)
                     blocks = following
@@ -76,7 +78,7 @@ def _fill_ring(
     admit_next_kernel(OVERLAP)
     if ring.loads is not None:  # this program must outlast the other's arrivals at its barriers
         for _ in range(ring.stages):
-            await_stage(ring, ring.barriers.empty, stage, phase)
+            await_stage(ring, barriers.empty, stage, phase)
             stage, phase = advance(stage, phase, ring.stages)
 
 
@@ -112,12 +114,14 @@ def _accumulate(
 ) -> gl.tuple:
     """Multiply the ring's next `steps` stages, and hand each back once it has been read."""
     GROUP: gl.constexpr = SEAT % ring.warpgroups
+    barriers = barriers_of(ring)
     pending = begin(acc, ring)
     previous = 0  # not `stage`: Triton would miss that the loop changes it, and the ring would hang
     for step in range(steps):
-        await_stage(ring, ring.barriers.full, stage, phase)
+        await_stage(ring, barriers.full, stage, phase)
         pending = multiply_stage(pending, ring, stage, a, b, schedule, GROUP)
-        release_stage(ring, schedule, previous if ring.lag else stage, step >= ring.lag)
+        finished = previous if ring.lag else stage
+        release_stage(ring, schedule, barriers.empty, finished, step >= ring.lag)
         previous = stage
         stage, phase = advance(stage, phase, ring.stages)
     if schedule.teams > 1:  # the other team's first step queues up behind this last one
@@ -125,7 +129,7 @@ def _accumulate(
         mbarrier.arrive(ring.turns[SEAT].index(0), pred=is_last)
     acc = complete(pending, ring)
     if ring.lag:
-        release_stage(ring, schedule, previous, steps > 0)
+        release_stage(ring, schedule, barriers.empty, previous, steps > 0)
     return acc, stage, phase
 
 
