@@ -31,12 +31,13 @@ def seeded():
 @pytest.fixture(autouse=True)
 def allocator(monkeypatch):
     """scripts/sanitize turns off torch's, which graphs and counts of memory need."""
+    from tests.support import SANITIZED
 
     class Skips:  # a class, since annotations join `CUDAGraph` to other types
         def __init__(self):
             pytest.skip("needs torch's allocator")
 
-    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING"):
+    if SANITIZED:
         for name in ("CUDAGraph", "reset_peak_memory_stats"):
             monkeypatch.setattr(torch.cuda, name, Skips)
 

@@ -20,6 +20,7 @@ from tritongemm.ops.spaces import TUNERS
 ROOT = Path(__file__).parents[1]
 DEVICE = "cpu" if INTERPRETED else "cuda"
 GPU = gpu_of(torch.device(DEVICE))
+SANITIZED = bool(os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING"))  # as scripts/sanitize sets
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int8]
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 

@@ -13,6 +13,7 @@ from tests.kernel_cache import forget_kernels
 from tests.support import (
     DEVICE,
     GPU,
+    SANITIZED,
     check_gemm,
     deterministic_algorithms,
     forget_tiles,
@@ -153,6 +154,7 @@ def test_a_first_call_under_capture(timings):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(SANITIZED, reason="its child hangs under compute-sanitizer")
 def test_the_first_call_of_a_process_under_capture():
     program = """
 import torch, tritongemm
