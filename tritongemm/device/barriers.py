@@ -43,8 +43,9 @@ def make_static_barriers(
     memory: gl.tensor, FIRST: gl.constexpr, BUFFERS: gl.constexpr, WRITERS: gl.constexpr,
     READERS: gl.constexpr,
 ) -> Barriers:  # fmt: skip
-    """As places for `locate`, after the barriers of FIRST other buffers."""
+    """As places for `locate_static`, after the barriers of FIRST other buffers."""
     full, empty = 2 * FIRST, 2 * FIRST + BUFFERS
+    # Through `memory`, its only use: an unused declaration might be dropped.
     for i in gl.static_range(BUFFERS):
         ptx.init_barrier(barrier_at(memory, full + i), WRITERS)
         ptx.init_barrier(barrier_at(memory, empty + i), READERS)
@@ -52,7 +53,7 @@ def make_static_barriers(
 
 
 @gluon.jit
-def locate(places: Barriers) -> Barriers:
+def locate_static(places: Barriers) -> Barriers:
     """Their addresses. Each role finds them itself, or Triton 3.6 passes them in shared memory."""
     memory = ptx.shared_memory_base() - STATIC_BYTES
     return Barriers(barrier_at(memory, places.full), barrier_at(memory, places.empty))

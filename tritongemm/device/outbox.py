@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from tritongemm.device.barriers import await_static, barrier_at, locate
+from tritongemm.device.barriers import await_static, barrier_at, locate_static
 from tritongemm.device.compat import tma_store
 from tritongemm.device.epilogue import Output, finish, put, split_columns, store
 from tritongemm.device.indexing import follow
@@ -110,7 +110,7 @@ def _send(
     SLOT: gl.constexpr = INDEX % outbox.buffers.shape[0]
     buffer = outbox.buffers.index(SLOT)
     if out.matrices is None:
-        barriers = locate(outbox.barriers)
+        barriers = locate_static(outbox.barriers)
         stacks = values.reshape(values.shape[0] // STACK, STACK, out.strip).permute(0, 2, 1)
         await_static(barriers.empty, SLOT, _phase(out, outbox, schedule, turn, INDEX) ^ 1)
         buffer.store(stacks.reshape(buffer.shape))
@@ -152,7 +152,7 @@ def drain(
     OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
     ROWS: gl.constexpr = outbox.buffers.shape[1] * STACK // out.strip
-    barriers = locate(outbox.barriers)
+    barriers = locate_static(outbox.barriers)
     turn = 0
     await_previous_kernel(OVERLAP)
     cursor = first_work(schedule, OVERLAP)

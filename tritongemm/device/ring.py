@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from tritongemm.device import cluster, ptx
-from tritongemm.device.barriers import Barriers, await_static, locate
+from tritongemm.device.barriers import Barriers, await_static, locate_static
 from tritongemm.device.compat import barrier
 from tritongemm.device.epilogue import Target
 from tritongemm.device.indexing import Block, Index, block_at, first_block
@@ -74,7 +74,7 @@ def barriers_of(ring: Ring) -> Barriers:
     if ring.loads is None:
         return ring.barriers
     else:
-        return locate(ring.barriers)
+        return locate_static(ring.barriers)
 
 
 @gluon.jit
