@@ -3,7 +3,9 @@ import os
 import pytest
 import torch
 
-pytest.register_assert_rewrite("tests.support", "tests.quantized", "tests.binary.calls")
+pytest.register_assert_rewrite(
+    "tests.support", "tests.quantized", "tests.layers", "tests.binary.calls"
+)
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton

@@ -35,7 +35,7 @@ def public_objects(module):
 METHODS = {
     tg.PackedTensor: ("from_bytes", "to_bytes", "unpack", "to"),
     tg.nn.Linear: ("from_linear",),
-    tg.nn.QuantLinear: ("from_linear", "from_gptq", "from_awq"),
+    tg.nn.QuantLinear: ("from_linear", "from_gptq", "from_awq", "dequantize"),
 }
 PUBLIC = [*dict.fromkeys(public_objects(tg))]
 PUBLIC += [getattr(owner, name) for owner, names in METHODS.items() for name in names]

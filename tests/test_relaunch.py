@@ -1,6 +1,11 @@
 import weakref
 from types import SimpleNamespace
 
+import pytest
+import triton
+
+import tritongemm as tg
+from tests.support import ones
 from tritongemm.relaunch import Relaunch
 
 
@@ -24,3 +29,14 @@ def test_a_binary_that_triton_drops_stays_loaded():
     assert alive()
     del relaunch
     assert not alive()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["launch_enter_hook", "launch_exit_hook"])
+def test_a_launch_hook_may_be_a_function_or_none(name, monkeypatch):
+    a, seen = ones(3, 3), []
+    tg.matmul(a, a)
+    for hook in (seen.append, None):
+        monkeypatch.setattr(triton.knobs.runtime, name, hook)
+        assert (tg.matmul(a, a) == 3).all()
+    assert len(seen) == 1

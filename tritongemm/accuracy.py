@@ -13,7 +13,7 @@ from tritongemm.unfused import ACTIVATIONS, as_matrices, pool2d
 
 # Rounding errors allowed per element, in units of eps * (|A| @ |B|); reference BLAS's threshold.
 TOLERANCE = 16
-_TF32_ERROR = 2 * 2**-10  # both factors lose all but ten bits
+_TF32_ERROR = 2 * 2**-11  # both factors are rounded to ten bits
 # The arguments that say where values go, and take no part in the arithmetic.
 _PLACEMENTS = (
     "a_rows", "b_cols", "a_cols", "b_rows", "out_rows", "out_cols", "offsets", "out_shape", "out",

@@ -61,6 +61,7 @@ class Gpu(NamedTuple):
     rates: Rates
     group_mma: Instruction | None = None  # for a group of warps; every GPU has MMA_SYNC
     fp64_mma: Instruction | None = None
+    int8_group_mma: bool = True  # whether `group_mma` takes int8
     tma: bool = False
     dependent_launch: bool = False
     registers: int = 2**16  # of an SM
@@ -100,6 +101,14 @@ GPUS = {
         Gpu(
             100, 148, 232_448, 126 * _MIB, 180 * _GIB, 4000, Rates(4096, 8192, 2048, 128, 64),
             TCGEN05, NARROW_FP64, tma=True, dependent_launch=True,
+        ),
+        Gpu(
+            103, 148, 232_448, 126 * _MIB, 270 * _GIB, 4000, Rates(4096, 256, 2048, 128, 2),
+            TCGEN05, NARROW_FP64, int8_group_mma=False, tma=True, dependent_launch=True,
+        ),
+        Gpu(
+            110, 20, 232_448, 32 * _MIB, 128 * _GIB, 200, Rates(4096, 2048, 2048, 128, 2),
+            TCGEN05, NARROW_FP64, int8_group_mma=False, tma=True, dependent_launch=True,
         ),
         Gpu(
             120, 170, 101_376, 96 * _MIB, 32 * _GIB, 700, _CONSUMER,

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
+from torch.utils._pytree import tree_leaves, tree_map_only
 from triton import AsyncCompileMode, JITFunction, knobs
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from tritongemm.hardware import INTERPRETED, WARP_THREADS, Gpu
-from tritongemm.relaunch import Binder, Relaunch, with_asm_resources
+from tritongemm.relaunch import Binder, Relaunch, round_to_tf32, with_asm_resources
 
 _compiled: ContextVar[list[tuple[Any, Any]] | None] = ContextVar("compiled", default=None)
 _interpreter_lock = threading.Lock()  # the interpreter keeps its program id in a global
@@ -100,6 +101,12 @@ def _current_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
+def _has_launch_hooks() -> bool:
+    """Each hook is a chain of calls, unless a profiler has put a function or None in its place."""
+    enter, leave = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+
+
 def is_current(device: torch.device) -> bool:
     """Whether kernels launch on this GPU now. torch.cuda's own query takes ten times as long."""
     return (index := device.index) is not None and index == torch._C._cuda_getDevice()
@@ -112,6 +119,20 @@ def allocate(
     if is_current(device):
         return _empty_strided_cuda(shape, strides, dtype)
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def _with_one_storage_an_address(arguments: Any) -> Any:
+    """The interpreter tells storages apart by address, which views of one numpy array share."""
+    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+    storages = sorted((tensor.untyped_storage() for tensor in tensors), key=len)
+    longest = {storage.data_ptr(): storage for storage in storages}
+
+    def rebased(x: torch.Tensor) -> torch.Tensor:
+        storage = longest[x.untyped_storage().data_ptr()]
+        return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
+
+    is_distinct = all(len(longest[each.data_ptr()]) == len(each) for each in storages)
+    return arguments if is_distinct else tree_map_only(torch.Tensor, rebased, arguments)
 
 
 class Launch:
@@ -131,22 +152,26 @@ class Launch:
         *fixed: Any,
         cluster: int = 1,
         static_bytes: int = 0,  # of shared memory that inline asm declares
+        tf32: bool = False,  # TMA rounds every operand but the last, which is the result
         **options: Any,
     ) -> None:
         self._kernel, self._binders, self._cluster = kernel, binders, cluster
         self._clusters, self._static_bytes = programs // cluster, static_bytes
+        self._tf32 = tf32
         self._fixed = (*fixed, gpu.dependent_launch)
         self._options = {**options, "enable_fp_fusion": True, "launch_pdl": gpu.dependent_launch}
         self._options["sanitize_overflow"] = False  # packed arithmetic wraps on purpose
         self._relaunch: Relaunch | None = None
 
     def __call__(self, tensors: Sequence[torch.Tensor], *rest: Any) -> None:
-        if self._relaunch is None or knobs.runtime.launch_enter_hook.calls:  # a profiler listens
+        if self._relaunch is None or _has_launch_hooks():
             self._through_triton(tensors, rest)
         else:
             self._relaunch(_current_stream(self._device), tensors, rest)
 
     def _through_triton(self, tensors: Sequence[torch.Tensor], rest: Sequence[Any]) -> None:
+        if INTERPRETED:
+            tensors, rest = _with_one_storage_an_address((tensors, rest))
         operands = [bind(tensor) for bind, tensor in zip(self._binders, tensors, strict=True)]
         arguments, grid = (*operands, *rest, *self._fixed), (self._clusters,)
         if INTERPRETED:
@@ -160,11 +185,13 @@ class Launch:
             return
         self._device = torch.cuda.current_device()
         _current_stream(self._device)
-        if self._cluster == 1 and not self._static_bytes:
+        if self._cluster == 1 and not self._static_bytes and not self._tf32:
             binary = self._kernel[grid](*arguments, **self._options)
         else:
             binary = self._kernel.warmup(*arguments, grid=grid, **self._options)
             binary = with_asm_resources(binary, self._cluster, self._static_bytes)
+            if self._tf32:
+                round_to_tf32(binary, sum(hasattr(x, "block_shape") for x in operands[:-1]))
             binary[*grid, 1, 1](*arguments)
         if self._relaunch is None and Relaunch.takes(binary):
             self._relaunch = Relaunch(binary, *grid, self._binders, operands, self._fixed)

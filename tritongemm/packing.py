@@ -40,6 +40,11 @@ class PackedDtype:
         return self.min + self.step * (2**self.bits - 1)
 
     @property
+    def magnitude(self) -> int:
+        """The largest absolute value."""
+        return max(-self.min, self.max)
+
+    @property
     def sign_bit(self) -> int:
         """Where a code differs from two's complement. The bit of an int1 is its code."""
         return -self.min if self.bits > 1 else 0
@@ -68,7 +73,8 @@ class Packing:
       its high half. So a mask or a shift gives a run of K, and no value has to change threads.
     - little, big: the stream of bytes that users see.
 
-    Zeros fill each plane, and a row of nibbles, up to a whole vector.
+    Zeros fill each plane, and a row of nibbles, up to a whole vector. A module's `state_dict`
+    holds planes and nibbles as they are, so changing either takes a migration.
     """
 
     dtype: PackedDtype

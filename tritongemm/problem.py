@@ -13,6 +13,8 @@ from tritongemm.rounding import ceil_div, round_up
 from tritongemm.sliding import Sliding
 
 GROUP_MULTIPLE = 32  # of weights that share a scale, so that a group starts on a packed word
+INT32_MAX = 2**31 - 1
+_MOST_SPANS = 128  # that a long integer sum is split into. Whole k-tiles can add a few more
 
 
 class Terms(NamedTuple):
@@ -74,6 +76,7 @@ class Problem(NamedTuple):
     metric: str | None = None  # turns the ones that two rows share into their score
     best_of: int = 0  # unless 0, out has the best score's key for each run of this many columns
     modular: bool = False  # out has residues, by the modulus that the first batch axis counts
+    longest_span: int = 0  # of K, that an int32 sum cannot overflow in; 0 if that is all of K
 
     @property
     def m(self) -> int:
@@ -108,7 +111,15 @@ class Problem(NamedTuple):
 
     @property
     def accumulator(self) -> torch.dtype:
-        return accumulator_of(self.factor_dtype)
+        return torch.int64 if self.sums_in_int64 else accumulator_of(self.factor_dtype)
+
+    @property
+    def sums_in_int64(self) -> bool:
+        """The sum could overflow int32, and split-K cannot cut it into spans that do not."""
+        if not self.longest_span:
+            return False
+        splits = self.can_split and not self.lookups.k_weights
+        return not splits or self.k > _MOST_SPANS * self.longest_span
 
     @property
     def factor_dtype(self) -> torch.dtype:
@@ -206,6 +217,19 @@ Runner = Callable[[Arguments], None]
 def is_beyond_int32(*sizes: int) -> bool:
     """Indices, rounded up to whole tiles, may pass int32. Offsets are int64 regardless."""
     return max(sizes) >= 2**30
+
+
+def longest_span(a: Layout, b: Layout, k: int, weights: Lookup | None = None) -> int:
+    """`Problem.longest_span`, for the operands as given. A copy into int8 forgets their range."""
+    if a.dtype.is_floating_point or (weights and weights.dtype.is_floating_point):
+        return 0
+    types, weight = (a.integer_type, b.integer_type), 256**weights.dtype.itemsize if weights else 1
+    largest = weight * math.prod(dtype.magnitude for dtype in types)
+    if k * largest <= INT32_MAX:
+        return 0
+    if a.packing or b.packing:  # a span of planes sums unsigned codes, which can be larger
+        largest = math.prod(2**dtype.bits - 1 for dtype in types)
+    return max(1, INT32_MAX // largest)
 
 
 def accumulator_of(dtype: torch.dtype) -> torch.dtype:

@@ -19,6 +19,7 @@ Binder = Callable[[torch.Tensor], Any]  # gives a descriptor, None, or a tuple t
 
 _MAX_ADDRESSES = 512
 _UNASKED_BYTES = 48 * 1024
+_TENSOR_MAP_TF32 = 11  # CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
 _STREAM = 3  # its place among the launcher's arguments
 
 
@@ -38,6 +39,15 @@ def with_asm_resources(binary: Any, cluster: int, static_bytes: int) -> Compiled
     if shared_bytes <= _UNASKED_BYTES < shared_bytes + static_bytes:
         binary.metadata = binary.metadata._replace(shared=shared_bytes + static_bytes)
     return binary
+
+
+def round_to_tf32(binary: CompiledKernel, descriptors: int) -> None:
+    """Has TMA round what it loads through the kernel's first few descriptors, at no cost.
+
+    Triton 3.6 has no option for this, but every release takes the type from this table.
+    """
+    for tensor_map in (binary.metadata.tensordesc_meta or ())[:descriptors]:
+        tensor_map["elem_type"] = _TENSOR_MAP_TF32
 
 
 class Relaunch:

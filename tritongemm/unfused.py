@@ -16,6 +16,14 @@ ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
+def widened(*dtypes: Any) -> torch.dtype:
+    """The type that arithmetic on these takes: single precision, unless one of them is double."""
+    is_double = torch.float64 in dtypes or torch.complex128 in dtypes
+    if torch.complex64 in dtypes or torch.complex128 in dtypes:
+        return torch.complex128 if is_double else torch.complex64
+    return torch.float64 if is_double else torch.float32
+
+
 def epilogue(
     product: torch.Tensor,
     vectors: tuple[bool, bool],
@@ -67,6 +75,20 @@ def decoded(
 
     values = b.to(dtype) if b_zero is None else b - of_each_weight(b_zero)
     return values if b_scale is None else values * of_each_weight(b_scale)
+
+
+def narrowed(
+    b: torch.Tensor, dtype: torch.dtype, b_scale: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Weights that `b_scale` decoded, as `dtype`, and any factor that each column then needs.
+
+    float16 would flush the weights that a wider scale makes small.
+    """
+    if dtype != torch.float16 or b_scale is None or b_scale.dtype == dtype or not b.numel():
+        return b.to(dtype), None
+    largest = b.detach().abs().amax(-2, keepdim=True)
+    factor = (largest.log2().floor() - 14).clamp(-126, 127).exp2()
+    return (b / factor).to(dtype), factor
 
 
 def places(index: torch.Tensor, count: int) -> torch.Tensor:

@@ -174,13 +174,20 @@ def test_transposing(device):
         (32, 0, {"bit_order": "big"}, False),
     ],
 )
-def test_aligned_bits_are_shared(device, size, offset, options, shared):
+def test_aligned_bits_are_shared_on_request(device, size, offset, options, shared):
     data = embed(draw(torch.uint8, 3, size, device=device), (48, 1), offset)
     before = data._base.clone()
-    packed = tg.PackedTensor.from_bytes(data, tg.int1, **options)
+    packed = tg.PackedTensor.from_bytes(data, tg.int1, copy=False, **options)
     assert (content_of(packed).words.data_ptr() == data.data_ptr()) == shared
     assert torch.equal(content_of(packed).sums, packed.unpack().sum(-1, dtype=torch.int32))
     assert torch.equal(data._base, before)
+
+
+def test_bytes_are_copied_by_default():
+    data = torch.zeros(2, 16, dtype=torch.uint8, device=DEVICE)
+    rows = tg.PackedTensor.from_bytes(data, tg.uint1)
+    data[1] = 255
+    assert not tg.binary_scores(rows, rows).any()
 
 
 @every_type

@@ -11,6 +11,7 @@ from tests.support import (
     any_layout,
     bytes_beside_result,
     check_gemm,
+    deterministic_algorithms,
     draw,
     forget_tiles,
     poisoned,
@@ -90,6 +91,9 @@ def test_little_free_memory(free, count, forced, monkeypatch):
     monkeypatch.setattr(torch, "empty", within_memory)
     check_gemm(normal(130, 64), normal(64, 3), precision="emulated")
     assert len(forced) == count
+    if not count:  # the native kernel's bits would differ
+        with deterministic_algorithms(), pytest.raises(torch.OutOfMemoryError):
+            tg.matmul(normal(130, 64), normal(64, 3), precision="emulated")
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from tests.kernels import offline, scoreboard
 from tests.support import run_python
 from tritongemm import TileConfig as Tile
 from tritongemm.cli.cases import TYPES, Case
+from tritongemm.hardware import TRITON_RELEASE
 from tritongemm.tuning.tile import parse_tile
 
 pytestmark = pytest.mark.offline
@@ -105,6 +106,18 @@ def test_large_products_on_each_gpu(build, column, capability, kind):
 def test_skinny_and_odd_products_on_each_gpu(build, capability, case):
     (main,) = [binary for binary in build(capability, case) if binary.name.endswith("_gemm")]
     assert "MMA" in main.sass
+
+
+@pytest.mark.parametrize("capability", [100, 103, 110])
+@pytest.mark.sweep
+def test_int8_on_each_blackwell(build, capability):
+    case = large("int8")
+    plan = tg.explain(*case.operands("meta"), arch=f"sm_{capability}")
+    assert capability == 100 or plan.instruction == "mma.sync.m16n8k32"
+    if TRITON_RELEASE >= (3, 7):  # 3.6's tools do not know the later two
+        assert re.search(
+            IN_SASS[plan.instruction.partition(".")[0]], build(capability, case)[-1].sass
+        )
 
 
 # A product and its epilogue for each GPU. Between them they reach every loop's list of tiles.

@@ -24,7 +24,7 @@ def quantized(k, n, groups, bits):
     return codes, zeros, 2.0 ** torch.randint(-3, 2, (groups, n))
 
 
-def gptq(codes, zeros, scales, bits=4, zero_format="v1"):
+def gptq(codes, zeros, scales, bits=4, zero_format="v1_word"):
     stored = (zeros - 1) % 2**bits if zero_format == "v1" else zeros
     return {
         "qweight": as_words(codes.T, bits).T,
@@ -51,6 +51,15 @@ def test_gptq(bits, zero_format):
     tensors, groups = gptq(codes, zeros, scales, bits, zero_format), torch.arange(64) // 32
     layer = QuantLinear.from_gptq(**tensors, bits=bits, zero_format=zero_format)
     assert torch.equal(weights_of(layer), (codes - zeros[groups]) * scales[groups])
+
+
+def test_the_3_bit_format_of_older_gptqmodel():
+    codes, zeros, scales = quantized(32, 64, 1, 3)
+    tensors = gptq(codes, zeros, scales, 3, "v2")
+    subtracted = torch.tensor([0x24924924, 0x92492492, 0x49249249] * 2, device=DEVICE)
+    tensors["qzeros"] = (tensors["qzeros"] - subtracted).int()
+    layer = QuantLinear.from_gptq(**tensors, bits=3, zero_format="v1_legacy3")
+    assert torch.equal(weights_of(layer), (codes - zeros) * scales)
 
 
 @pytest.mark.parametrize(("size", "reordered"), [(64, False), (64, True), (160, True)])
@@ -107,6 +116,8 @@ GOOD = gptq(*quantized(192, 16, 2, 4)) | {"g_idx": torch.arange(192) // 96}
         ({"bias": ones(15)}, ValueError, r"^bias has shape \[15\]"),
         ({"bits": 8}, ValueError, r"^qzeros .* 8 bits it must be \[2, 4\]"),
         ({"bits": 5}, ValueError, "^bits is 5"),
+        ({"bits": 3}, ValueError, "^zero_format is needed at 3 bits"),
+        ({"zero_format": "v1_legacy3"}, ValueError, "is for 3 bits; bits is 4"),
         ({"zero_format": "gptq"}, ValueError, "^zero_format is 'gptq'"),
     ],
 )

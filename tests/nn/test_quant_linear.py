@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import tritongemm as tg
 from tests.integers import values_of
 from tests.support import DEVICE, ones, random
-from tritongemm import unfused
+from tritongemm import accuracy, unfused
 from tritongemm.formats.tensor import plain
 from tritongemm.nn import QuantLinear
 from tritongemm.nn.quantization import quantize_rows
@@ -99,7 +99,7 @@ def test_a_saved_layer_gives_equal_bits(kind):
     torch.save(saved.state_dict(), file)
     file.seek(0)
     state = torch.load(file, weights_only=True)
-    assert state.keys() - {"zero"} == {"qweight", "scale", "bias"}
+    assert state.keys() - {"zero", "sums"} == {"format", "qdata", "scale", "bias"}
     assert all(type(each) is torch.Tensor and each.is_contiguous() for each in state.values())
     copied = QuantLinear(160, 12, **kind, dtype=torch.float16)
     copied.load_state_dict(state)
@@ -109,7 +109,7 @@ def test_a_saved_layer_gives_equal_bits(kind):
         assert torch.equal(layer(x), saved(x))
 
 
-def test_the_stored_form():
+def test_a_state_of_format_1():
     state = {
         "qweight": torch.tensor([[0xF1, 0x07]], dtype=torch.uint8),
         "scale": torch.tensor([[0.5]]),
@@ -120,7 +120,7 @@ def test_the_stored_form():
     layer = QuantLinear(3, 1, device=DEVICE)
     layer.load_state_dict(state)
     assert layer(torch.eye(3, device=DEVICE)).flatten().tolist() == [8.5, 12.5, 9.5]
-    torch.testing.assert_close(dict(layer.state_dict()), state, check_device=False)
+    assert torch.equal(layer.qweight.to_bytes().cpu(), state["qweight"])
 
 
 @pytest.mark.parametrize("dtypes", [(tg.int4, tg.uint4), (tg.uint4, tg.int4)], ids=str)
@@ -131,20 +131,24 @@ def test_signed_and_unsigned_states_are_not_confused(dtypes):
     assert torch.equal(weights_of(loaded), weights_of(saved))
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"qweight": torch.zeros(12, 40, dtype=torch.uint8)}, "qweight.*cut short"),
-        ({"qweight": None}, 'Missing key.*"0.qweight". '),
-        ({"zero": torch.zeros(5, 12)}, r"0.zero has shape \[5, 12\]"),
-        ({"perm": torch.zeros(160, dtype=torch.int32)}, "0.perm must hold each of 0 to 159 once"),
-    ],
-)
-def test_states_that_do_not_fit(change, message):
-    layer = QuantLinear(160, 12)
-    state = {f"0.{name}": x for name, x in (layer.state_dict() | change).items() if x is not None}
-    with pytest.raises(RuntimeError, match=message):
-        torch.nn.Sequential(layer).load_state_dict(state)
+@pytest.mark.parametrize("kind", KINDS[:3], ids=["int4", "uint3", "int8"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(("rows", "k"), [(2, 150), pytest.param(1100, 1000, marks=pytest.mark.gpu)])
+def test_a_wide_input_keeps_its_precision(kind, dtype, rows, k):
+    layer = QuantLinear.from_linear(linear(k, 1000 if rows > 2 else 3, dtype), **kind)
+    x = random(rows, k, dtype=dtype).requires_grad_()
+    got, weights = layer(x), weights_of(layer)
+    assert accuracy.error_ratio(got, x, weights.T, bias=layer.bias) <= 1
+    got.backward(grad := torch.randn_like(got))
+    assert accuracy.error_ratio(x.grad, grad, weights) <= 1
+
+
+def test_float64_values_beyond_float32():
+    source = linear(4, 1, torch.float64)
+    source.weight.data.fill_(1e-60)
+    layer = QuantLinear.from_linear(source, torch.int8, activation_dtype=torch.int8)
+    got = layer(1e70 * ones(4, dtype=torch.float64)) - layer.bias
+    assert got.item() == pytest.approx(4e10)
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [(tg.uint2, 2), (tg.int4, 4), (torch.int8, 8)], ids=str)

@@ -169,3 +169,12 @@ def test_interleaved_views_are_disjoint():
     assert matrix[0].tolist() == [1, 4] * 4
     woven = ones(16).as_strided((3, 2), (2, 3))  # strides interleave, elements do not
     assert (tg.matmul(ones(3, 2), ones(2, 2), out=woven) == 2).all()
+
+
+@pytest.mark.parametrize("operation", [tg.gemm, tg.gather_scatter_gemm])
+def test_beta_does_not_scale_out(operation):
+    a, x = ones(2, 2), 5 * ones(2, 2)
+    with pytest.raises(ValueError, match=r"beta is 2 and there is no c.* c=x"):
+        operation(a, a, beta=2, out=x)
+    assert (operation(a, a, x, beta=2, out=x) == 12).all()
+    assert (operation(a, a, beta=0, out=x) == 2).all()

@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 
@@ -219,3 +220,11 @@ def test_operands_of_one_shape_are_told_apart():
     assert tg.matmul(x.to("meta"), x.to("meta")).is_meta
     with pytest.raises(ValueError, match="move both to one device"):
         tg.matmul(x, x.to("meta"))
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="numpy's arrays are on the CPU")
+def test_two_views_of_one_numpy_array():
+    array = np.arange(16, dtype=np.float32).reshape(4, 4)
+    short, whole = torch.from_numpy(array[:2]), torch.from_numpy(array)
+    assert tg.matmul(short, whole).tolist() == (array[:2] @ array).tolist()
+    assert tg.gemm(short, whole[:, :1], whole[:2, :1]).tolist() == [[56], [156]]

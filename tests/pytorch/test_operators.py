@@ -144,12 +144,18 @@ def test_meta_tensors_give_shapes_and_types():
         ({"bias": ones(3)}, ValueError, r"bias has shape \[3\]"),
         ({"out": ones(3, 2, 2)}, ValueError, r"out has shape \[3, 2, 2\]"),
         ({"out": ones(2, 2), "out_dtype": torch.half}, TypeError, "leave out_dtype out"),
+        ({"out": ones(2, 2), "beta": 2}, ValueError, "pass c=x"),
         ({"out": ones(2, 2), "bias": leaf(2)}, ValueError, "out cannot record gradients"),
     ],
 )
 def test_errors_are_the_same_through_an_operator(arguments, error, message):
     with Recorder(), pytest.raises(error, match=message):
         tg.gemm(ones(2, 2), ones(2, 2), **arguments)
+
+
+def test_only_layers_may_multiply_weights_by_float32():
+    with Recorder(), pytest.raises(TypeError, match="a must be float16 or bfloat16"):
+        tg.matmul(ones(2, 2), ones(2, 2, dtype=torch.int8))
 
 
 def test_indices_are_still_checked_through_an_operator():

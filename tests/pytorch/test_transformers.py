@@ -75,6 +75,22 @@ def test_ungated_experts_with_some_tokens_routed_elsewhere(transformers, normed)
     torch.testing.assert_close(experts(x, ids, weights), expected)
 
 
+def test_float32_states_with_bfloat16_weights(transformers):
+    config = transformers.AutoConfig.for_model("mixtral", **SIZES)
+    model = transformers.AutoModel.from_config(config, experts_implementation="tritongemm")
+    experts = model.layers[0].mlp.experts.to(DEVICE, torch.bfloat16)
+    x, ids, weights = random(5, 32), torch.randint(4, (5, 2), device=DEVICE), random(5, 2)
+    got = experts(x, ids, weights)
+    assert got.dtype == torch.float32
+    assert torch.equal(got.bfloat16(), experts(x.bfloat16(), ids, weights))
+
+
+def test_a_release_that_cannot_take_our_name(transformers, monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "5.6.0")
+    with pytest.raises(ImportError, match=r"need transformers 5\.7"):
+        tg.integrations.transformers.register()
+
+
 def test_transformers_is_not_imported_until_then():
     code = "import sys, tritongemm as tg; tg.integrations.transformers.register\n"
     assert run_python("-c", code + "print('transformers' in sys.modules)").stdout == "False\n"

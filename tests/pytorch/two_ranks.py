@@ -69,6 +69,12 @@ def integers_stay_exact(mesh):
     assert torch.equal(narrow.full_tensor(), exact.clamp(-128, 127))
 
 
+def long_integer_sums_saturate(mesh):
+    a = torch.full((1, 33_026), 255, dtype=torch.uint8)
+    spread = distribute_tensor(a, mesh, [Shard(1)]), distribute_tensor(a.T, mesh, [Shard(0)])
+    assert tg.matmul(*spread, config=tg.TileConfig(16, 16, 1024)).full_tensor() == 2**31 - 1
+
+
 def scales_by_group_follow_only_the_columns(mesh):
     a, b, scale = (torch.randint(-3, 4, shape) for shape in ((4, 64), (64, 6), (2, 6)))
     whole = {"a": a.half(), "b": b.char(), "b_scale": scale.half()}
@@ -109,6 +115,7 @@ if __name__ == "__main__":
         alike_terms_are_told_apart,
         vectors_and_uneven_shards,
         integers_stay_exact,
+        long_integer_sums_saturate,
         scales_by_group_follow_only_the_columns,
         linear_layers_in_tensor_parallel,
     ):

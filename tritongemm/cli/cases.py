@@ -43,7 +43,7 @@ GROUP_SIZE = 128
 KINDS = (*TYPES, *INTEGER_PAIRS, *WEIGHTS_ONLY)
 OUT_TYPES: dict[str, Dtype] = {
     **{name: TYPES[name][0] for name in ("fp16", "bf16", "fp32", "fp64", "int8")},
-    **{name: getattr(torch, name) for name in ("uint8", "int16", "int32")},
+    **{name: getattr(torch, name) for name in ("uint8", "int16", "int32", "int64")},
     **PACKED_DTYPES,
 }
 LAYOUTS = ("nn", "nt", "tn", "tt")  # a letter each for A and B: n is row-major, t transposed

@@ -96,7 +96,7 @@ def measure_convolution(case: Convolution, rounds: int = timing.ROUNDS) -> Measu
 
 
 def _bits(data: torch.Tensor) -> PackedTensor:
-    return PackedTensor.from_bytes(data, _UINT1)
+    return PackedTensor.from_bytes(data, _UINT1, copy=False)
 
 
 def _signs(data: torch.Tensor, chunk: int) -> list[torch.Tensor]:

@@ -13,12 +13,14 @@ from tritongemm.cli.cases import KINDS, LAYOUTS, OUT_TYPES
 
 _SEPARATORS = ",;\t|"
 _SIZES = ("m", "n", "k")
-_COMMENTS = ("", "name", "note")
+_TOTALS = ("total", "sum")
+_COMMENTS = ("", "#", "name", "note")
 
 
 class ShapeList(NamedTuple):
     rows: list[dict[str, Any]]  # m, n and k, and any other column whose cell is filled
     ignored_columns: list[str]
+    skipped: list[str]  # the lines that hold three sizes and were not taken, each with its reason
 
 
 def _size(text: str) -> int:
@@ -28,6 +30,12 @@ def _size(text: str) -> int:
         return int(re.sub(r"\D", "", text))
     if whole := re.fullmatch(r"([1-9]\d*)([.,]0+)?", text):
         return int(whole[1])
+    if scientific := re.fullmatch(r"([1-9])(?:[.,](\d+))?[eE]\+?(\d\d?)", text):
+        digits, length = scientific[1] + (scientific[2] or ""), int(scientific[3]) + 1
+        if len(digits) < length:
+            raise ValueError(f"{text!r} may have been rounded; write plain digits")
+        if not digits[length:].strip("0"):
+            return int(digits[:length])
     raise ValueError(f"{text!r} is not a whole number above 0")
 
 
@@ -44,27 +52,32 @@ def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
     try:
         for row in reader:
-            if any(cells := [cell.strip() for cell in row]) and not cells[0].startswith("#"):
+            if any(cells := [cell.strip() for cell in row]):
                 yield reader.line_num, cells
     except csv.Error as error:
         raise ValueError(f"line {reader.line_num}: {error}; check its quotes") from None
 
 
 def _names(cells: list[str]) -> list[str]:
-    return [re.sub(r"[\s-]+", "_", cell.lower()) for cell in cells]
+    """numpy's `savetxt` puts a # before its header."""
+    names = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in cells]
+    return [names[0].lstrip("#_") or names[0], *names[1:]]
 
 
 def _find_header(text: str) -> tuple[int, str]:
     """The first line that names m, n and k, and its separator. Any title lies above it."""
+    found = []
     for number, line in enumerate(text.split("\n"), 1):
         for separator in _SEPARATORS:
             cells = [cell.strip().strip('"').strip() for cell in line.split(separator)]
-            if set(_SIZES) <= set(_names(cells)) and not cells[0].startswith("#"):
-                return number, separator
-    raise ValueError(
-        "no line names the columns m, n and k. Start the list with the line m,n,k, "
-        "and save it as CSV in UTF-8"
-    )
+            if set(_SIZES) <= set(_names(cells)):
+                found.append((cells[0].startswith("#") and cells[0] != "#", number, separator))
+    if not found:
+        raise ValueError(
+            "no line names the columns m, n and k. Start the list with the line m,n,k, "
+            "and save it as CSV in UTF-8"
+        )
+    return min(found)[1:]  # one in a comment counts only if there is no other
 
 
 def _shape(names: list[str], cells: list[str]) -> dict[str, Any]:
@@ -82,6 +95,21 @@ def _shape(names: list[str], cells: list[str]) -> dict[str, Any]:
     return shape
 
 
+def _is_comment(names: list[str], cells: list[str]) -> bool:
+    """Where the first column holds labels, `#1` is one."""
+    is_numbered = names[0] not in _READERS and re.match(r"#\d", cells[0])
+    return cells[0].startswith("#") and not is_numbered
+
+
+def _has_sizes(names: list[str], cells: list[str]) -> bool:
+    given = dict(zip(names, cells, strict=False))
+    return all(given.get(name, "")[:1].isdigit() for name in _SIZES)
+
+
+def _is_total(shape: dict[str, Any], above: list[dict[str, Any]]) -> bool:
+    return len(above) > 1 and all(shape[x] == sum(row[x] for row in above) for x in _SIZES)
+
+
 def read_shape_list(path: Path) -> ShapeList:
     """A fault is a ValueError with its line and cause."""
     text = path.read_text(encoding="utf-8-sig", errors="replace")
@@ -91,14 +119,23 @@ def read_shape_list(path: Path) -> ShapeList:
     names = _names(header)
     if twice := [name for name in _READERS if names.count(name) > 1]:
         raise ValueError(f"line {start}: two columns are named {twice[0]}")
-    rows = []
+    rows: list[dict[str, Any]] = []
+    skipped = []
     for line, cells in body:
+        if (words := _names(cells)) == names:  # lists that were joined repeat their header
+            continue
+        is_comment, may_be_total = _is_comment(names, cells), words[0].rstrip(":") in _TOTALS
         try:
-            # Lists that were joined repeat their header, and a spreadsheet may sum its columns.
-            if (words := _names(cells)) != names and words[0].rstrip(":") not in ("total", "sum"):
-                rows.append(_shape(names, cells))
+            shape = _shape(names, cells)
         except ValueError as error:
+            if is_comment or (may_be_total and not _has_sizes(names, cells)):
+                continue
             raise ValueError(f"line {line}: {error}") from None
+        if is_comment or (may_be_total and _is_total(shape, rows)):
+            skipped.append(f"line {line}, {'a comment' if is_comment else 'a total'}")
+        else:
+            rows.append(shape)
     if not rows:
         raise ValueError(f"line {start}: no shapes follow this header")
-    return ShapeList(rows, [name for name in names if name not in (*_READERS, *_COMMENTS)])
+    ignored = [name for name in names if name not in (*_READERS, *_COMMENTS)]
+    return ShapeList(rows, ignored, skipped)

@@ -55,13 +55,15 @@ def _listed(arguments: argparse.Namespace, name: str) -> list[dict[str, Any]]:
     if sizes := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)x([1-9]\d*)", name.lower()):
         return [dict(zip("mnk", map(int, sizes.groups()), strict=True))]
     try:
-        rows, ignored = read_shape_list(Path(name))
+        rows, ignored, skipped = read_shape_list(Path(name))
     except OSError as error:
         arguments.parser.exit(2, f"{name}: {error.strerror}; give a CSV file, or MxNxK\n")
     except ValueError as error:
         arguments.parser.exit(2, f"{name}: {error}\n")
     if ignored:
         print(f"{name}: ignoring the columns {', '.join(ignored)}")
+    for line in skipped:
+        print(f"{name}: skipping {line}")
     return rows
 
 

@@ -1,4 +1,4 @@
-"""Casts to integer types: round half to even, saturate, and turn NaN into 0."""
+"""Rounding. A cast to an integer type rounds half to even, saturates, and turns NaN into 0."""
 
 import triton
 import triton.language as tl
@@ -7,10 +7,20 @@ from tritongemm.device.ptx import RUNS_ASM, nearest_byte
 
 
 @triton.jit
+def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Correctly rounded. `/` is approximate in float32, and `div_rn` takes no other type."""
+    if x.dtype == tl.float32:
+        return tl.div_rn(x, y)
+    else:
+        return x / y
+
+
+@triton.jit
 def _round_half_even(values: tl.tensor) -> tl.tensor:
-    # From 2^23 on every float32 is whole, so adding 2^23 rounds.
+    # From this power of two on every float is whole, so adding it rounds.
+    WHOLE: tl.constexpr = 2.0**values.dtype.fp_mantissa_width
     magnitude = tl.abs(values)
-    whole = tl.where(magnitude < 8388608.0, magnitude + 8388608.0 - 8388608.0, magnitude)
+    whole = tl.where(magnitude < WHOLE, magnitude + WHOLE - WHOLE, magnitude)
     return tl.where(values < 0, -whole, whole)
 
 
@@ -20,7 +30,7 @@ def _saturate(values: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.te
         return tl.minimum(tl.maximum(values, LOW), HIGH).to(tl.int32)
     elif RUNS_ASM and LOW == 0 and HIGH < 256 and values.dtype == tl.float32:
         return nearest_byte(tl.minimum(values, HIGH, propagate_nan=tl.PropagateNan.ALL))
-    elif HIGH < 2**22:
+    elif HIGH < 2**22 and values.dtype == tl.float32:
         if LOW == 0:
             values = tl.where(values > 0, values, 0.0)
         else:
@@ -30,13 +40,14 @@ def _saturate(values: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.te
         return (values + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
     else:
         values = _round_half_even(tl.where(values == values, values, 0.0))
-        # Selecting after the conversion keeps 2^31 - 1, which float32 lacks.
-        return tl.where(values >= HIGH, HIGH, tl.maximum(values, LOW).to(tl.int32))
+        INTEGER: tl.constexpr = tl.int32 if HIGH < 2**31 else tl.int64
+        # Selecting after the conversion keeps HIGH exact, where the float type lacks it.
+        return tl.where(values >= 1.0 * HIGH, HIGH, tl.maximum(values, 1.0 * LOW).to(INTEGER))
 
 
 @triton.jit
 def cast(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    if DTYPE.is_floating() or values.dtype == DTYPE:
+    if DTYPE.is_floating() or values.dtype == DTYPE or (DTYPE.is_int64() and values.dtype.is_int()):
         return values.to(DTYPE)
     else:
         return _saturate(values, DTYPE.get_int_min_value(), DTYPE.get_int_max_value()).to(DTYPE)

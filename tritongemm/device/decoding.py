@@ -16,7 +16,9 @@ def _of_each_weight(term: View, batch: tl.tuple, block: Block, GROUP: tl.constex
     if GROUP:
         groups, count = (block.k + groups * RUN) // GROUP, tl.cdiv(block.k_size, GROUP)
     pointers, mask = addresses(term, batch, block.outer, groups, block.outer_size, count)
-    values = tl.load(pointers, mask, other=0).to(tl.float32)
+    values = tl.load(pointers, mask, other=0)
+    if values.dtype != tl.float64:
+        values = values.to(tl.float32)
     if RUN < DEPTH:
         runs = values[:, None, :].broadcast_to(DEPTH // RUN, RUN, block.outer.numel)
         values = runs.reshape(DEPTH, block.outer.numel)
@@ -28,11 +30,12 @@ def apply_terms(
     weights: tl.tensor, zero: tl.tensor | None, scale: tl.tensor | None, DTYPE: tl.constexpr
 ) -> tl.tensor:
     """`(weights - zero) * scale`, rounded once."""
-    values = weights.to(tl.float32)
+    WIDE: tl.constexpr = tl.float64 if DTYPE.is_fp64() else tl.float32
+    values = weights.to(WIDE)
     if zero is not None:
-        values -= zero.to(tl.float32)
+        values -= zero.to(WIDE)
     if scale is not None:
-        values *= scale.to(tl.float32)
+        values *= scale.to(WIDE)
     return values.to(DTYPE)
 
 

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from tritongemm.device.ptx import nearest_tf32
+
 
 @triton.jit
 def _dot_bytes(a: tl.tensor, b: tl.tensor) -> tl.tensor:
@@ -19,9 +21,11 @@ def _dot_bytes(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def multiply(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if a.dtype == tl.uint8 or b.dtype == tl.uint8:
-        return acc + _dot_bytes(a, b)
+    if a.dtype == tl.uint8 or b.dtype == tl.uint8 or acc.dtype == tl.int64:
+        return acc + _dot_bytes(a, b).to(acc.dtype)
     else:
+        if PRECISION == "tf32":
+            a, b = nearest_tf32(a), nearest_tf32(b)
         return tl.dot(a, b, acc, input_precision=PRECISION, out_dtype=acc.dtype)
 
 
@@ -30,6 +34,7 @@ def multiply_weighted(
     a: tl.tensor, weights: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr
 ) -> tl.tensor:
     """`acc + (a * weights) @ b`"""
+    BITS: tl.constexpr = min(weights.dtype.primitive_bitwidth + 16, acc.dtype.primitive_bitwidth)
     weighted = a.to(acc.dtype) * weights.to(acc.dtype)
     if a.dtype.is_floating():
         return multiply(weighted.to(a.dtype), b, acc, PRECISION)
@@ -38,8 +43,8 @@ def multiply_weighted(
     else:
         # A byte at a time. Triton would fold an addition into the dot, which saturates.
         rest = -weighted
-        for shift in tl.static_range(0, 32, 8):
+        for shift in tl.static_range(0, BITS, 8):
             digit = rest.to(tl.int8)
-            acc -= tl.dot(digit, b, out_dtype=tl.int32) << shift
+            acc -= tl.dot(digit, b, out_dtype=tl.int32).to(acc.dtype) << shift
             rest = (rest - digit) >> 8
         return acc

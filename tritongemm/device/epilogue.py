@@ -122,7 +122,7 @@ def _filter_sums(sums: View, window: Window, tile: Tile, like: tl.tensor) -> tl.
 @triton.jit
 def _decode(values: tl.tensor, encoding: Encoding, epilogue: Epilogue, tile: Tile) -> tl.tensor:
     """From a product of codes to one of values."""
-    shift = encoding.constant
+    shift = tl.cast(encoding.constant, values.dtype)
     if epilogue.a_sums is not None:
         shift += encoding.b_min * _load(epilogue.a_sums, tile, values)
     values = values * encoding.steps + shift
@@ -137,7 +137,8 @@ def _decode(values: tl.tensor, encoding: Encoding, epilogue: Epilogue, tile: Til
 def _scores(shared: tl.tensor, epilogue: Epilogue, tile: Tile) -> tl.tensor:
     """A column past the last has so many ones that it is nobody's best."""
     a_ones = 0 if epilogue.a_sums is None else _load(epilogue.a_sums, tile, shared)
-    return score(shared, a_ones, _load(epilogue.b_sums, tile, shared, WORST_KEY), epilogue.metric)
+    b_ones = _load(epilogue.b_sums, tile, shared, WORST_KEY)
+    return score(shared, a_ones, b_ones, epilogue.metric, epilogue.dtype)
 
 
 @triton.jit

@@ -105,7 +105,7 @@ def _joined(index: Index, first: Block, k: tl.tensor) -> Block:
     within = round_down(along, min(WIDTH & -WIDTH, 16)) < first.k_size
     outer = _read(slots, first.outer < tl.where(within, first.outer_size, 0))
     limit = size_of(index.coded_limit)
-    return Block(outer, first.depth, k - round_down(along, WIDTH), limit, WIDTH)
+    return Block(outer, first.depth, k - round_down(along, WIDTH), limit, tl.cast(WIDTH, tl.int32))
 
 
 @triton.jit

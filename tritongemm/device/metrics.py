@@ -3,18 +3,21 @@
 import triton
 import triton.language as tl
 
+from tritongemm.device.casts import divide
+
 WORST_KEY = tl.constexpr(2**30)
 
 
 @triton.jit
 def score(
-    shared: tl.tensor, a_ones: tl.tensor, b_ones: tl.tensor, METRIC: tl.constexpr
-) -> tl.tensor:
+    shared: tl.tensor, a_ones: tl.tensor, b_ones: tl.tensor, METRIC: tl.constexpr,
+    DTYPE: tl.constexpr = tl.float32,
+) -> tl.tensor:  # fmt: skip
     if METRIC == "hamming":
         return a_ones + (b_ones - 2 * shared)
     else:
         either = tl.maximum(a_ones + b_ones - shared, 1)
-        return tl.div_rn(shared.to(tl.float32), either.to(tl.float32))
+        return divide(shared.to(DTYPE), either.to(DTYPE))
 
 
 @triton.jit

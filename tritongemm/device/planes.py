@@ -2,7 +2,7 @@
 
 Planes i and j weigh 2^(i + j). The passes go from the heaviest pair to the lightest, and the
 accumulator doubles whenever the weight halves: Horner's rule. Sums wrap, so the result is exact
-whenever it fits int32.
+whenever it fits int32. A K that is too long for that is split, and its spans are added in int64.
 """
 
 from typing import NamedTuple

@@ -66,6 +66,18 @@ def nearest_byte(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def nearest_tf32(values: tl.tensor) -> tl.tensor:
+    """Tensor cores drop a float32's last 13 bits, which would pull every product towards zero."""
+    if RUNS_ASM:
+        return tl.inline_asm_elementwise(
+            "cvt.rna.tf32.f32 $0, $1;", "=r,r", [values], tl.float32, True, 1
+        )
+    else:
+        bits = values.to(tl.int32, bitcast=True) + 0x1000 & -0x2000
+        return tl.where(values == values, bits.to(tl.float32, bitcast=True), values)
+
+
+@triton.jit
 def pick_bytes(low: tl.tensor, high: tl.tensor, choice: tl.tensor) -> tl.tensor:
     """Each nibble of `choice` names one of the eight bytes of two int32."""
     return tl.inline_asm_elementwise(

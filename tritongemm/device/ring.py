@@ -200,7 +200,10 @@ def copy_stage(
     FETCH_A: gl.constexpr,
     FETCH_B: gl.constexpr,
 ) -> None:
-    """The warps' part. Each thread arrives at the stage's barrier when its copies have."""
+    """The warps' part. Each thread arrives at the stage's barrier when its copies have.
+
+    For TF32 that is left to `round_stage`.
+    """
     for i in gl.static_range(len(blocks) - (ring.b_lanes is not None)):
         if ring.asm_types is None:
             rows = as_matrix(ring.a.index(stage * ring.warpgroups + i), a.transposed)
@@ -210,7 +213,33 @@ def copy_stage(
     if ring.b_lanes is not None:
         columns = as_matrix(ring.b[0].index(stage), b[0].transposed)
         FETCH_B(b[0].view, tile.batch, blocks[len(blocks) - 1], columns)
-    async_copy.mbarrier_arrive(ring.barriers.full.index(stage), increment_count=False)
+    if ring.a.dtype == gl.float32:
+        async_copy.commit_group()
+    else:
+        async_copy.mbarrier_arrive(ring.barriers.full.index(stage), increment_count=False)
+
+
+@gluon.jit
+def _round_block(block: gl.shared_memory_descriptor, LANES: gl.constexpr) -> None:
+    """A few rows at a time, since the warps that copy have few registers."""
+    ROWS: gl.constexpr = min(block.shape[0], max(16, 2048 // block.shape[1]))
+    for row in gl.static_range(0, block.shape[0], ROWS):
+        rows = block.slice(row, ROWS)
+        rows.store(ptx.nearest_tf32(rows.load(LANES)))
+
+
+@gluon.jit
+def round_stage(ring: Ring, stage: gl.tensor, LATER_STAGES: gl.constexpr) -> None:
+    """TMA rounds to TF32 as it loads, and `cp.async` cannot. So warps round what they copied."""
+    async_copy.wait_group(LATER_STAGES)
+    barrier()
+    for i in gl.static_range(ring.warpgroups * (ring.a_lanes is not None)):
+        _round_block(as_matrix(ring.a.index(stage * ring.warpgroups + i), False), ring.a_lanes)
+    if ring.b_lanes is not None:
+        _round_block(as_matrix(ring.b[0].index(stage), False), ring.b_lanes)
+    hopper.fence_async_shared()
+    barrier()
+    mbarrier.arrive(ring.barriers.full.index(stage), count=32 * gl.num_warps())
 
 
 @gluon.jit

@@ -30,6 +30,7 @@ from tritongemm.device.ring import (
     first_blocks,
     multiply_stage,
     release_stage,
+    round_stage,
     zeros,
 )
 from tritongemm.device.scheduler import Cursor, Schedule, first_work, next_work, tile_at
@@ -47,9 +48,11 @@ def _fill_ring(
     OVERLAP: gl.constexpr,
 ) -> None:
     COPIES: gl.constexpr = ring.a_lanes is not None or ring.b_lanes is not None
+    ROUNDS: gl.constexpr = COPIES and ring.a.dtype == gl.float32
     barriers = barriers_of(ring)
     stage = 0
     phase = 1
+    unrounded = -1  # the previous stage, which is rounded while this one's copies are in flight
     cursor = first_work(schedule, OVERLAP)
     while cursor.work < cursor.end_work:
         tile = tile_at(schedule, cursor)
@@ -72,9 +75,15 @@ def _fill_ring(
                 if COPIES:
                     copy_stage(ring, stage, a, b, schedule, tile, pair, blocks, FETCH_A, FETCH_B)
                     blocks = following
+                if ROUNDS:
+                    if unrounded >= 0:
+                        round_stage(ring, unrounded, 1)
+                    unrounded = stage
                 stage, phase = advance(stage, phase, ring.stages)
             pair = next_pair(schedule, pair)
         cursor = next_work(schedule, cursor)
+    if ROUNDS and unrounded >= 0:
+        round_stage(ring, unrounded, 0)
     admit_next_kernel(OVERLAP)
     if ring.loads is not None:  # this program must outlast the other's arrivals at its barriers
         for _ in range(ring.stages):

@@ -12,7 +12,7 @@ from tritongemm.rounding import ceil_div
 
 Tensor = torch.Tensor
 
-ZERO_FORMATS = ("v1", "v1_word", "v2")
+ZERO_FORMATS = ("v1", "v1_word", "v1_legacy3", "v2")
 _GPTQ_BITS = (2, 3, 4, 8)
 _AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # a word holds columns 0, 2, 4, 6, 1, 3, 5, 7
 
@@ -106,20 +106,34 @@ def _grouping(g_idx: Any, k: int, groups: int) -> tuple[int | None, Tensor | Non
 
 
 def _gptq_zeros(qzeros: Tensor, bits: int, zero_format: str) -> Tensor:
-    if zero_format == "v1_word":  # the carries undo the borrows
+    if zero_format in ("v1_word", "v1_legacy3"):  # the carries undo the borrows
         ones = torch.ones(qzeros.shape[1] * WORD_BITS // bits, dtype=torch.uint8)
         stream = pack(ones, PACKED_DTYPES[f"uint{bits}"]).to_bytes() if bits < 8 else ones
-        qzeros = qzeros + stream.view(torch.int32).to(qzeros.device)
+        subtracted = stream.view(torch.int32).to(qzeros.device)
+        # Three words hold a whole number of 3-bit fields, and the older format reverses them.
+        qzeros = qzeros + (subtracted if zero_format == "v1_word" else subtracted.flip(0))
     return (_fields(qzeros, bits) + (zero_format == "v1")) & (2**bits - 1)
 
 
+def _checked_zero_format(zero_format: str | None, bits: int) -> str:
+    if zero_format is None and bits == 3:
+        raise ValueError(
+            "zero_format is needed at 3 bits, where the tensors cannot tell it: 'v1' for "
+            "GPTQModel 7.0 and later, 'v1_legacy3' for earlier releases, or 'v2' for gptq_v2"
+        )
+    if zero_format not in (None, *ZERO_FORMATS):
+        raise ValueError(f"zero_format is {zero_format!r}; it can be one of {ZERO_FORMATS}")
+    if zero_format == "v1_legacy3" and bits != 3:
+        raise ValueError(f"zero_format is 'v1_legacy3', which is for 3 bits; bits is {bits}")
+    return zero_format or "v1_word"
+
+
 def read_gptq(
-    qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Any, bits: int, zero_format: str
+    qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Any, bits: int, zero_format: str | None
 ) -> Layer:
     if type(bits) is not int or bits not in _GPTQ_BITS:
         raise ValueError(f"bits is {bits!r}; it can be one of {_GPTQ_BITS}")
-    if zero_format not in ZERO_FORMATS:
-        raise ValueError(f"zero_format is {zero_format!r}; it can be one of {ZERO_FORMATS}")
+    zero_format = _checked_zero_format(zero_format, bits)
     _check_tensors(qweight=qweight, qzeros=qzeros, scales=scales)
     (k, spare), groups = divmod(qweight.shape[0] * WORD_BITS, bits), scales.shape[0]
     if spare:

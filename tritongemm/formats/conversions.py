@@ -59,15 +59,14 @@ def summed(
 
 
 def _pack(x: torch.Tensor, name: str, check_range: bool) -> Pair:
-    dtype, count = PACKED_DTYPES[name], x.shape[:-1].numel()
+    dtype, sums = PACKED_DTYPES[name], x.new_empty(x.shape[:-1], dtype=torch.int32)
     check_range = check_range and not (x.dtype == torch.bool or x.is_meta or is_capturing(x))
-    # The flag for a value out of range lies behind the sums, so that it needs no allocation.
-    sums = torch.empty(count + check_range, dtype=torch.int32, device=x.device)
-    fault = sums[count:].zero_() if check_range else None
+    # The first sum serves as the flag for a value out of range, so that it needs no allocation.
+    fault = sums.view(-1)[:1].zero_() if check_range and x.numel() else None
     packed = _converted(Rows(x, x.shape[-1]), Packing.of(dtype), fault)
-    words, sums = summed(packed, sums[:count].view(x.shape[:-1]))
     if fault is not None and fault.item():
         checks.refuse_range(x, dtype)
+    words, sums = summed(packed, sums)
     return words, sums
 
 
@@ -115,9 +114,11 @@ def _can_share(stream: Rows, packing: Packing) -> bool:
     return whole and unit == 1 and all(strides) and not any(s % VECTOR_BYTES for s in starts)
 
 
-def read(stream: Rows) -> Content:
+def read(stream: Rows, copy: bool = True) -> Content:
     data, length, packing = stream
     assert packing is not None
     if is_plain((data,)) and _can_share(stream, packing):
-        return summed(Rows(data.view(torch.int32), length, Packing.of(packing.dtype)))
+        words = data.view(torch.int32)
+        words = words.clone(memory_format=torch.contiguous_format) if copy else words
+        return summed(Rows(words, length, Packing.of(packing.dtype)))
     return Content(*_copy_bytes(data, packing.dtype.name, length, packing.order))

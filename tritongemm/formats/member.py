@@ -4,11 +4,24 @@ A module moves and saves only its parameters, buffers and submodules, and the fi
 tensors. So a member is a submodule, whose own tensors are its buffers.
 """
 
-from typing import Any
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 
+from tritongemm.formats import state
+
 _MODULE_STATE = frozenset(vars(torch.nn.Module()))
+
+
+def buffer(name: str) -> Any:
+    """Loaders assign buffers by name, and a member's `__setattr__` would not know one."""
+    return property(
+        lambda member: member._buffers[name],
+        lambda member, tensor: member._buffers.__setitem__(name, tensor),
+    )
 
 
 class Member(torch.nn.Module):
@@ -21,25 +34,29 @@ class Member(torch.nn.Module):
         vars(self).update(vars(torch.nn.Module()) | vars(self))
         return vars(self)[name]
 
-    def to_bytes(self) -> torch.Tensor:
-        raise NotImplementedError
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        copied = memo[id(self)] = object.__new__(type(self))
+        vars(copied).update(copy.deepcopy(vars(self), memo))
+        return copied
 
-    def _take_bytes(self, data: torch.Tensor, assign: bool) -> None:
-        raise NotImplementedError
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        return super()._apply(functools.partial(state.only_moved, fn), recurse)
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[f"{prefix}bytes"] = self.to_bytes()
+    def _fitted(self, own: dict[str, torch.Tensor], assign: bool) -> dict[str, torch.Tensor]:
+        """Checks a state, and gives its tensors under the buffers' names."""
+        raise NotImplementedError
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, local_metadata: Any, strict: bool,
         missing_keys: list[str], unexpected_keys: list[str], error_msgs: list[str],
     ) -> None:  # fmt: skip
-        key = f"{prefix}bytes"
-        unexpected_keys += [each for each in state_dict if each.startswith(prefix) and each != key]
-        if key not in state_dict:
-            missing_keys.append(key)
-            return
+        assign = local_metadata.get("assign_to_params_buffers", False)
         try:
-            self._take_bytes(state_dict[key], local_metadata.get("assign_to_params_buffers", False))
+            own = self._fitted(state.take(state_dict, prefix, (*self._buffers, "bytes")), assign)
         except (TypeError, ValueError) as error:
-            error_msgs.append(f"{key}: {error}")
+            error_msgs.append(f"{prefix}{error}")
+            return
+        state_dict.update({prefix + name: tensor for name, tensor in own.items()})
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )

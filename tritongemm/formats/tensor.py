@@ -4,21 +4,21 @@ from typing import Any, Literal, Self
 
 import torch
 
-from tritongemm.formats import checks, conversions, on_device
+from tritongemm.formats import checks, conversions, on_device, state, unpickling
 from tritongemm.formats.conversions import Content, Pair
-from tritongemm.formats.member import Member
+from tritongemm.formats.member import Member, buffer
 from tritongemm.formats.rows import Rows
-from tritongemm.operators import PLAIN_TYPES, is_plain
+from tritongemm.operators import PLAIN_TYPES
 from tritongemm.packing import PACKED_DTYPES, PackedDtype, Packing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of a pickled one. A module's state has its own, in state.py
 
 
 class PackedTensor(Member):
     """Integers of 1 to 7 bits, packed along one axis. `pack` and `from_bytes` make one.
 
-    Its values never change. As an attribute of a module, it moves with that module and is in its
-    `state_dict`. `torch.save` stores it as `to_bytes()`, whatever its layout in memory.
+    As an attribute of a module, it moves with that module, and its memory is in the `state_dict`.
+    `torch.save` stores it as `to_bytes()`, whatever its layout in memory.
 
     Example:
         >>> tg.pack(torch.tensor([[1, -2, 3]]), tg.int4).T
@@ -27,22 +27,21 @@ class PackedTensor(Member):
 
     __module__ = "tritongemm"  # saved files hold this name
     _buffers: dict[str, Any]
+    format, qdata, sums = map(buffer, ("format", "qdata", "sums"))
 
     def __init__(self, *_: Any, **__: Any) -> None:
         raise TypeError("make a PackedTensor with tritongemm.pack or PackedTensor.from_bytes")
 
-    def _hold(self, held: Pair | Rows) -> None:
-        is_read = type(held) is not Rows
-        self._buffers = {"words": held[0], "sums": held[1]} if is_read else {"bytes": held[0]}
-
     def _fill(
-        self, held: Pair | Rows, dtype: PackedDtype, length: int, transposed: bool = False
-    ) -> Self:
-        data = held[0]
-        self._hold(held)
+        self, content: Pair, dtype: PackedDtype, length: int, transposed: bool = False,
+        form: torch.Tensor | None = None,
+    ) -> Self:  # fmt: skip
+        words, sums = content
+        form = state.Format(dtype, length).as_tensor(words) if form is None else form
+        self._buffers = {"format": form, "qdata": words, "sums": sums}
         self._dtype, self._length = dtype, length
-        self._transposed = transposed and data.ndim > 1
-        *outer, _ = data.shape
+        self._transposed = transposed and words.ndim > 1
+        *outer, _ = words.shape
         self._shape = torch.Size(
             [*outer[:-1], length, outer[-1]] if self._transposed else [*outer, length]
         )
@@ -52,22 +51,12 @@ class PackedTensor(Member):
     def _of(cls, *fields: Any) -> Self:
         return object.__new__(cls)._fill(*fields)
 
-    def _content(self) -> Pair:
-        if "words" in (held := self._buffers):
-            return held["words"], held["sums"]
-        # Loaded bytes are read on first use: torch's older file format fills them in last.
-        content = conversions.read(
-            Rows(held["bytes"], self._length, Packing(self._dtype, "little"))
-        )
-        if is_plain(content) and not conversions.is_capturing(content.words):
-            self._hold(content)
-        return content
-
-    def _data(self) -> torch.Tensor:
-        return self._buffers["words" if "words" in self._buffers else "bytes"]
+    def forward(self) -> Pair:
+        """The words and the rows' sums. Offloading wraps this method, to fetch a module's own."""
+        return self._buffers["qdata"], self._buffers["sums"]
 
     def _unpacked(self, as_bytes: bool) -> torch.Tensor:
-        return conversions.unpack(self._content()[0], self._dtype.name, self._length, as_bytes)
+        return conversions.unpack(self.forward()[0], self._dtype.name, self._length, as_bytes)
 
     @classmethod
     def from_bytes(
@@ -77,17 +66,17 @@ class PackedTensor(Member):
         *,
         length: int | None = None,
         bit_order: Literal["little", "big"] = "little",
+        copy: bool = True,
     ) -> Self:
         """The inverse of `to_bytes`. Spare bits are ignored.
-
-        Aligned little-order 1-bit rows with no spare bits are shared rather than copied, so `data`
-        must not change afterwards.
 
         Args:
             data: uint8, with one row of values along its last axis.
             length: values in a row; by default all whole ones.
             bit_order: `"big"` starts from each byte's highest bit, as `numpy.packbits` does, and
                 from each value's.
+            copy: with False, aligned little-order 1-bit rows with no spare bits are shared, and
+                you promise not to change them.
 
         Example:
             >>> data = torch.tensor([0xE1, 0x03], dtype=torch.uint8)
@@ -95,7 +84,7 @@ class PackedTensor(Member):
             [1, -2, 3]
         """
         stream = checks.stream(data, dtype, length, bit_order)
-        return cls._of(conversions.read(stream), dtype, stream.length)
+        return cls._of(conversions.read(stream, bool(copy)), dtype, stream.length)
 
     def to_bytes(self) -> torch.Tensor:
         """uint8. Each row is one stream of bits, first value lowest. `.T` makes no difference.
@@ -125,7 +114,7 @@ class PackedTensor(Member):
         """
         if isinstance(device, torch.dtype | PackedDtype):
             raise TypeError(f"to takes a device, got {device}; for another type, unpack and pack")
-        words, sums = self._content()
+        words, sums = self.forward()
         if (moved := sums.to(torch.device(device))) is sums:
             return self
         content = Content(words.to(moved.device, memory_format=torch.contiguous_format), moved)
@@ -138,13 +127,15 @@ class PackedTensor(Member):
     def cuda(self, device: torch.device | int | None = None) -> Self:
         return self.to("cuda" if device is None else device)
 
-    def _take_bytes(self, data: torch.Tensor, assign: bool) -> None:
-        shape = self._data().shape[:-1]
-        stream = checks.stream(data, self._dtype, self._length, "little")
-        if data.shape[:-1] != shape:
-            raise ValueError(f"data has {list(data.shape[:-1])} rows; it must have {list(shape)}")
-        copy = data.to(data.device if assign else self.device, copy=True)
-        self._hold(conversions.read(stream._replace(data=copy)))
+    def _fitted(self, own: dict[str, torch.Tensor], assign: bool) -> dict[str, torch.Tensor]:
+        held = self._buffers
+        if "bytes" in own:  # format 1, which does not record the type
+            rows, device = held["sums"].shape, None if assign else self.device
+            own = read_stored("bytes", own["bytes"], self._dtype, (*rows, self._length), device)
+        if "format" in own:
+            state.Format.of(held["format"]).check(state.Format.of(own["format"]))
+        state.check_fit(own, held)
+        return {name: state.aligned(tensor) for name, tensor in own.items()}
 
     @property
     def shape(self) -> torch.Size:
@@ -160,12 +151,13 @@ class PackedTensor(Member):
 
     @property
     def device(self) -> torch.device:
-        return self._data().device
+        return self._buffers["qdata"].device
 
     @property
     def T(self) -> Self:
         """A view with the last two axes swapped. That is how a product's `b` is written."""
-        return self._of(self._content(), self._dtype, self._length, not self._transposed)
+        fields = self._dtype, self._length, not self._transposed, self._buffers["format"]
+        return self._of(self.forward(), *fields)
 
     def __repr__(self) -> str:
         fields = f"shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}'"
@@ -184,15 +176,24 @@ class PackedTensor(Member):
             "transposed": self._transposed,
         }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if (version := state.get("version")) != FORMAT_VERSION:
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        if (version := saved.get("version")) != FORMAT_VERSION:
             raise ValueError(
                 f"this PackedTensor was saved in format {version}, and this release reads format "
                 f"{FORMAT_VERSION}; upgrade tritongemm"
             )
-        dtype = PACKED_DTYPES.get(state["dtype"], state["dtype"])
-        stream = checks.stream(state["bytes"], dtype, state["length"], "little")
-        self._fill(stream, dtype, stream.length, state["transposed"])
+        dtype = PACKED_DTYPES.get(saved["dtype"], saved["dtype"])
+        data, length, packing = checks.stream(saved["bytes"], dtype, saved["length"], "little")
+        content = conversions.read(Rows(data, length, packing))
+        self._fill(content, dtype, length, saved["transposed"])
+
+        def read_again(filled: torch.Tensor) -> None:
+            for held, new in zip(
+                content, conversions.read(Rows(filled, length, packing)), strict=True
+            ):
+                held.copy_(new)
+
+        unpickling.when_filled(data, read_again)
 
 
 def _blank_packed_tensor() -> PackedTensor:
@@ -205,11 +206,11 @@ PLAIN_TYPES.add(PackedTensor)
 
 
 def content_of(packed: PackedTensor) -> Content:
-    return Content(*packed._content())
+    return Content(*packed.forward())
 
 
 def data_and_sums(operand: torch.Tensor | PackedTensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-    return operand._content() if isinstance(operand, PackedTensor) else (operand, None)
+    return operand.forward() if isinstance(operand, PackedTensor) else (operand, None)
 
 
 def plain(operand: torch.Tensor | PackedTensor) -> torch.Tensor:
@@ -226,8 +227,30 @@ def from_content(
     dtype: PackedDtype,
     length: int,
     transposed: bool = False,
+    form: torch.Tensor | None = None,  # saves allocating a `format`, where no module will hold it
 ) -> PackedTensor:
-    return PackedTensor._of((words, sums), dtype, length, transposed)
+    return PackedTensor._of((words, sums), dtype, length, transposed, form)
+
+
+def snapshot(packed: PackedTensor) -> PackedTensor:
+    """A view that stays with this memory when a module moves or replaces its buffers."""
+    fields = packed._dtype, packed._length, packed._transposed, packed._buffers["format"]
+    return PackedTensor._of(packed.forward(), *fields)
+
+
+def read_stored(
+    name: str, data: torch.Tensor, dtype: PackedDtype, shape: tuple[int, ...],
+    device: torch.device | None,
+) -> dict[str, torch.Tensor]:  # fmt: skip
+    """The buffers for the bytes that a state of format 1 has under `name`."""
+    *rows, length = shape
+    needed = [*rows, Packing(dtype, "little").row_size(length)]
+    if data.dtype != torch.uint8 or list(data.shape) != needed:
+        raise ValueError(
+            f"{name} is {data.dtype} of shape {list(data.shape)}; for {dtype.name} of shape "
+            f"{list(shape)} it must be torch.uint8 of shape {needed}"
+        )
+    return dict(PackedTensor.from_bytes(data.to(device), dtype, length=length)._buffers)
 
 
 def from_words(words: torch.Tensor, dtype: PackedDtype, length: int) -> PackedTensor:

@@ -3,12 +3,14 @@
 from typing import Any
 
 import torch
+from packaging.version import Version
 
+from tritongemm.ops import autocast
 from tritongemm.ops.indexed import gather_scatter_gemm, sort_groups
 
 
 def register() -> None:
-    """Lets models take `experts_implementation="tritongemm"`. It needs transformers 5.
+    """Lets models take `experts_implementation="tritongemm"`. It needs transformers 5.7.
 
     Example:
         >>> from transformers import AutoModelForCausalLM, MixtralConfig
@@ -16,6 +18,14 @@ def register() -> None:
         >>> config = MixtralConfig(hidden_size=64, intermediate_size=32, num_hidden_layers=1)
         >>> model = AutoModelForCausalLM.from_config(config, experts_implementation="tritongemm")
     """
+    import transformers
+
+    if Version(transformers.__version__) < Version(
+        "5.7"
+    ):  # earlier models take only their own names
+        raise ImportError(
+            f"the experts need transformers 5.7 or later, and this is {transformers.__version__}"
+        )
     from transformers.integrations.moe import ExpertsInterface
 
     ExpertsInterface.register("tritongemm", _experts_forward)
@@ -32,9 +42,9 @@ def _experts_forward(
     tokens, weights = order // top_k_index.shape[-1], top_k_weights.flatten()[order]
 
     def project(x: torch.Tensor, name: str, **placement: Any) -> torch.Tensor:
-        matrices = getattr(experts, name)
+        x, matrices = autocast.operands(x, getattr(experts, name))
         return gather_scatter_gemm(
-            x,
+            x.to(matrices.dtype),  # as transformers' own grouped product does
             matrices if experts.is_transposed else matrices.mT,
             bias=getattr(experts, f"{name}_bias") if experts.has_bias else None,
             offsets=offsets,

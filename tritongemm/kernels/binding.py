@@ -1,6 +1,5 @@
 """Turns layouts into kernel arguments. All work is done once; a call adds only the tensor."""
 
-import ctypes
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
@@ -70,7 +69,7 @@ def _encoding(problem: Problem) -> Encoding | None:
         return None
     a, b = problem.a.integer_type, problem.b.integer_type
     k = 0 if problem.sliding else problem.k  # the windows' sums have this term
-    return Encoding(a.step * b.step, a.min, b.min, ctypes.c_int32(-k * a.min * b.min).value)
+    return Encoding(a.step * b.step, a.min, b.min, -k * a.min * b.min)
 
 
 def bind_optional(binder: Binder | None) -> Callable[[Any], Any]:

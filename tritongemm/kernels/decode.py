@@ -52,7 +52,8 @@ def prepare(problem: Problem, target: Layout) -> Callable[[Arguments], torch.Ten
         index_dtype(problem.m, problem.n, problem.k),
         num_warps=4,
     )
-    length = math.prod(batch) * target.rows * target.row_stride
+    lines = target if target.column_stride == 1 else target.transposed
+    length = math.prod(batch) * lines.rows * lines.row_stride
 
     def run(arguments: Arguments) -> torch.Tensor:
         copy = arguments.a.new_empty(length)

@@ -58,7 +58,8 @@ def _instruction(problem: Problem, tile: TileConfig) -> Instruction:
         return FMA
     if group is None or tile.block_m < group.m or tile.num_warps < group.warps:
         return MMA_SYNC
-    lacks_type = not dtype.is_floating_point and TRITON_RELEASE < (3, 8)
+    has_int8 = problem.gpu.int8_group_mma and TRITON_RELEASE >= (3, 8)
+    lacks_type = not dtype.is_floating_point and not has_int8
     return MMA_SYNC if group is TCGEN05 and (tile.num_warps > 8 or lacks_type) else group
 
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from triton.experimental.gluon import language as gl
 
 from tritongemm.device.words import PACKED_STRIP
@@ -66,7 +65,7 @@ def fixed_strip(problem: Problem, widest: int = PACKED_STRIP.value) -> int:
         return problem.best_of
     (_, scale, bias, c), (_, b_sums) = problem.terms, problem.sums
     crowded = c or (b_sums and (problem.sliding or (scale and bias)))
-    if crowded or problem.epilogue_dtype == torch.int64 or packing.order != "planes":
+    if crowded or problem.epilogue_dtype.itemsize == 8 or packing.order != "planes":
         return PACKED_STRIP.value
     return min(widest, 4 * PACKED_STRIP.value)
 

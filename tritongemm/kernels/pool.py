@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from tritongemm.device.casts import divide
 from tritongemm.device.epilogue import Epilogue, finish_and_store, make_scalars
 from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
 from tritongemm.device.scheduler import locate_block, resized
@@ -28,7 +29,8 @@ def pool(
 ) -> None:  # fmt: skip
     TAPS: tl.constexpr = window.filter_height * window.filter_width
     DTYPE: tl.constexpr = epilogue.dtype
-    START: tl.constexpr = 0 if KIND == "avg" else float("-inf") if DTYPE.is_floating() else -(2**31)
+    LEAST: tl.constexpr = float("-inf") if DTYPE.is_floating() else DTYPE.get_int_min_value()
+    START: tl.constexpr = 0 if KIND == "avg" else LEAST
     tile = locate_block((1,), m, n, BLOCK_M, PACKED_STRIP, tl.program_id(0))
     rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
     total = tl.full((BLOCK_M, PACKED_STRIP), START, DTYPE)
@@ -41,7 +43,7 @@ def pool(
         total = total + values if KIND == "avg" else larger(total, values)
     admit_next_kernel(OVERLAP)
     if KIND == "avg":
-        total = tl.div_rn(total, tl.full((), TAPS, DTYPE))
+        total = divide(total, tl.full((), TAPS, DTYPE))
     finish_and_store(total, out, epilogue, make_scalars(1.0, 1.0), tile, PACKED_STRIP)
 
 

@@ -3,10 +3,12 @@
 import dataclasses
 from collections.abc import Hashable, Iterable
 
+from tritongemm.hardware import INTERPRETER
 from tritongemm.kernels import (
     copies,
     decode,
     mma_sync,
+    normalize,
     pointer,
     split_k,
     tma,
@@ -34,14 +36,23 @@ def as_taken(problem: Problem, tile: TileConfig) -> Problem:
     return copies.as_taken(problem, LOOPS[tile.loop], tile.path)
 
 
+def with_spans(problem: Problem, tile: TileConfig) -> TileConfig:
+    """The tile as it runs: split more often than it says, where int32 sums need that."""
+    fewest = split_k.fewest_spans(problem, tile.block_k)
+    return dataclasses.replace(tile, split_k=fewest) if tile.split_k < fewest else tile
+
+
 def demands(problem: Problem, tile: TileConfig) -> rules.Demands:
     loop = LOOPS[tile.loop]
     problem = copies.on_path(problem, loop, tile.path)
     if not problem.can_split:
         return loop.demands(problem, tile)._replace(split_k=(1, 1))
+    tile = with_spans(problem, tile)
     if tile.split_k == 1:
         return loop.demands(problem, tile)
     spans = loop.demands(split_k.spans_problem(problem, tile.split_k), tile)
+    if tile.split_k == split_k.fewest_spans(problem, tile.block_k):
+        return spans  # the limit on memory is for splits that only gain speed
     return spans._replace(workspace_bytes=split_k.workspace_bytes(problem, tile.split_k))
 
 
@@ -55,12 +66,18 @@ def obstacle(problem: Problem, name: str | None, path: str | None) -> str | None
         return f"path: {path} needs a packed operand"
     if problem.decoding and path not in ("widen", "float"):
         return f"path: {path} needs integer activations; with floats it can be widen or float"
+    if problem.decoding and path == "widen" and problem.a.bits > 16 and problem.gpu != INTERPRETER:
+        return "path: widen needs 16-bit activations; take float"
     if path == "float" and not problem.decoding:
         return "path: float needs float activations"
     if problem.best_of and path not in ("planes", "widen"):
         return f"path: {path} would copy the database; a search takes planes or widen"
     if problem.best_of and path == "widen" and name != "pointer":
         return f"path: in {name}, widen would copy the database; take planes"
+    if problem.sums_in_int64 and name != "pointer":
+        return "loop: this sum needs int64 accumulators, which only pointer has"
+    if path == "planes" and problem.longest_span and (problem.sums_in_int64 or problem.k >= 2**23):
+        return "path: planes has int32 accumulators and row sums, which this K could overflow"
     if path == "int4" and (bits := max(problem.a.bits, problem.b.bits)) > 4:
         return f"path: int4 needs operands of at most 4 bits, and one has {bits}"
     if not (loop := LOOPS[name]).serves(copies.on_path(problem, loop, path)):
@@ -77,7 +94,7 @@ def broken_rules(problem: Problem, tile: TileConfig) -> Iterable[str]:
 
 def binary(problem: Problem, tile: TileConfig) -> Hashable:
     """Equal wherever the loop's compiled kernel is. Triton specialises on multiples of 16."""
-    inner = as_taken(problem, tile)
+    inner, tile = as_taken(problem, tile), with_spans(problem, tile)
     if tile.split_k > 1:
         inner = split_k.spans_problem(inner, tile.split_k)
     layouts: list[Hashable] = [
@@ -90,8 +107,18 @@ def binary(problem: Problem, tile: TileConfig) -> Hashable:
     return unsplit, splits > 1, splits % 16 == 0, *layouts, LOOPS[tile.loop].variant(inner, tile)
 
 
+def _for_copies(problem: Problem, tile: TileConfig) -> Problem:
+    """Programs that started during a copy would crowd onto the first SMs that it frees."""
+    if demands(problem, tile).residents == 1:
+        return problem
+    return problem._replace(gpu=problem.gpu._replace(dependent_launch=False))
+
+
 def prepare(problem: Problem, tile: TileConfig) -> Runner:
-    loop, taken = LOOPS[tile.loop], as_taken(problem, tile)
+    if normalize.is_needed(problem):
+        normalized = prepare(normalize.normalized(problem), tile)
+        return normalize.before(normalized, _for_copies(problem, tile))
+    loop, taken, tile = LOOPS[tile.loop], as_taken(problem, tile), with_spans(problem, tile)
     if tile.split_k > 1:
         multiply = split_k.prepare(taken, tile.split_k, lambda spans: loop.prepare(spans, tile))
     else:
@@ -101,9 +128,7 @@ def prepare(problem: Problem, tile: TileConfig) -> Runner:
     if taken.read == problem.read:
         return multiply
 
-    if demands(problem, tile).residents != 1:
-        # Programs that started during a copy would crowd onto the first SMs that it frees.
-        problem = problem._replace(gpu=problem.gpu._replace(dependent_launch=False))
+    problem = _for_copies(problem, tile)
     copy_a = copies.prepare(problem, problem.a, taken.a, bool(taken.sums[0]))
     if tile.path == "float":
         decoded = decode.prepare(problem, taken.b)

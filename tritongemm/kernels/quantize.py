@@ -12,6 +12,7 @@ from tritongemm.kernels.binding import bind_view
 from tritongemm.launch import Launch
 from tritongemm.layout import Layout
 from tritongemm.rounding import ceil_div
+from tritongemm.unfused import widened
 
 _BLOCK = 2**16 if INTERPRETED else 2**12
 
@@ -24,9 +25,10 @@ def quantize_rows(
     rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     lanes = tl.arange(0, BLOCK_N)[None, :]
     await_previous_kernel(OVERLAP)
-    sizes = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    WIDE: tl.constexpr = scales.base.dtype.element_ty
+    sizes = tl.zeros((BLOCK_M, BLOCK_N), WIDE)
     for first in range(0, n, BLOCK_N):
-        values = tl.load(*addresses(x, (), rows, first + lanes, m, n), other=0).to(tl.float32)
+        values = tl.load(*addresses(x, (), rows, first + lanes, m, n), other=0).to(WIDE)
         size = tl.where(values == values, tl.abs(values), float("inf"))  # a maximum drops NaN
         sizes = sizes + size if BITS == 1 else tl.maximum(sizes, size)
     if BITS == 1:
@@ -37,7 +39,7 @@ def quantize_rows(
 
     admit_next_kernel(OVERLAP)
     for first in range(0, n, BLOCK_N):  # the row is still in L2
-        values = tl.load(*addresses(x, (), rows, first + lanes, m, n), other=0).to(tl.float32)
+        values = tl.load(*addresses(x, (), rows, first + lanes, m, n), other=0).to(WIDE)
         if BITS == 1:
             codes = tl.where(values < 0, -1, 1).to(tl.int8)
         else:
@@ -47,7 +49,8 @@ def quantize_rows(
 
 
 def allocate(x: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
-    return x.new_empty(x.shape, dtype=torch.int8), x.new_empty((x.shape[0], 1), dtype=torch.float32)
+    scales = x.new_empty((x.shape[0], 1), dtype=widened(x.dtype))
+    return x.new_empty(x.shape, dtype=torch.int8), scales
 
 
 def prepare(gpu: Gpu, x: Layout, bits: int) -> Launch:
@@ -58,6 +61,6 @@ def prepare(gpu: Gpu, x: Layout, bits: int) -> Launch:
     m, n = x.rows, x.columns
     block_n = min(_BLOCK, max(16, triton.next_power_of_2(n)))
     block_m = min(64, _BLOCK // block_n)
-    layouts = x, Layout.dense(torch.int8, (), m, n), Layout.dense(torch.float32, (), m, 1)
+    layouts = x, Layout.dense(torch.int8, (), m, n), Layout.dense(widened(x.dtype), (), m, 1)
     binders = [bind_view(layout) for layout in layouts]
     return Launch(quantize_rows, gpu, ceil_div(m, block_m), binders, m, n, block_m, block_n, bits)

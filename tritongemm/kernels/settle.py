@@ -70,7 +70,8 @@ def _missed(
         pointers, mask = addresses(c, (), rows, columns, m, n)
         values = tl.load(pointers, mask)
         if values.dtype != epilogue.out_dtype and epilogue.out_dtype != tl.float64:
-            values = values.to(epilogue.dtype)
+            FLOATS: tl.constexpr = values.dtype.is_floating() or epilogue.out_dtype.is_floating()
+            values = values.to(epilogue.dtype if FLOATS else tl.int64)
         return cast(values, epilogue.out_dtype)
 
 

@@ -1,6 +1,7 @@
 """Split-K around any loop: spans of K become a batch axis, and one more kernel sums them.
 
 The sum has a fixed order and needs no atomics and no cleared memory. The epilogue follows it.
+This is also how a long integer sum stays exact: each span fits int32, and they are added in int64.
 """
 
 import math
@@ -14,18 +15,19 @@ from tritongemm.device.ptx import admit_next_kernel, await_previous_kernel
 from tritongemm.device.scheduler import locate_block
 from tritongemm.device.views import View, addresses, round_down
 from tritongemm.device.words import PACKED_STRIP
-from tritongemm.kernels.binding import bind_epilogue, bind_view
+from tritongemm.kernels.binding import bind_epilogue, bind_view, triton_dtype
 from tritongemm.launch import Launch, allocate
 from tritongemm.layout import Layout
 from tritongemm.problem import Arguments, Problem, Runner
-from tritongemm.rounding import round_up
+from tritongemm.rounding import ceil_div, round_up
 
 
 @triton.jit(do_not_specialize=("spans", "m", "n"))
 def sum_spans(
     partials: View, out: View, epilogue: Epilogue, alpha: tl.float64, beta: tl.float64,
     span_stride: tl.tensor, spans: tl.tensor, batch: tl.tuple, m: tl.tensor, n: tl.tensor,
-    BLOCK_SPANS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_SPANS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, TOTAL: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     tile = locate_block(batch, m, n, BLOCK_M, BLOCK_N, tl.program_id(0))
     rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
@@ -36,8 +38,15 @@ def sum_spans(
 
     admit_next_kernel(OVERLAP)
     await_previous_kernel(OVERLAP)
-    total = tl.sum(tl.load(pointers, mask[None] & (span < spans), other=0), 0)
+    total = tl.sum(tl.load(pointers, mask[None] & (span < spans), other=0).to(TOTAL), 0)
     finish_and_store(total, out, epilogue, make_scalars(alpha, beta), tile, BLOCK_N)
+
+
+def fewest_spans(problem: Problem, block_k: int) -> int:
+    """With fewer, a span's int32 sum could overflow."""
+    if not problem.longest_span or problem.sums_in_int64:
+        return 1
+    return ceil_div(problem.count_steps(block_k), max(1, problem.longest_span // block_k))
 
 
 def _partials(problem: Problem, spans: int) -> Layout:
@@ -59,7 +68,13 @@ def spans_problem(problem: Problem, spans: int) -> Problem:
     batch = (*problem.batch, spans)
     bare = Problem(problem.gpu, batch, a, b, partials, problem.precision, partials.dtype)
     reads = problem.lookups._replace(out_rows=None, out_columns=None)
-    return bare._replace(splits=spans, path=problem.path, lookups=reads, decoding=problem.decoding)
+    return bare._replace(
+        splits=spans,
+        path=problem.path,
+        lookups=reads,
+        decoding=problem.decoding,
+        longest_span=problem.longest_span,
+    )
 
 
 def prepare(problem: Problem, spans: int, prepare_loop: Callable[[Problem], Runner]) -> Runner:
@@ -77,9 +92,9 @@ def prepare(problem: Problem, spans: int, prepare_loop: Callable[[Problem], Runn
     block_m = max(1, elements // block_n)
     tiles = problem.count_tiles(block_m, block_n)
     sizes = (span_stride, spans, problem.batch, problem.m, problem.n)
-    launch = Launch(
-        sum_spans, problem.gpu, tiles, binders, *sizes, block_spans, block_m, block_n, num_warps=4
-    )
+    total = tl.int64 if problem.longest_span else triton_dtype(problem.accumulator)
+    constants = (block_spans, block_m, block_n, total)
+    launch = Launch(sum_spans, problem.gpu, tiles, binders, *sizes, *constants, num_warps=4)
     length = workspace_bytes(problem, spans) // inner.out.dtype.itemsize
 
     def run(arguments: Arguments) -> None:

@@ -148,6 +148,7 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
         *(b.matrix_strides, b.transposed, load_tiled),
         *(out_matrices, strip, problem.precision),
         programs=loop.persistent_programs(problem, tile),
+        tf32=problem.precision == "tf32",
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
     )

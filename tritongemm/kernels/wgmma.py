@@ -209,6 +209,8 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
 
     copied = budget.copied(problem)
     writers = (not all(copied)) + any(copied) * WGMMA.warps * WARP_THREADS
+    # Warps that round their copies hold one stage back, so a lag would leave a ring of two none.
+    covered |= any(copied) and problem.precision == "tf32" and tile.num_stages == 2
     bind_a, a = _operand(problem, problem.a, a_rows, tile.block_k, copied[0])
     b_layout = (problem.sliding and _flat_filters(problem, problem.b)) or problem.b
     bind_b, b = _operand(problem, b_layout, b_rows, tile.block_k, copied[1])
@@ -231,6 +233,7 @@ def _prepare(problem: Problem, tile: TileConfig) -> Runner:
         programs=loop.persistent_programs(problem, tile),
         cluster=tile.cluster,
         static_bytes=budget.static_bytes(problem, tile),
+        tf32=problem.precision == "tf32",
         legs=loop.legs(problem, tile),
         per_element=(problem.a.per_element, 1),
         num_warps=4,

@@ -3,8 +3,6 @@
 import math
 from typing import NamedTuple
 
-import torch
-
 from tritongemm.device.barriers import STATIC_BYTES
 from tritongemm.hardware import WGMMA
 from tritongemm.kernels import instructions, loop
@@ -47,8 +45,8 @@ def copied(problem: Problem) -> tuple[bool, bool]:
 
 
 def _tma_stores(problem: Problem) -> bool:
-    out = problem.out  # Gluon has no float64 descriptor
-    return tma_can_store(out) and out.dtype != torch.float64 and not out.picked_rows
+    out = problem.out  # Gluon has no descriptor for 64-bit types
+    return tma_can_store(out) and out.dtype.itemsize < 8 and not out.picked_rows
 
 
 def bypasses_outbox(problem: Problem) -> bool:

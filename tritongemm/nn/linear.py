@@ -1,18 +1,12 @@
-"""`Linear` and `replace_linears`."""
+"""`Linear`."""
 
-from collections.abc import Callable
-from typing import Self, TypeVar, cast
+from typing import Any, Self
 
 import torch
 
+from tritongemm.nn import conversion, nested
+from tritongemm.ops import autocast
 from tritongemm.ops.dense import gemm
-
-Model = TypeVar("Model", bound=torch.nn.Module)
-
-
-def check_linear(linear: object) -> None:
-    if not isinstance(linear, torch.nn.Linear):
-        raise TypeError(f"linear must be a torch.nn.Linear, got {type(linear).__name__}")
 
 
 class Linear(torch.nn.Linear):
@@ -25,7 +19,7 @@ class Linear(torch.nn.Linear):
 
     @classmethod
     def from_linear(cls, linear: torch.nn.Linear) -> Self:
-        """A layer that shares the parameters of `linear`, so tied weights stay tied.
+        """A layer with the hooks of `linear`. It shares the parameters, so tied weights stay tied.
 
         Example:
             >>> linear = torch.nn.Linear(4, 2)
@@ -33,42 +27,24 @@ class Linear(torch.nn.Linear):
             True
         """
         check_linear(linear)
+        if torch.nn.utils.parametrize.is_parametrized(linear):
+            raise conversion.NotConvertible(
+                "it is parametrized, so it has no weight to share; parametrize the new layer"
+            )
         layer = cls(linear.in_features, linear.out_features, bias=False, device="meta")
         layer.weight, layer.bias = linear.weight, linear.bias
-        return layer.train(linear.training)
+        conversion.carry_over(linear, layer)
+        return layer
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return gemm(input, self.weight.T, bias=self.bias)
+        if getattr(input, "is_nested", False):
+            return nested.over_rows(self._multiply, input)
+        return self._multiply(input)
+
+    def _multiply(self, x: torch.Tensor) -> torch.Tensor:
+        # Autocast shares the casts of a parameter, and not those of its views.
+        return gemm(x, autocast.cast(self.weight).T, bias=self.bias)
 
 
-def replace_linears(
-    model: Model, convert: Callable[[str, torch.nn.Linear], torch.nn.Module | None]
-) -> Model:
-    """Puts `convert(name, linear)` in the place of each `torch.nn.Linear`, unless it gives None.
-
-    Subclasses are skipped, since their owners may read `.weight`. A layer that stands in several
-    places is converted once, under its first name.
-
-    Example:
-        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.ReLU())
-        >>> _ = tg.nn.replace_linears(model, lambda name, linear: tg.nn.Linear.from_linear(linear))
-        >>> isinstance(model[0], tg.nn.Linear)
-        True
-    """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    if type(model) is torch.nn.Linear:
-        raise ValueError("model is itself a Linear, which nothing holds; convert it directly")
-    places: dict[int, list[str]] = {}  # names alone, so that each old layer is freed in turn
-    for name, module in model.named_modules(remove_duplicate=False):
-        if type(module) is torch.nn.Linear:
-            places.setdefault(id(module), []).append(name)
-    for names in places.values():
-        converted = convert(names[0], cast(torch.nn.Linear, model.get_submodule(names[0])))
-        if not isinstance(converted, torch.nn.Module | None):
-            kind = type(converted).__name__
-            raise TypeError(f"convert gave {kind} for {names[0]}; it must give a Module or None")
-        if converted is not None:
-            for name in names:
-                model.set_submodule(name, converted)
-    return model
+def check_linear(linear: Any) -> None:
+    conversion.check_plain(linear, (torch.nn.Linear.forward, Linear.forward))

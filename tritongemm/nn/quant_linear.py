@@ -1,16 +1,19 @@
 """`QuantLinear`."""
 
+from collections.abc import Callable
 from typing import Any, Literal, Self
 
 import torch
 
+from tritongemm import unfused
 from tritongemm.arguments import dense_tensor
-from tritongemm.formats import checkpoints
-from tritongemm.nn import quant_state
+from tritongemm.formats import checkpoints, state
+from tritongemm.formats.tensor import data_and_sums, from_content, plain
+from tritongemm.nn import conversion, decoded_weight, nested, quant_state
 from tritongemm.nn.linear import check_linear
 from tritongemm.nn.quantization import integer_type, multiply_quantized, quantize_weights, stored_as
 from tritongemm.ops import autocast, checks, type_rules
-from tritongemm.ops.dense import gemm
+from tritongemm.ops.dense import weights_only_linear
 from tritongemm.ops.tensor_info import Dtype, Operand
 from tritongemm.packing import PACKED_DTYPES, PackedDtype
 from tritongemm.rounding import ceil_div
@@ -55,16 +58,21 @@ class QuantLinear(torch.nn.Module):
         dtype: of the scales and the bias.
 
     Example:
-        >>> state = tg.nn.QuantLinear(256, 8, weight_dtype=tg.int4).state_dict()
-        >>> state["qweight"].shape, state["scale"].shape
-        (torch.Size([8, 128]), torch.Size([2, 8]))
+        >>> layer = tg.nn.QuantLinear(256, 8, weight_dtype=tg.int4)
+        >>> layer.qweight.shape, layer.scale.shape
+        (torch.Size([8, 256]), torch.Size([2, 8]))
     """
 
-    qweight: Any  # [N, K]: a PackedTensor, or int8
+    # These buffers are the state, and what the kernels read.
+    format: Tensor  # see `state.Format`
+    qdata: Tensor  # the words of packed weights, or int8 [N, K]
+    sums: Tensor | None  # of each row of packed weights
     scale: Tensor  # [groups, N]
     zero: Tensor | None
     perm: Tensor | None
     bias: torch.nn.Parameter | None
+
+    _loaded_apart: frozenset[str] = frozenset()
 
     def __init__(
         self,
@@ -95,18 +103,17 @@ class QuantLinear(torch.nn.Module):
         groups = ceil_div(in_features, self.group_size or in_features)
         scale = torch.zeros(groups, out_features, device=device, dtype=dtype)
         self.register_parameter("bias", torch.nn.Parameter(scale[0].clone()) if bias else None)
+        for name in quant_state.BUFFERS:
+            self.register_buffer(name, None)
         self._hold_signed(
             scale.new_zeros((), dtype=torch.int8).expand(out_features, in_features), scale
         )
-        quant_state.register_hooks(self)
 
     def _hold(
         self, values: Tensor, scale: Tensor, zero: Tensor | None, perm: Tensor | None
     ) -> None:
-        weights: Operand = stored_as(values, self.weight_dtype)
-        self.qweight = torch.nn.Buffer(weights) if isinstance(weights, Tensor) else weights
-        for name, tensor in {"scale": scale, "zero": zero, "perm": perm}.items():
-            self.register_buffer(name, tensor)
+        self.qdata, self.sums = data_and_sums(stored_as(values, self.weight_dtype))
+        self.scale, self.zero, self.perm = scale, zero, perm
 
     def _hold_signed(self, values: Tensor, scale: Tensor) -> None:
         if (kind := integer_type(self.weight_dtype)).signed:
@@ -126,7 +133,7 @@ class QuantLinear(torch.nn.Module):
         group_size: GroupSize = "auto",
         activation_dtype: Dtype | None = None,
     ) -> Self:
-        """Rounds each weight to the nearest value. `linear` is left as it is.
+        """Rounds each weight to the nearest value, and keeps any hooks. `linear` is left as it is.
 
         Example:
             >>> linear, x = torch.nn.Linear(64, 8, device="cuda"), torch.ones(64, device="cuda")
@@ -136,8 +143,10 @@ class QuantLinear(torch.nn.Module):
         """
         check_linear(linear)
         weight = linear.weight.detach()
-        if not weight.is_meta and not weight.isfinite().all():
-            raise ValueError("linear has weights that are infinite or NaN, which no integer holds")
+        if weight.is_complex() or not (weight.is_meta or weight.isfinite().all()):
+            raise conversion.NotConvertible(
+                "it has weights that are complex, infinite or NaN, which no integer holds"
+            )
         types: dict[str, Any] = {"weight_dtype": weight_dtype, "activation_dtype": activation_dtype}
         n, k = weight.shape
         layer = cls(k, n, False, **types, group_size=group_size, device="meta")
@@ -145,7 +154,8 @@ class QuantLinear(torch.nn.Module):
         layer._hold_signed(*quantize_weights(weight, bits, layer.group_size))
         if linear.bias is not None:
             layer.bias = torch.nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
-        return layer.train(linear.training)
+        conversion.carry_over(linear, layer)
+        return layer
 
     @classmethod
     def _from_checkpoint(cls, read: checkpoints.Layer, bits: int, bias: Tensor | None) -> Self:
@@ -173,7 +183,7 @@ class QuantLinear(torch.nn.Module):
         bias: Tensor | None = None,
         *,
         bits: int = 4,
-        zero_format: str = "v1",
+        zero_format: str | None = None,
     ) -> Self:
         """A layer of a GPTQ checkpoint, from its tensors of these names.
 
@@ -181,6 +191,8 @@ class QuantLinear(torch.nn.Module):
             bits: 2, 3, 4 or 8.
             zero_format: `"v1"` stores each zero point minus one, modulo 2^bits. `"v1_word"` takes
                 those ones from the whole word, borrows included. `"v2"` stores it as it is.
+                `"v1_legacy3"` is GPTQModel's 3-bit format from before 7.0. The default is
+                `"v1_word"`, and at 3 bits there is none.
 
         Example:
             >>> qweight = torch.full((1, 8), 0x76543210, dtype=torch.int32)
@@ -207,28 +219,113 @@ class QuantLinear(torch.nn.Module):
         """
         return cls._from_checkpoint(checkpoints.read_awq(qweight, qzeros, scales), 4, bias)
 
+    @property
+    def qweight(self) -> Operand:
+        """The integers, `[N, K]`: a view of the layer's memory. With `perm`, in that order."""
+        return self._integers(transposed=False, form=None)
+
+    def _integers(self, transposed: bool, form: Tensor | None) -> Operand:
+        if (sums := self.sums) is None:
+            return self.qdata.T if transposed else self.qdata
+        dtype = integer_type(self.weight_dtype)
+        return from_content(self.qdata, sums, dtype, self.in_features, transposed, form)
+
+    def dequantize(self) -> Tensor:
+        """The weights as floats of the scales' dtype, `[N, K]`.
+
+        Example:
+            >>> linear = torch.nn.Linear(2, 1)
+            >>> linear.weight.data[0] = torch.tensor([3.5, -1.1])
+            >>> tg.nn.QuantLinear.from_linear(linear, tg.int4).dequantize().tolist()
+            [[3.5, -1.0]]
+        """
+        wide, terms = unfused.widened(self.scale.dtype), (self.scale, self.zero, self.group_size)
+        weights = unfused.decoded(plain(self.qweight).T, wide, *terms).T.to(self.scale.dtype)
+        return (weights if self.perm is None else weights[:, self.perm.argsort()]).contiguous()
+
+    @property
+    def weight(self) -> Tensor:
+        """For owners that read it: `dequantize()`, read-only, and not computed until it is used."""
+        if torch.compiler.is_compiling():  # which drops the work if nothing uses it
+            return self.dequantize()
+        shape = self.out_features, self.in_features
+        return decoded_weight.DecodedWeight(self.dequantize, self.scale, shape)
+
     def forward(self, input: Tensor) -> Tensor:
-        x, _ = autocast.operands(input, None)
+        if getattr(input, "is_nested", False):
+            return nested.over_rows(self._multiply, input)
+        return self._multiply(input)
+
+    def _multiply(self, input: Tensor) -> Tensor:
+        x = autocast.cast(input)
         dense_tensor("input", x)
         if x.dtype not in type_rules.FLOAT_DTYPES:
             raise TypeError(f"input is {x.dtype}; it must be a float type")
         if x.ndim == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"input has shape {list(x.shape)}; it must end in {self.in_features}")
-        if self.perm is not None:
-            x = x.index_select(-1, self.perm)
-        if self.activation_dtype is not None:
-            rows = x.reshape(-1, self.in_features)
-            y = multiply_quantized(rows, self.bias, self.qweight, self.scale, self.activation_dtype)
-            return y.view(*x.shape[:-1], self.out_features)
-        return gemm(
-            x if x.dtype in type_rules.HALF_DTYPES else x.bfloat16(),  # which has float32's range
-            self.qweight.T,
-            b_scale=self.scale,
-            b_zero=self.zero,
-            group_size=self.group_size,
-            bias=self.bias,
-            out_dtype=x.dtype,
+        if (perm := self.perm) is not None:
+            x = x.index_select(-1, perm)
+        if self.activation_dtype is None:
+            b = self._integers(transposed=True, form=self.format)
+            return weights_only_linear(x, b, self.scale, self.zero, self.group_size, self.bias)
+        rows, weights = x.reshape(-1, self.in_features), self._integers(False, self.format)
+        y = multiply_quantized(rows, self.bias, weights, self.scale, self.activation_dtype)
+        return y.view(*x.shape[:-1], self.out_features)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weight", "qweight"):
+            decoded_weight.refuse_write()
+        super().__setattr__(name, value)
+        if name in ("zero", "perm"):
+            self._record_format()
+
+    def _record_format(self) -> None:
+        k, size = self.in_features, self.group_size
+        extras = self.zero is not None, self.perm is not None
+        form = state.Format(
+            integer_type(self.weight_dtype), k, size if size and size < k else 0, *extras
         )
+        self.format = form.as_tensor(self.qdata)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A cast must not reach the integers, nor flush the scales."""
+        scale, integers = self.scale, (self.format, self.qdata, self.sums, self.zero, self.perm)
+
+        def convert(tensor: Tensor) -> Tensor:
+            stays = any(tensor is each for each in integers)
+            if tensor is scale:
+                stays = not quant_state.can_cast(scale, fn(scale.new_empty(0)).dtype)
+            return state.only_moved(fn, tensor) if stays else fn(tensor)
+
+        return super()._apply(convert, recurse)
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, local_metadata: Any, strict: bool,
+        missing_keys: list[str], unexpected_keys: list[str], error_msgs: list[str],
+    ) -> None:  # fmt: skip
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        try:
+            own = quant_state.fitted(self, state.take(state_dict, prefix, quant_state.KEYS), assign)
+            new_buffers = quant_state.new_buffers(self, own, assign)
+        except (TypeError, ValueError) as error:
+            error_msgs.append(f"{prefix}{error}")
+            return
+        for name, buffer in new_buffers.items():
+            setattr(self, name, buffer)
+        self._loaded_apart = quant_state.loaded_apart(self, own)
+        state_dict.update({prefix + name: tensor for name, tensor in own.items()})
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        is_format_1 = "format" not in fields["_buffers"]
+        if is_format_1:
+            quant_state.upgrade_pickled(fields)
+        super().__setstate__(fields)
+        if is_format_1:
+            self._record_format()
+        state.Format.of(self.format)  # refuses a later format
 
     def extra_repr(self) -> str:
         names = ("in_features", "out_features", "weight_dtype", "group_size", "activation_dtype")

@@ -1,80 +1,171 @@
-"""A `QuantLinear`'s `state_dict`. Users store it, so its keys and their meanings never change.
+"""Fits a saved state to a `QuantLinear` before anything is copied, and migrates format 1.
 
-Weights are unsigned exactly where there is a `zero` of uint8, so a state tells which it holds.
+A state may come in shards, so each tensor is judged by what it and the layer say. Only `format`
+tells that the saved layer had no `zero` or no `perm`.
 """
 
+from collections import OrderedDict
 from typing import Any
 
 import torch
 
-from tritongemm.formats.tensor import PackedTensor, pack
+from tritongemm.formats import state
+from tritongemm.formats.state import Format
+from tritongemm.formats.tensor import PackedTensor, content_of, from_content, pack, read_stored
+from tritongemm.ops import captures
 from tritongemm.packing import PackedDtype
 
-State = dict[str, Any]
+Tensor = torch.Tensor
+Tensors = dict[str, Tensor]
 
-_OWN_KEY, _MEMBER_KEY = "qweight", "qweight.bytes"
+BUFFERS = ("format", "qdata", "sums", "scale", "zero", "perm")
+KEYS = (*BUFFERS, "bias", "qweight")  # the last is format 1's
+_OPTIONAL = ("zero", "perm")
+_SCALE_ERROR = 2**-8  # that a cast may cause: bfloat16's own rounding
 
 
-def _after_saving(layer: Any, state: State, prefix: str, metadata: Any) -> None:
-    if prefix + _MEMBER_KEY in state:
-        state[prefix + _OWN_KEY] = state.pop(prefix + _MEMBER_KEY)
+def can_cast(scale: Tensor, dtype: torch.dtype) -> bool:
+    """float16 would flush small scales, and with them every weight of their groups."""
+    if dtype == scale.dtype or scale.is_meta:
+        return True
+    error = scale.to(dtype).to(scale.dtype) - scale
+    return not (error.abs() > _SCALE_ERROR * scale.abs()).any()
 
 
-def _match_signs(layer: Any, own: State) -> None:
+def _from_format_1(layer: Any, own: Tensors, assign: bool) -> Tensors:
+    """It has `qweight` as bytes, and no `format`: weights are unsigned where `zero` is uint8."""
+    form, zero = Format.of(layer.format), own.get("zero")
+    if zero is None and not form.dtype.signed:
+        raise ValueError(
+            "zero is missing, so this state of format 1 may have signed weights or be a shard. "
+            f"Load it whole, or if it has no zero, into a layer of int{form.dtype.bits}"
+        )
+    if apart := sorted(layer._loaded_apart - own.keys()):
+        raise ValueError(
+            f"{apart[0]} was loaded apart from qweight, and format 1 cannot tell whether they "
+            "belong together; load the layer's tensors in one call"
+        )
+    own, dtype = dict(own), form.dtype
+    own["qdata"] = own.pop("qweight")
+    if isinstance(layer.weight_dtype, PackedDtype):
+        dtype = PackedDtype(dtype.bits, signed=zero is None or zero.dtype != torch.uint8)
+        shape, device = (layer.out_features, form.length), None if assign else layer.qdata.device
+        own |= read_stored("qweight", own["qdata"], dtype, shape, device)
+    form = form._replace(dtype=dtype, has_zero="zero" in own, has_perm="perm" in own)
+    return own | {"format": form.as_tensor(own["qdata"])}
+
+
+def _with_sign_of(layer: Any, own: Tensors, saved: Format) -> Tensors:
     """Moves weights and zero points together, by half their range."""
-    dtype, zero = layer.weight_dtype, own.get("zero")
-    saved_signed = zero is None or zero.dtype != torch.uint8
-    if not isinstance(dtype, PackedDtype) or dtype.signed == saved_signed:
-        return
-    saved = PackedDtype(dtype.bits, saved_signed)
-    values = PackedTensor.from_bytes(own["qweight"], saved, length=layer.in_features).unpack()
-    shift = dtype.min - saved.min
-    own["qweight"] = pack(values + shift, dtype).to_bytes()
-    zero = torch.zeros_like(layer.scale, device=values.device) if zero is None else zero
-    own["zero"] = (zero.int() + shift).to(torch.int8 if dtype.signed else torch.uint8)
+    dtype = layer.weight_dtype
+    if missing := {"qdata", "sums", *["zero"] * saved.has_zero} - own.keys():
+        raise ValueError(
+            f"{min(missing)} is missing. {saved.dtype.name} weights load into a layer of "
+            f"{dtype.name} only with format, qdata, sums and any zero in one call"
+        )
+    shift, device = dtype.min - saved.dtype.min, own["qdata"].device
+    words = state.aligned(own["qdata"])
+    values = from_content(words, own["sums"], saved.dtype, saved.length).unpack()
+    words, sums = content_of(pack(values + shift, dtype))
+    zero = own.get("zero", torch.zeros(layer.scale.shape, device=device)).float() + shift
+    narrow = zero.to(torch.int8 if dtype.signed else torch.uint8)
+    if not zero.is_meta and not torch.equal(narrow.float(), zero):
+        raise ValueError(f"zero has values that a layer of {dtype.name} cannot hold")
+    form = saved._replace(dtype=dtype, has_zero=True).as_tensor(words)
+    return own | {"format": form, "qdata": words, "sums": sums, "zero": narrow}
 
 
-def _check_fit(layer: Any, own: State) -> None:
-    for name in own.keys() & {"scale", "zero"}:
-        if own[name].shape != layer.scale.shape:
-            raise ValueError(
-                f"{name} has shape {list(own[name].shape)}; in groups of {layer.group_size} it "
-                f"must be {list(layer.scale.shape)}"
-            )
-    if "zero" in own and layer.activation_dtype is not None:
+def _check_zero(layer: Any, zero: Tensor) -> None:
+    if (zero.dtype == torch.uint8) == Format.of(layer.format).dtype.signed:
+        raise TypeError(
+            f"zero is {zero.dtype} and the layer's weights are {layer.weight_dtype}; it must be "
+            "torch.uint8 for unsigned weights, and only for those"
+        )
+
+
+def _checked_perm(perm: Tensor, k: int) -> Tensor:
+    in_order = torch.arange(k, device=perm.device)
+    if perm.shape != (k,) or not (perm.is_meta or (perm.sort().values == in_order).all()):
+        raise ValueError(f"perm must hold each of 0 to {k - 1} once")
+    return perm.int()
+
+
+def fitted(layer: Any, own: Tensors, assign: bool) -> Tensors:
+    """The state's tensors as the layer's buffers take them. It changes nothing."""
+    if "qweight" in own:
+        own = _from_format_1(layer, own, assign)
+    form = Format.of(layer.format)
+    saved = Format.of(own["format"]) if "format" in own else form
+    can_change_sign = saved.dtype.bits == form.dtype.bits and layer.sums is not None
+    form.check(saved._replace(dtype=form.dtype) if can_change_sign else saved)
+    held = {name: getattr(layer, name) for name in ("qdata", "sums", "scale", "bias")}
+    if "zero" in own:
+        held["zero"] = torch.empty(layer.scale.shape, dtype=own["zero"].dtype, device="meta")
+    state.check_fit(own, held)
+    if saved.dtype != form.dtype:
+        own = _with_sign_of(layer, own, saved)
+    if "zero" in own:
+        _check_zero(layer, own["zero"])
+    if "perm" in own:
+        own = own | {"perm": _checked_perm(own["perm"], layer.in_features)}
+    if layer.sums is not None:
+        own = own | {name: state.aligned(own[name]) for name in own.keys() & {"qdata", "sums"}}
+    return own
+
+
+def new_buffers(layer: Any, own: Tensors, assign: bool) -> dict[str, Tensor | None]:
+    """Those that the layer must gain, lose or widen, to hold these fitted tensors."""
+    scale, zero = layer.scale, own.get("zero")
+    form = Format.of(own.get("format", layer.format))
+    has_zero, has_perm = form.has_zero or "zero" in own, form.has_perm or "perm" in own
+    if "format" in own and (has_zero, has_perm) != (form.has_zero, form.has_perm):
+        raise ValueError("format is that of a layer without the state's zero or perm")
+    if has_zero and layer.activation_dtype is not None:
         raise ValueError("zero cannot be used with activation_dtype")
-    if "perm" in own and own["perm"].sort().values.tolist() != list(range(layer.in_features)):
-        raise ValueError(f"perm must hold each of 0 to {layer.in_features - 1} once")
+    new: dict[str, Tensor | None] = {}
+    if has_zero != (layer.zero is not None) or (
+        zero is not None and zero.dtype != layer.zero.dtype
+    ):
+        dtype = torch.int8 if zero is None else zero.dtype
+        new["zero"] = torch.zeros_like(scale, dtype=dtype) if has_zero else None
+    if has_perm != (layer.perm is not None):
+        in_order = torch.arange(layer.in_features, dtype=torch.int32, device=scale.device)
+        new["perm"] = in_order if has_perm else None
+    if "scale" in own and not assign and not can_cast(own["scale"], scale.dtype):
+        new["scale"] = torch.empty_like(scale, dtype=own["scale"].dtype)
+    if new and not assign and captures.has_captured(scale):
+        raise ValueError(
+            f"{min(new)} is present in only one of the state and the layer, or needs another "
+            "type, and a CUDA graph that has captured the layer would not see that. Load with "
+            "assign=True, and capture again"
+        )
+    return new
 
 
-def _before_loading(
-    layer: Any, state: State, prefix: str, metadata: Any, strict: bool,
-    missing: list[str], unexpected: list[str], errors: list[str],
-) -> None:  # fmt: skip
-    if prefix + _OWN_KEY not in state:
-        return
-    names = ("qweight", "scale", "zero", "perm")
-    own = {name: state.pop(prefix + name) for name in names if prefix + name in state}
-    try:
-        _check_fit(layer, own)
-        _match_signs(layer, own)
-    except (TypeError, ValueError) as error:
-        errors.append(f"{prefix}{error}")
-        return
-    for name in ("zero", "perm"):  # whether they exist is the saved layer's to say
-        room = torch.empty_like(own[name], device=layer.scale.device) if name in own else None
-        setattr(layer, name, room)
-    if isinstance(layer.qweight, PackedTensor):
-        own[_MEMBER_KEY] = own.pop(_OWN_KEY)
-    state.update({prefix + name: tensor for name, tensor in own.items()})
+def loaded_apart(layer: Any, own: Tensors) -> frozenset[str]:
+    """The optional tensors that came without a `format`, since the last one that did."""
+    if "format" in own:
+        return frozenset()
+    return layer._loaded_apart | own.keys() & _OPTIONAL
 
 
-def _after_loading(layer: Any, keys: Any) -> None:
-    missing = keys.missing_keys
-    missing[:] = [x.removesuffix(".bytes") if x.endswith(_MEMBER_KEY) else x for x in missing]
+def _format_1_hook(*_: Any) -> None:
+    """Layers that were pickled in format 1 name three hooks, which `upgrade_pickled` removes."""
 
 
-def register_hooks(layer: torch.nn.Module) -> None:
-    layer.register_state_dict_post_hook(_after_saving)
-    layer.register_load_state_dict_pre_hook(_before_loading)
-    layer.register_load_state_dict_post_hook(_after_loading)
+_after_saving = _before_loading = _after_loading = _format_1_hook
+
+
+def upgrade_pickled(fields: dict[str, Any]) -> None:
+    """From format 1, but for `format` itself. Tensors may be unread yet, so none is copied."""
+    buffers = fields["_buffers"]
+    weights = (
+        fields["_modules"].pop("qweight") if "qweight" not in buffers else buffers.pop("qweight")
+    )
+    qdata, sums = content_of(weights) if isinstance(weights, PackedTensor) else (weights, None)
+    fields["_buffers"] = {"format": None, "qdata": qdata, "sums": sums, **buffers}
+    for name in ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"):
+        hooks = fields[name].items()
+        fields[name] = OrderedDict(
+            (key, hook) for key, hook in hooks if getattr(hook, "hook", hook) is not _format_1_hook
+        )

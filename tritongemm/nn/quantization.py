@@ -14,7 +14,7 @@ from tritongemm.launch import Launch
 from tritongemm.layout import Layout
 from tritongemm.operators import carries_tangents, traceable
 from tritongemm.ops import tensor_info
-from tritongemm.ops.dense import gemm, matmul
+from tritongemm.ops.dense import gemm
 from tritongemm.ops.staging import Staging
 from tritongemm.ops.tensor_info import Dtype, Operand
 from tritongemm.ops.tuned import run_on
@@ -35,18 +35,26 @@ def stored_as(values: Tensor, dtype: Dtype) -> Operand:
     return values.contiguous()
 
 
+def _stored_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Subnormals are coarse, so those round up: a smaller scale would clip weights, or be 0."""
+    stored = scale.to(dtype)
+    too_small = (stored < scale) & (scale < torch.finfo(dtype).smallest_normal)
+    return torch.where(too_small, stored.nextafter(stored.new_ones(())), stored)
+
+
 def quantize_weights(weight: Tensor, bits: int, group_size: int | None) -> tuple[Tensor, Tensor]:
     """Signed int8 values `[N, K]`, and scales `[groups, N]` in the weight's dtype."""
     k = weight.shape[1]
     size = group_size or k
-    groups = F.pad(weight.float(), (0, -k % size)).unflatten(1, (-1, size))
+    groups = F.pad(weight.to(unfused.widened(weight.dtype)), (0, -k % size))
+    groups = groups.unflatten(1, (-1, size))
     if bits == 1:
         counts = (k - torch.arange(0, k, size, device=weight.device)).clamp(max=size)
         values, scale = torch.where(groups < 0, -1, 1), groups.abs().sum(2) / counts
     else:
         most = 2 ** (bits - 1) - 1
         # The values must suit the scale as it is stored.
-        scale = (groups.abs().amax(2) / most).to(weight.dtype)
+        scale = _stored_scale(groups.abs().amax(2) / most, weight.dtype)
         values = (groups / scale[..., None]).nan_to_num_(0).round_().clamp_(-most, most)
     return values.flatten(1)[:, :k].to(torch.int8), scale.T.to(weight.dtype).contiguous()
 
@@ -90,8 +98,9 @@ class _StraightThrough(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         data, sums, scale = ctx.saved_tensors
         values = data if sums is None else from_content(data, sums, ctx.dtype, ctx.k).unpack()
-        decoded = unfused.decoded(values, torch.float32, scale.T)
-        return matmul(grad, decoded.to(grad.dtype)), None, None, None, None
+        decoded = unfused.decoded(values, unfused.widened(grad.dtype), scale.T)
+        weights, factor = unfused.narrowed(decoded, grad.dtype, scale)
+        return gemm(grad, weights, b_scale=factor), None, None, None, None
 
 
 def multiply_quantized(

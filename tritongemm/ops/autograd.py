@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tritongemm.formats.tensor import PackedTensor, content_of, snapshot
 from tritongemm.operators import carries_tangents
-from tritongemm.ops import checks, type_rules
+from tritongemm.ops import checks
 
 Tensor = torch.Tensor
 Multiply = Callable[[Any, Any], Any]  # of a call's tensors, with out last, and its options
@@ -27,10 +28,6 @@ class Recorded(NamedTuple):
     options: Any
     values: dict[str, Any]  # None for a tensor that it does not need; "out" is the result
     forms: dict[str, Form]  # of every tensor that was given
-
-
-def widened(dtype: Any) -> torch.dtype:
-    return dtype if dtype in (torch.float64, *type_rules.COMPLEX_DTYPES) else torch.float32
 
 
 @dataclasses.dataclass
@@ -97,8 +94,11 @@ def _save(
         if x is not None:
             is_tensor = isinstance(x, Tensor)
             forms[name] = Form(x.shape, x.dtype, is_tensor and x.stride()[-2:-1] == (1,))
-            if not is_tensor:
-                packed[name], x = x, None
+            if isinstance(x, PackedTensor):
+                # Its words are saved so that autograd notices weights that are loaded meanwhile.
+                packed[name] = snapshot(x)
+                words = content_of(packed[name]).words
+                x = None if words.is_inference() else words
         saved.append(x if name in needed else None)
     ctx.step, ctx.forms, ctx.packed = step, forms, packed
     ctx.save_for_backward(*saved)
@@ -163,10 +163,8 @@ class _Transformed(torch.autograd.Function):
         return operation.tangent(_recorded(ctx, operation.dispatch), present)
 
 
-def write_out(out: Tensor | None, result: Any, inputs: Sequence[Any]) -> Any:
+def write_out(out: Tensor, result: Any, inputs: Sequence[Any]) -> Any:
     """Operators change no argument, so a traced `out=` is a copy."""
-    if out is None:
-        return result
     if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
         checks.refuse_out_with_gradients(out)
     if out.shape != result.shape:

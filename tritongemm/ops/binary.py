@@ -8,7 +8,7 @@ import torch
 from tritongemm.arguments import as_int
 from tritongemm.formats.tensor import PackedTensor, content_of
 from tritongemm.operators import define, is_plain
-from tritongemm.ops import binary_call, schema, tensor_info
+from tritongemm.ops import binary_call, flops, schema, tensor_info
 from tritongemm.ops.binary_call import BinaryCall, Given, Options
 from tritongemm.ops.tuned import run_on
 from tritongemm.problem import Arguments
@@ -134,3 +134,4 @@ def _fake(*arguments: Any) -> list[torch.Tensor]:
 
 
 _operator = define("binary_search", lambda *given: _run(*_parse(*given)), _fake, schema=_SCHEMA)
+flops.register(_operator, _parse, flops.binary)

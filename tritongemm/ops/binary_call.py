@@ -97,7 +97,8 @@ class BinaryCall(Call):
             return
 
         a, b = map(_layout, infos.values())
-        out, scores = Layout.dense(self.dtype, (1,), m, n), SCORE_TYPES[options.metric]
+        out, is_ratio = Layout.dense(self.dtype, (1,), m, n), options.metric == "tanimoto"
+        scores = type_rules.epilogue_dtype(infos, self.dtype, is_ratio, may_overflow=False)
         problem = Problem(self._gpu, (1,), a, b, out, "ieee", scores, metric=options.metric)
         if options.k is None:
             self.product = TunedProduct(problem, options.config)

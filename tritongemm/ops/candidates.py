@@ -60,7 +60,7 @@ def loop_tiles(problem: Problem, name: str, path: str | None = None) -> Iterator
 
 def _clocks(problem: Problem, tile: TileConfig) -> float:
     taken, demands = product.as_taken(problem, tile), product.demands(problem, tile)
-    return model.clocks(problem, taken, tile, demands)
+    return model.clocks(problem, taken, product.with_spans(problem, tile), demands)
 
 
 def _is_filled(problem: Problem, tile: TileConfig) -> bool:

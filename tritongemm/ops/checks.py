@@ -29,6 +29,15 @@ def check_integer_scalars(
         )
 
 
+def check_beta(beta: Any, c: object, out: object) -> None:
+    """BLAS scales its output by beta. Here that is `c`, and without one `out` would be lost."""
+    if c is None and out is not None and beta != 0 and beta != 1:
+        raise ValueError(
+            f"beta is {beta} and there is no c, so out would be overwritten; to add beta * x to "
+            "the product in place, pass c=x as well as out=x"
+        )
+
+
 def refuse_out_with_gradients(out: torch.Tensor | None) -> None:
     if out is not None:
         raise ValueError("out cannot record gradients; leave it out, or use torch.no_grad()")

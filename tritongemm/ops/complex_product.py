@@ -58,4 +58,5 @@ def finish(
     if plain:
         return out.copy_(unfused.without_vector_axes(product, vectors))
     alpha, beta = complex(alpha), complex(beta)  # torch takes numpy's complex64 for a real number
+    product = product.to(unfused.widened(a.dtype, out.dtype, *(x.dtype for x in terms.values())))
     return out.copy_(unfused.epilogue(product, vectors, alpha=alpha, beta=beta, **terms))

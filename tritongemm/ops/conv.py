@@ -16,7 +16,7 @@ from tritongemm.formats.tensor import (
     plain,
 )
 from tritongemm.operators import carries_tangents, define, is_plain
-from tritongemm.ops import checks, conv_call, schema, tensor_info
+from tritongemm.ops import checks, conv_call, flops, schema, tensor_info
 from tritongemm.ops.conv_call import IMAGES, ConvCall, Given, Options
 from tritongemm.ops.tensor_info import Dtype, Operand
 from tritongemm.ops.tuned import run_on
@@ -130,15 +130,16 @@ def _with_torch_epilogue(given: Given, options: Options) -> torch.Tensor:
     """Integers have no derivatives, and those of the terms need the bare product."""
     x, w, scale, bias, residual = given
     conv_call.check_shapes(given, options)
-    bare = options._replace(alpha=1, beta=1, out_dtype=None, activation=None, pool=None)
-    product = _convolve(Given(x, w, None, None, None), bare).float()
+    dtype: Any = conv_call.result_type(given, options)
+    wide = unfused.widened(dtype, *(term.dtype for term in given[2:] if term is not None))
+    bare = options._replace(alpha=1, beta=1, out_dtype=wide, activation=None, pool=None)
+    product = _convolve(Given(x, w, None, None, None), bare)
     values = unfused.epilogue(
         product, (False, False), None if residual is None else plain(residual),
         alpha=options.alpha, beta=options.beta, b_scale=scale, bias=bias,
         activation=options.activation,
     )  # fmt: skip
     pooled = unfused.pool2d(values, options.pool, *options[-3:])
-    dtype: Any = conv_call.result_type(given, options)
     return pooled.to(dtype).contiguous()
 
 
@@ -206,4 +207,10 @@ def _fake(*arguments: Any) -> list[torch.Tensor]:
     return [arguments[0].new_empty(shape, dtype=dtype)]
 
 
+def _multiply_adds(given: Given, options: Options) -> int:
+    filters, *_ = conv_call.check_shapes(given, options)
+    return filters.result_pixels * given.w.shape.numel()
+
+
 _operator = define("conv2d", _real, _fake, schema=_SCHEMA)
+flops.register(_operator, _parse, _multiply_adds)

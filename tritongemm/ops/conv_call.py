@@ -15,7 +15,7 @@ from tritongemm.ops.call import Call
 from tritongemm.ops.tensor_info import Dtype, TensorInfo
 from tritongemm.ops.tuned import TunedProduct
 from tritongemm.packing import PackedDtype, Packing
-from tritongemm.problem import Arguments, Problem, Terms
+from tritongemm.problem import Arguments, Problem, Terms, longest_span
 from tritongemm.sliding import Pair, Sliding
 from tritongemm.tuning.tile import TileConfig
 
@@ -170,22 +170,24 @@ class ConvCall(Call):
             Terms(None, layouts.get("scale"), layouts.get("bias"), c),
             options.alpha != 1,
         )
+        span = longest_span(layouts["x"], layouts["w"], filters.taps * layouts["x"].columns)
+        may_overflow = scaled or any(terms) or span > 0
+        wide = type_rules.epilogue_dtype(infos, self.dtype, self.has_floats, may_overflow)
         # A cast keeps the order of all values but NaN, so a maximum may follow it.
         may_hold_nan = c and c.dtype.is_floating_point and not self.dtype.is_floating_point
-        early = torch.float32 if pools and (options.pool == "avg" or may_hold_nan) else self.dtype
+        early = wide if pools and (options.pool == "avg" or may_hold_nan) else self.dtype
         self._out = _pixels(early, filters.result_pixels, channels)
         if pools:
             result = _pixels(self.dtype, pools.result_pixels, channels)
             self._pool = pool.prepare(gpu, pools, str(options.pool), self._out, result)
         problem = Problem(
             *(gpu, (1,), layouts["x"], layouts["w"], self._out, "ieee"),
-            epilogue_dtype=type_rules.epilogue_dtype(
-                torch.int8, self.has_floats, scaled or any(terms)
-            ),
+            epilogue_dtype=wide,
             terms=terms,
             scaled=bool(scaled),
             activation=options.activation,
             sliding=filters,
+            longest_span=span,
         )
         self.product = TunedProduct(problem, options.config)
 

@@ -8,7 +8,7 @@ import torch
 from tritongemm.formats.tensor import cast_and_pack, data_and_sums, from_words
 from tritongemm.launch import allocate
 from tritongemm.operators import is_plain
-from tritongemm.ops import autocast, checks, complex_product, dense_operator
+from tritongemm.ops import autocast, captures, checks, complex_product, dense_operator
 from tritongemm.ops.dense_call import DenseCall, Options
 from tritongemm.ops.known import known_call, known_pair
 from tritongemm.ops.tensor_info import Dtype, Operand
@@ -99,6 +99,15 @@ def gemm(
     return _multiply((a, b, a_scale, b_scale, bias, c, b_zero, out), options)
 
 
+def weights_only_linear(
+    x: torch.Tensor, weights: Operand, scale: torch.Tensor, zero: torch.Tensor | None,
+    group_size: int | None, bias: torch.Tensor | None,
+) -> torch.Tensor:  # fmt: skip
+    """`gemm` for a layer, whose input may also be float32 or float64, and keeps its precision."""
+    options = (1, 1, None, None, None, None, group_size, True)
+    return _multiply((x, weights, None, scale, bias, None, zero, None), options)
+
+
 def _multiply(given: Any, options: tuple[Any, ...], look_up: Any = known_call) -> Any:
     if is_plain(given):
         return _run(given, options, look_up)
@@ -118,6 +127,8 @@ def _run(given: Any, options: tuple[Any, ...], look_up: Any = known_call) -> Any
         checks.refuse_out_with_gradients(out)
         return _OPERATION.record(given, Options(*options))
 
+    if b_scale is not None:
+        captures.note(b_scale)
     sums: tuple[torch.Tensor | None, ...] = (None, None)
     if call.has_packed_operand:
         (a, b), sums = zip(data_and_sums(a), data_and_sums(b), strict=True)

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch
-
 from tritongemm.formats.tensor import data_and_sums
 from tritongemm.hardware import Gpu
 from tritongemm.ops import checks, complex_product, overlap, shapes, tensor_info, type_rules
@@ -13,7 +11,7 @@ from tritongemm.ops.emulation import emulating
 from tritongemm.ops.tensor_info import Dtype, TensorInfo
 from tritongemm.ops.tuned import TunedProduct
 from tritongemm.packing import PackedDtype, Packing
-from tritongemm.problem import Decoding, Problem, Terms
+from tritongemm.problem import Decoding, Problem, Terms, longest_span
 from tritongemm.tuning.tile import TileConfig
 
 INPUTS = ("a", "b", *Terms._fields, "b_zero")
@@ -29,7 +27,7 @@ class Options(NamedTuple):
     config: TileConfig | None = None
     activation: str | None = None
     group_size: int | None = None
-    widened: bool = False  # a is a staged copy
+    wide_a: bool = False  # in a weights-only product, a may be float32 or float64
 
 
 def result_type(infos: Mapping[str, TensorInfo], options: Options) -> tuple[Dtype, bool]:
@@ -37,7 +35,7 @@ def result_type(infos: Mapping[str, TensorInfo], options: Options) -> tuple[Dtyp
     inputs = {name: info for name, info in infos.items() if name != "out"}
     has_floats = type_rules.has_floats(inputs, options.alpha, options.beta)
     has_floats |= options.activation not in (None, "relu")
-    type_rules.check_dtypes(infos, options.widened)
+    type_rules.check_dtypes(infos, options.wide_a)
     if ("b_zero" in infos or options.group_size) and not type_rules.is_weights_only(infos):
         name = "b_zero" if "b_zero" in infos else "group_size"
         raise ValueError(f"{name} is for weights-only products; with these operands leave it out")
@@ -60,6 +58,7 @@ class DenseCall(Call):
         inputs = {name: info for name, info in infos.items() if name != "out"}
         out, operands = infos.get("out"), inputs["a"].value_type
         self.dtype, has_floats = result_type(infos, options)
+        checks.check_beta(options.beta, infos.get("c"), out)
         self._place(infos, gpu)
         precision = type_rules.check_precision(operands, options.precision)
         self.shape = shapes.result_shape(inputs["a"], inputs["b"])
@@ -71,6 +70,7 @@ class DenseCall(Call):
 
         # What a new result allocates.
         self.stored_shape, self.stored_dtype = shapes.stored(self.shape, self.dtype)
+        self._uncast = type_rules.epilogue_dtype(inputs, self.dtype, has_floats, False)
         self.strides = shapes.contiguous_strides(self.stored_shape)
         result = out or TensorInfo(
             self.shape, self.strides, self.stored_dtype, self.device, True, False, self.packing
@@ -103,6 +103,8 @@ class DenseCall(Call):
             groups = {key: x._replace(batch_strides=(0,) * len(batch)) for key, x in groups.items()}
             scale, zero = groups.get("b_scale"), groups.get("b_zero", zero)
             decoding = Decoding(scale, zero, options.group_size or 0)
+        span = longest_span(layouts["a"], layouts["b"], layouts["a"].columns)
+        may_overflow = scaled or any(terms) or span > 0
         problem = Problem(
             gpu=self._gpu,
             batch=batch,
@@ -110,13 +112,12 @@ class DenseCall(Call):
             b=layouts["b"],
             out=layouts["out"],
             precision=precision,
-            epilogue_dtype=type_rules.epilogue_dtype(
-                inputs["a"].dtype, has_floats, scaled or any(terms)
-            ),
+            epilogue_dtype=type_rules.epilogue_dtype(inputs, self.dtype, has_floats, may_overflow),
             terms=terms,
             scaled=scaled,
             activation=options.activation,
             decoding=decoding,
+            longest_span=span,
         )
         native = TunedProduct(problem, options.config)
         self.product = emulating(native) if options.precision == "emulated" else native
@@ -127,9 +128,8 @@ class DenseCall(Call):
             operands = complex_product.real_operands(*given[:2])
             real = Options(precision=options.precision, config=options.config)
             return (*operands, *[None] * (len(given) - 2)), real
-        uncast = torch.int32 if self.in_integers else torch.float32
-        out_dtype = uncast if self.packing else self._staging.dtype(self.stored_dtype)
+        out_dtype = self._uncast if self.packing else self._staging.dtype(self.stored_dtype)
         precision = self._staging.precision(given[0].dtype, options.precision)
         inputs = map(self._staging.readable, given[:-1])
-        options = options._replace(out_dtype=out_dtype, precision=precision, widened=True)
+        options = options._replace(out_dtype=out_dtype, precision=precision, wide_a=True)
         return (*inputs, None), options

@@ -8,8 +8,10 @@ from tritongemm.formats.conversions import Content
 from tritongemm.formats.tensor import PackedTensor, content_of, data_and_sums, from_content
 from tritongemm.operators import define
 from tritongemm.ops import (
+    autocast,
     batching,
     checks,
+    flops,
     gradients,
     schema,
     shapes,
@@ -54,7 +56,7 @@ def _parse(a: Any, b: Any, group_size: int | None, *rest: Any) -> tuple[Tensors,
     if b_type:
         b = from_content(b, b_sums, PACKED_DTYPES[b_type], k, transposed=True)
     dtype, config = PACKED_DTYPES.get(out_type, out_dtype), schema.tile_from_ints(tile)
-    options = Options(alpha, beta, precision, dtype, config, activation, group_size)
+    options = Options(alpha, beta, precision, dtype, config, activation, group_size, wide_a=True)
     return (a, b, *terms, None), options
 
 
@@ -68,12 +70,17 @@ def dispatch(operation: Operation, given: Tensors, options: Options) -> Any:
     tensor_info.check_tensors(dict(zip(operation.names, given, strict=True)))
     checks.check_options(options.activation, options.out_dtype, options.precision, options.config)
     checks.check_group_size(options.group_size)
+    type_rules.check_operands(given[0].dtype, given[1].dtype, options.wide_a)
     inputs, out = given[:-1], given[-1]
+    checks.check_beta(options.beta, given[INPUTS.index("c")], out)
     if out is not None:
         options = options._replace(out_dtype=type_rules.dtype_of_out(out.dtype, options.out_dtype))
     if isinstance(options.out_dtype, PackedDtype):
         return _call_packing(given, options, options.out_dtype)
-    return write_out(out, operation.dispatch((*inputs, None), options), inputs)
+    if out is None:
+        return operation.dispatch(given, options)
+    result = autocast.without_casts(operation.dispatch, (*inputs, None), options)
+    return write_out(out, result, inputs)
 
 
 def _fake(*arguments: Any) -> Any:
@@ -102,9 +109,12 @@ def register(multiply: Multiply, run: Multiply) -> Operation:
     def batched(_: Any, axes: Any, *arguments: Any) -> tuple[torch.Tensor, int]:
         return batching.over_axis(call, *_parse(*arguments), (*axes[:2], *axes[3:8])), 0
 
-    define("gemm_to_packed", real, _fake, schema=f"{_ARGUMENTS} -> (Tensor, Tensor)")
+    packing = define("gemm_to_packed", real, _fake, schema=f"{_ARGUMENTS} -> (Tensor, Tensor)")
     operator = define("gemm", real, _fake, schema=f"{_ARGUMENTS} -> Tensor")
     torch.library.register_vmap(operator, batched)
     sharding.register(operator, _parse)
+    autocast.register(operator)
+    for each in (operator, packing):
+        flops.register(each, _parse, flops.dense)
     derivatives = gradients.needed, gradients.gradients, gradients.tangent
     return Operation((*INPUTS, "out"), multiply, operator, _flatten, _parse, *derivatives)

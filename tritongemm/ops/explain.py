@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tritongemm import moduli
-from tritongemm.kernels import product
+from tritongemm.kernels import normalize, product
 from tritongemm.layout import Layout
 from tritongemm.ops import spaces
 from tritongemm.ops.emulation import Emulation
@@ -65,6 +65,8 @@ def _new_type(source: Layout, target: Layout) -> str:
 
 
 def _copies(problem: Problem, tile: TileConfig) -> list[str]:
+    if normalize.is_needed(problem):
+        return ["b_scale, into float16's range", *_copies(normalize.normalized(problem), tile)]
     taken = product.as_taken(problem, tile)
     operands = [
         (f"a ({layout_word(problem.a)})", problem.a, taken.a, ("rows", "columns")),
@@ -146,8 +148,9 @@ def explain(
     tile, source, _ = choice = tuned.choice()
     gpu, demands = problem.gpu, product.demands(problem, tile)
     copies += _copies(problem, tile)
-    tiles = problem.count_tiles(tile.height, tile.width, tile.cluster) * tile.split_k
-    split = f", then a sum of {tile.split_k} spans of K" if tile.split_k > 1 else ""
+    spans = product.with_spans(problem, tile).split_k
+    tiles = problem.count_tiles(tile.height, tile.width, tile.cluster) * spans
+    split = f", then a sum of {spans} spans of K" if spans > 1 else ""
     most_moduli = tuned.most_moduli if isinstance(tuned, Emulation) else 0
     asked = arguments.get("precision") == "emulated"
     lines = {

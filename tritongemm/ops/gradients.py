@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from tritongemm import unfused
 from tritongemm.formats.tensor import plain
-from tritongemm.ops.autograd import Gradients, Recorded, widened
+from tritongemm.ops.autograd import Gradients, Recorded
 from tritongemm.ops.dense_call import INPUTS, Options
 from tritongemm.ops.sharding import can_merge_rows
 from tritongemm.ops.type_rules import is_integer_operand
@@ -29,12 +29,15 @@ def needed(options: Options, wanted: Collection[str]) -> Collection[str]:
 
 
 def _wide(call: Recorded) -> torch.dtype:
-    return widened(call.forms["a"].dtype)
+    return unfused.widened(*[form.dtype for form in call.forms.values()])
 
 
-def _matmul(call: Recorded, a: Tensor, b: Tensor, **options: Any) -> Tensor:
+def _matmul(
+    call: Recorded, a: Tensor, b: Tensor, b_scale: Tensor | None = None, **options: Any
+) -> Tensor:
     chosen = Options(alpha=call.options.alpha, precision=call.options.precision, **options)
-    return call.multiply((a, b, *[None] * (len(INPUTS) - 1)), chosen)
+    given = {"a": a, "b": b, "b_scale": b_scale}
+    return call.multiply((*map(given.get, INPUTS), None), chosen)
 
 
 def _before_activation(call: Recorded, values: Mapping[str, Any]) -> Tensor:
@@ -95,7 +98,7 @@ def _constant_weights(call: Recorded, value: int) -> Tensor:
 
 def _group_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
     """Of scales and zero points by group, from that of the decoded weights."""
-    of_weights, size = _b_gradient(call, grad, out_dtype=torch.float32), call.options.group_size
+    of_weights, size = _b_gradient(call, grad, out_dtype=_wide(call)), call.options.group_size
     b, scale, zero = (call.values[name] for name in ("b", "b_scale", "b_zero"))
 
     def by_group(x: Tensor) -> Tensor:
@@ -103,7 +106,7 @@ def _group_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> G
 
     grads = {}
     if "b_scale" in wanted:
-        unscaled = unfused.decoded(plain(b), torch.float32, None, zero, size)
+        unscaled = unfused.decoded(plain(b), _wide(call), None, zero, size)
         grads["b_scale"] = by_group(of_weights * unscaled)
     if "b_zero" in wanted:
         grads["b_zero"] = -by_group(of_weights) * (1 if scale is None else scale)
@@ -132,10 +135,12 @@ def _operand_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) ->
         grad = unfused.epilogue(grad.to(wide), (False, False), **scales)
     grad = grad.to(dtype)
     if "a" in wanted:
-        b = plain(call.values["b"]).reshape(right_shape)
+        b, factor = plain(call.values["b"]).reshape(right_shape), None
         if quantized:
-            b = unfused.decoded(b, wide, b_scale, b_zero, call.options.group_size).to(dtype)
-        grads["a"] = _matmul(call, grad, b.mT).sum_to_size(left_shape).reshape(shape)
+            b = unfused.decoded(b, wide, b_scale, b_zero, call.options.group_size)
+            transposed, factor = unfused.narrowed(b.mT, dtype, b_scale)
+            b = transposed.mT
+        grads["a"] = _matmul(call, grad, b.mT, factor).sum_to_size(left_shape).reshape(shape)
     if "b" in wanted:
         grads["b"] = _b_gradient(call, grad).reshape(call.forms["b"].shape)
     if "b_scale" in wanted or "b_zero" in wanted:

@@ -21,7 +21,7 @@ from tritongemm.ops.call import Call
 from tritongemm.ops.known import known_call
 from tritongemm.ops.tensor_info import TensorInfo
 from tritongemm.ops.tuned import TunedProduct
-from tritongemm.problem import Arguments, Problem, Runner
+from tritongemm.problem import Arguments, Problem, Runner, longest_span
 from tritongemm.tuning.tile import TileConfig
 
 INDICES = ("a_rows", "b_cols", "a_cols", "b_rows", "offsets", "out_rows", "out_cols")
@@ -99,6 +99,7 @@ class IndexedCall(Call):
         out = infos.get("out")
         inputs = {name: info for name, info in infos.items() if name != "out"}
         self.dtype, has_floats = result_type(infos, options)
+        checks.check_beta(options.beta, infos.get("c"), out)
         self._place(infos, gpu)
         dtype = infos["a"].dtype
         precision = type_rules.check_precision(dtype, options.precision)
@@ -145,6 +146,11 @@ class IndexedCall(Call):
         scaled = bool(options.alpha != 1)
         if lookups.k_weights and has_floats and dtype == torch.int8:
             precision = "tf32x3"  # the weighted values are float32
+        # The indices may send every element of the product to one destination.
+        hits = (a.rows if lookups.out_rows else 1) * (b.rows if lookups.out_columns else 1)
+        summed = a.columns * (hits if target.repeats else 1)
+        may_overflow = scaled or any(operands.terms)
+        may_overflow |= longest_span(a, b, summed, lookups.k_weights) > 0
         problem = Problem(
             gpu=self._gpu,
             batch=batch,
@@ -152,13 +158,12 @@ class IndexedCall(Call):
             b=b,
             out=whole._replace(rows=a.rows, columns=b.rows, **picked),
             precision=precision,
-            epilogue_dtype=type_rules.epilogue_dtype(
-                dtype, has_floats, scaled or any(operands.terms)
-            ),
+            epilogue_dtype=type_rules.epilogue_dtype(inputs, self.dtype, has_floats, may_overflow),
             terms=terms,
             scaled=scaled,
             lookups=lookups,
             scales_bias=bool(terms.a_scale),
+            longest_span=longest_span(a, b, a.columns, lookups.k_weights),
         )
         self.product = product = TunedProduct(scatter.loop_problem(problem, target), options.config)
         self.run = scatter.prepare(problem, target, lambda arguments: product.run(arguments))

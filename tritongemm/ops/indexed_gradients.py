@@ -7,10 +7,10 @@ import torch
 
 from tritongemm.kernels.weigh import weigh
 from tritongemm.operators import traceable
-from tritongemm.ops.autograd import Gradients, Multiply, Recorded, widened
+from tritongemm.ops.autograd import Gradients, Multiply, Recorded
 from tritongemm.ops.indexed_call import Given, Options
 from tritongemm.ops.staging import Staging
-from tritongemm.unfused import places, take
+from tritongemm.unfused import places, take, widened
 
 Tensor = torch.Tensor
 

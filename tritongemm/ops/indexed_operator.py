@@ -5,7 +5,15 @@ from typing import Any
 import torch
 
 from tritongemm.operators import define
-from tritongemm.ops import checks, indexed_gradients, indexed_shapes, schema, tensor_info
+from tritongemm.ops import (
+    autocast,
+    checks,
+    flops,
+    indexed_gradients,
+    indexed_shapes,
+    schema,
+    tensor_info,
+)
 from tritongemm.ops.autograd import Multiply, Operation, write_out
 from tritongemm.ops.indexed_call import Given, Options, check_plain_types, result_type
 
@@ -36,9 +44,12 @@ def dispatch(operation: Operation, given: Given, options: Options) -> torch.Tens
     tensor_info.check_tensors(dict(zip(operation.names, given, strict=True)))
     checks.check_options(None, options.out_dtype, options.precision, options.config)
     check_plain_types(given.a.dtype, given.b.dtype, options.out_dtype)
+    checks.check_beta(options.beta, given.c, given.out)
     if torch.compiler.is_compiling():
         options = options._replace(check_indices=False)
-    return write_out(given.out, operation.dispatch(given, options), given)
+    if given.out is None:
+        return operation.dispatch(given, options)
+    return write_out(given.out, autocast.without_casts(operation.dispatch, given, options), given)
 
 
 def _fake(*arguments: Any) -> torch.Tensor:
@@ -62,5 +73,7 @@ def register(multiply: Multiply, run: Multiply) -> Operation:
         return multiply(Given._make(given), options)
 
     operator = define("indexed_gemm", real, _fake, schema=_SCHEMA)
+    autocast.register(operator)
+    flops.register(operator, _parse, flops.indexed)
     derivatives = indexed_gradients.needed, indexed_gradients.gradients
     return Operation(Given._fields, by_name, operator, _flatten, _parse, *derivatives)

@@ -54,11 +54,17 @@ class Panel(NamedTuple):
 def allocate(
     problem: Problem, count: int, device: torch.device
 ) -> tuple[Panel, tuple[torch.Tensor, ...]] | None:
-    """The largest panel that there is memory for, and its three buffers."""
-    for panel in Panel.fitting(problem, count):
+    """The largest panel that there is memory for, and its three buffers.
+
+    With None the native kernel runs, whose bits differ. So deterministic mode raises instead.
+    """
+    fitting = list(Panel.fitting(problem, count))
+    for panel in fitting:
         try:
             workspace = torch.empty(sum(panel.lengths), dtype=torch.int8, device=device)
         except torch.OutOfMemoryError:
+            if panel == fitting[-1] and torch.are_deterministic_algorithms_enabled():
+                raise
             continue
         return panel, workspace.split(panel.lengths)
     return None

@@ -18,6 +18,8 @@ def choose_loops(problem: Problem) -> list[str]:
 
     A loop that cannot read an operand as it lies is left out unless a copy repays itself.
     """
+    if problem.sums_in_int64:
+        return ["pointer"]
     if problem.sliding and problem.gpu != INTERPRETER:
         serving = [name for name in _GATHERING_LOOPS if product.LOOPS[name].serves(problem)]
         return serving if serving and problem.has_short_taps else [*serving, "pointer"]
@@ -37,7 +39,8 @@ def choose_routes(problem: Problem) -> list[Route]:
     """The loops and paths in the running. The cost model, then timing, decides between them."""
     if problem.decoding:
         decoded = copies.on_path(problem, product.LOOPS["pointer"], "float")
-        copying = choose_loops(decoded) if problem.m > _MOST_ROWS_WITHOUT_A_COPY else []
+        may_copy = problem.m > _MOST_ROWS_WITHOUT_A_COPY or problem.a.bits > 16
+        copying = choose_loops(decoded) if may_copy else []
         readable = weights_plan.takes(problem, problem.b) or repays_copy(problem, problem.b)
         routes = [Route(name, "widen") for name in (*WEIGHTS_LOOPS * readable, "pointer")]
         routes += [Route(name, "float") for name in copying]

@@ -1,5 +1,6 @@
 """The ways in which DTensor may split `gemm` along one axis of a mesh. It picks the cheapest."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,6 +8,8 @@ import torch
 
 from tritongemm.ops.axes import Axis, name_axes
 from tritongemm.ops.dense_call import INPUTS, Options, Tensors
+from tritongemm.ops.type_rules import BYTE_DTYPES
+from tritongemm.problem import INT32_MAX
 
 _ADDED = ("bias", "c")
 
@@ -27,7 +30,11 @@ def _can_sum_parts(inputs: dict[str, Any], options: Options) -> bool:
         faithful = result.itemsize > 1
     else:
         scaled = dtypes.keys() - {"a", "b"} or options.alpha != 1
-        faithful = result is None or (result == torch.int32 and not scaled)
+        faithful = result is None or (result in (torch.int32, torch.int64) and not scaled)
+    if result in (None, torch.int32) and dtypes["a"] in BYTE_DTYPES:
+        # The ranks' int32 results would wrap as they are added.
+        largest = math.prod(255 if dtypes[name] == torch.uint8 else 128 for name in ("a", "b"))
+        faithful &= largest * inputs["a"].shape[-1] <= INT32_MAX
     return options.activation is None and divisible and faithful
 
 

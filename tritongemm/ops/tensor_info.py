@@ -75,11 +75,12 @@ def describe_rows(name: str, tensor: Any, fake: bool = False) -> TensorInfo:
 
 
 def _describe_packed(packed: PackedTensor) -> TensorInfo:
-    shape, strides = packed.shape, content_of(packed).words.stride()
+    shape, words = packed.shape, content_of(packed).words
+    strides = words.stride()
     if is_transposed(packed):
         strides = (*strides[:-2], strides[-1], strides[-2])
     packing = Packing.of(packed.dtype)
-    return TensorInfo(shape, strides, torch.int32, packed.device, True, False, packing)
+    return TensorInfo(shape, strides, torch.int32, words.device, True, False, packing)
 
 
 def describe_all(given: Mapping[str, Any], fake: bool = False) -> dict[str, TensorInfo]:

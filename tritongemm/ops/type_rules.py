@@ -8,13 +8,14 @@ import torch
 
 from tritongemm.ops.tensor_info import Dtype, TensorInfo
 from tritongemm.packing import PackedDtype
-from tritongemm.problem import accumulator_of, type_name
+from tritongemm.problem import type_name
+from tritongemm.unfused import widened
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 COMPLEX_DTYPES = (torch.complex64, torch.complex128)
 BYTE_DTYPES = (torch.int8, torch.uint8)
-INTEGER_RESULTS = (torch.int32, torch.int16, torch.int8, torch.uint8)
+INTEGER_RESULTS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 FLOAT_RESULTS = (
     *FLOAT_DTYPES,
     torch.float8_e4m3fn,
@@ -65,9 +66,9 @@ def is_integer_operand(dtype: Dtype) -> bool:
     return isinstance(dtype, PackedDtype) or dtype in BYTE_DTYPES
 
 
-def check_dtypes(tensors: Mapping[str, TensorInfo], widened: bool = False) -> None:
-    a, b = tensors["a"].value_type, tensors["b"].value_type
-    weights_only = is_weights_only(tensors) and (a in HALF_DTYPES or widened)
+def check_operands(a: Dtype, b: Dtype, wide_a: bool) -> None:
+    is_quantized = isinstance(b, PackedDtype) or b == torch.int8
+    weights_only = is_quantized and a in (FLOAT_DTYPES if wide_a else HALF_DTYPES)
     integers = is_integer_operand(a) and is_integer_operand(b)
     floats = (*FLOAT_DTYPES, *COMPLEX_DTYPES)
     if not integers and not weights_only and (a != b or a not in floats):
@@ -75,17 +76,23 @@ def check_dtypes(tensors: Mapping[str, TensorInfo], widened: bool = False) -> No
             f"a is {a} and b is {b}; both must be the same one of {_names(floats)}, or each "
             "must be int8, uint8 or packed, or a must be float16 or bfloat16 and b int8 or packed"
         )
+
+
+def check_dtypes(tensors: Mapping[str, TensorInfo], wide_a: bool = False) -> None:
+    a = tensors["a"].value_type
+    check_operands(a, tensors["b"].value_type, wide_a)
     for name, tensor in tensors.items():
         if tensor.dtype.is_complex and a not in COMPLEX_DTYPES:
             raise TypeError(f"{name} is {tensor.dtype}; real operands need a real dtype there")
 
 
-def epilogue_dtype(operands: torch.dtype, has_floats: bool, has_arithmetic: bool) -> torch.dtype:
-    if operands.is_floating_point:
-        return accumulator_of(operands)
-    if has_floats:
-        return torch.float32
-    return torch.int64 if has_arithmetic else torch.int32  # wide, so that the cast can saturate
+def epilogue_dtype(
+    tensors: Mapping[str, TensorInfo], result: Dtype, has_floats: bool, may_overflow: bool
+) -> torch.dtype:
+    """Wide enough for every operand and term, and for the result."""
+    if not has_floats:
+        return torch.int64 if may_overflow else torch.int32  # wide, so that the cast can saturate
+    return widened(result, *(tensor.dtype for tensor in tensors.values()))
 
 
 def dtype_of_out(dtype: torch.dtype, out_dtype: Dtype | None) -> torch.dtype:

@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-
 from tritongemm.hardware import THREAD_REGISTERS, WARP_THREADS, Gpu
 from tritongemm.layout import VECTOR_BYTES, Layout
 from tritongemm.rounding import floor_power_of_2
@@ -86,8 +84,8 @@ def _registers(gpu: Gpu, tile: TileConfig, demands: Demands) -> Iterator[str]:
 def _alignment(_: Gpu, __: TileConfig, demands: Demands) -> Iterator[str]:
     if (out := demands.stored_by_tma) is None:
         return
-    if out.dtype == torch.float64:
-        yield "extra_m must be 0 for a float64 result"
+    if out.dtype.itemsize == 8:
+        yield "extra_m must be 0 for a float64 or int64 result"
     elif not out.rows_vectorized:
         length, pitch = (count * out.dtype.itemsize for count in (out.columns, out.row_stride))
         yield (
@@ -140,14 +138,15 @@ RULES = (
     Rule(
         "alignment",
         _alignment,
-        f"`extra_m` needs a result that TMA can store: not float64, and rows aligned to "
+        f"`extra_m` needs a result that TMA can store: under 64 bits, and rows aligned to "
         f"{VECTOR_BYTES} bytes at both ends. Unaligned operands rule out no tile; they are copied.",
     ),
     Rule(
         "split-K",
         _split_k,
         f"`split_k` is at most {MAX_SPLITS}, and 1 for groups of rows, convolutions and top-k. "
-        f"The partial sums take at most {MAX_WORKSPACE_BYTES // 2**20} MiB.",
+        f"The partial sums take at most {MAX_WORKSPACE_BYTES // 2**20} MiB. An integer sum that "
+        "could overflow int32 is split as often as that takes, whatever `split_k` says.",
     ),
     Rule(
         "sharing",

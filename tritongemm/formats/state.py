@@ -1,0 +1,101 @@
+"""What a module that holds packed weights needs, to keep them as plain buffers.
+
+Those buffers are its `state_dict`, and kernels read them as they are. Users store them, so a change
+to their names or to the layouts in `packing.py` takes a new version and a migration.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from tritongemm.layout import VECTOR_BYTES
+from tritongemm.packing import PackedDtype
+
+Tensor = torch.Tensor
+
+STATE_VERSION = 2
+_ZERO, _PERM = 2, 4
+
+
+class Format(NamedTuple):
+    """How to read a module's other buffers. It is stored as the shape of an empty one, `format`.
+
+    Every loader compares shapes, so even one that bypasses `load_state_dict` refuses weights of
+    another format. A shape also needs no wait for the GPU, and survives `to_empty`.
+    """
+
+    dtype: PackedDtype
+    length: int
+    group_size: int = 0  # 0 for one group
+    has_zero: bool = False
+    has_perm: bool = False
+
+    def as_tensor(self, like: Tensor) -> Tensor:
+        # No flag is a 1, which `copy_` would broadcast.
+        kind = 10 * self.dtype.bits + self.dtype.signed
+        extras = _ZERO * self.has_zero + _PERM * self.has_perm
+        shape = (0, STATE_VERSION, kind, self.length, self.group_size, extras)
+        return like.new_empty(shape, dtype=torch.int32)
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Self:
+        if tensor.ndim != 6 or tensor.shape[:2] != (0, STATE_VERSION):
+            raise ValueError(
+                f"format has shape {list(tensor.shape)}, and this release reads those that start "
+                f"[0, {STATE_VERSION}]; if a later one saved it, upgrade tritongemm"
+            )
+        _, _, kind, length, group_size, extras = tensor.shape
+        dtype = PackedDtype(kind // 10, bool(kind % 10))
+        return cls(dtype, length, group_size, bool(extras & _ZERO), bool(extras & _PERM))
+
+    def __str__(self) -> str:
+        groups = f" in groups of {self.group_size}" if self.group_size else ""
+        return f"rows of {self.length} {self.dtype.name}{groups}"
+
+    def check(self, saved: "Format") -> None:
+        if saved[:3] != self[:3]:
+            raise ValueError(f"format says that the state has {saved}; the module has {self}")
+
+
+def take(state: dict[str, Any], prefix: str, names: tuple[str, ...]) -> dict[str, Tensor]:
+    """Removes these of a module's entries from a state, and gives them."""
+    own = {name: state.pop(prefix + name) for name in names if prefix + name in state}
+    for name, value in own.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+    return own
+
+
+def check_fit(own: Mapping[str, Tensor], held: Mapping[str, Tensor | None]) -> None:
+    """Torch would copy the tensors that fit and then refuse the rest, and would cast any type."""
+    for name, tensor in own.items():
+        if (like := held.get(name)) is None:
+            continue
+        if tensor.shape != like.shape:
+            raise ValueError(
+                f"{name} has shape {list(tensor.shape)}; it must be {list(like.shape)}"
+            )
+        if tensor.dtype != like.dtype and not (
+            like.is_floating_point() and tensor.is_floating_point()
+        ):
+            raise TypeError(f"{name} is {tensor.dtype}; it must be {like.dtype}")
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """As kernels take packed rows and their sums. `assign=True` would keep any layout."""
+    offset = tensor.storage_offset() * tensor.itemsize
+    if tensor.is_contiguous() and offset % VECTOR_BYTES == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def only_moved(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """What a module's `to` or `type` makes of a buffer whose type and strides must stay."""
+    probe = convert(tensor.new_empty(0))
+    if probe.dtype != tensor.dtype:
+        return tensor.to(probe.device)
+    if tensor.ndim not in (4, 5):  # the ranks that `memory_format` applies to
+        return convert(tensor)
+    converted = convert(flat := tensor.flatten())
+    return tensor if converted is flat else converted.view(tensor.shape)
