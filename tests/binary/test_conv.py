@@ -182,7 +182,7 @@ def bytes_of(*shape):
         ({"pool": "max", "pool_size": 3}, ValueError, r"pool_size is \[3, 3\], and must fit"),
         ({"pool": "max", "pool_padding": 2}, ValueError, "may be half of pool_size"),
         ({"activation": "tanh"}, ValueError, "activation must be one of"),
-        ({"out_dtype": torch.int64}, TypeError, "out_dtype is torch.int64"),
+        ({"out_dtype": torch.bool}, TypeError, "out_dtype is torch.bool"),
         ({"config": tg.TileConfig(32, 32, 32, split_k=2)}, ValueError, "split_k is 2"),
         ({"padding": 30000}, ValueError, r"fewer than 2\^29"),
     ],

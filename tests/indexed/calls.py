@@ -118,7 +118,7 @@ def draw_out(rng, call, dtype):
         return {"out_dtype": dtype}
     out = poisoned(call["out_shape"], dtype, **any_layout(rng, 2))
     if "c" not in call:
-        return {"out": out.copy_(random(*out.shape, dtype=dtype))}
+        return {"out": out.copy_(random(*out.shape, dtype=dtype)), "beta": 1}
     return {"out": out, "c": out.copy_(call["c"])} if rng.random() < 0.5 else {"out": out}
 
 

@@ -29,9 +29,10 @@ def random_call(operation, seed):
     rng = Random(seed)
     dtype, wild = rng.choice([torch.float16, *DTYPES]), rng.random() < 0.3
     integers = dtype == torch.int8 and rng.random() < 0.5
-    term_dtypes = [torch.int8, torch.int32] if integers else [torch.float16, torch.float32, dtype]
+    term_dtypes = [torch.int8, torch.int32] if integers else [torch.float16, *DTYPES[2:4], dtype]
     call = DRAWS[operation](rng, dtype, SIZES, term_dtypes, wild)
-    out_dtypes = [result_dtype(dtype)] * 3 + DTYPES[:4] + [torch.int8] * (dtype == torch.int8)
+    out_dtypes = [result_dtype(dtype)] * 3 + DTYPES[:4]
+    out_dtypes += [torch.int8, torch.int64] * (dtype == torch.int8)
     if operation is tg.gather_scatter_gemm:
         call |= draw_out(rng, call, rng.choice(out_dtypes))
     else:

@@ -101,6 +101,17 @@ def test_groups_that_gather_or_scatter(kind, tile, indexed):
     check(tg.gather_scatter_gemm, **call, offsets=index([5, 5, m]), config=tile)
 
 
+@cases("tile", "wgmma 128x64x32 w8 s2", "wgmma 64x64x32 s3")
+def test_gathered_tf32_that_warps_round(tile):
+    m, n, k = sizes(tile)
+    call = {"a": random(m, k), "b": random(3, n, k).mT, "offsets": index([5, 5, m])}
+    call |= {
+        "a_rows": index(draw_index(Random(0), m, m)),
+        "b_cols": index(draw_index(Random(1), n, n)),
+    }
+    check(tg.gather_scatter_gemm, **call, precision="tf32", config=tile)
+
+
 @cases("tile", "wgmma 128x64x64 w8 s3")
 def test_spans_that_gather_along_k(tile):
     m, n, k = 2 * tile.height, 2 * tile.width, sizes(tile)[2]

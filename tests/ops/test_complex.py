@@ -65,6 +65,8 @@ def test_any_views_and_terms(seed):
     terms = {name: view(*s, dtype=rng.choice(types)) for name, s in sizes.items()}
     terms |= {"alpha": rng.choice([2, 0.5 - 2j]), "beta": rng.choice([-1.5, 1j])}
     terms = {name: term for name, term in terms.items() if seed % 3 and rng.random() < 0.5}
+    if "c" not in terms:
+        terms.pop("beta", None)
     out = poisoned(shape, rng.choice([C64, C128]), **any_layout(rng, len(shape)))
     check_gemm(a, b, out=out, **terms)
 

@@ -23,9 +23,9 @@ BAD = [
     (lambda: {"out_dtype": "float32"}, TypeError, "out_dtype must be a torch.dtype"),
     (lambda: {"out": None, "out_dtype": torch.int32}, TypeError, "out_dtype is torch.int32"),
     (
-        lambda: {"a": ones(4, 5).to(I8), "b": ones(5, 6).to(I8), "out": ones(4, 6).long()},
+        lambda: {"a": ones(4, 5).to(I8), "b": ones(5, 6).to(I8), "out": ones(4, 6).bool()},
         TypeError,
-        "out is torch.int64",
+        "out is torch.bool",
     ),
     (lambda: {"alpha": 1j}, TypeError, "alpha must be a real number"),
     (lambda: {"beta": ones(1)}, TypeError, "beta must be a real number"),

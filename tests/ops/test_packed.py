@@ -85,7 +85,7 @@ def test_any_view_of_a_plain_operand_beside_a_packed_one(path):
 
 def test_shared_bytes_with_gaps_between_rows():
     data = embed(draw(torch.uint8, 2, 3, 16), (160, 32, 1))
-    packed = tg.PackedTensor.from_bytes(data, tg.int1)
+    packed = tg.PackedTensor.from_bytes(data, tg.int1, copy=False)
     assert content_of(packed).words.data_ptr() == data.data_ptr()
     exact = reference.gemm(packed.unpack(), packed.T.unpack())
     assert torch.equal(tg.matmul(packed, packed.T, config=on("planes")), exact)

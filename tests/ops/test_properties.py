@@ -39,7 +39,7 @@ def test_random_call(seed):
     batch = list(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
 
     integers = dtype == torch.int8 and rng.random() < 0.5
-    term_dtypes = [torch.int8, torch.int32] if integers else [torch.float16, torch.float32, dtype]
+    term_dtypes = [torch.int8, torch.int32] if integers else [*DTYPES[:4], torch.float32, dtype]
     targets = {"a_scale": [m, 1], "b_scale": [1, n], "bias": [1, n], "c": [m, n]}
     options = {
         name: draw(rng, broadcasting_to(rng, batch + target), rng.choice(term_dtypes))
@@ -47,7 +47,7 @@ def test_random_call(seed):
         if rng.random() < 0.3
     }
     options["alpha"] = rng.choice([1, -3] if integers else [1, 0.01])
-    options["beta"] = rng.choice([1, 0, -2])
+    options["beta"] = rng.choice([1, 0, -2] if "c" in options else [1, 0])
     options["activation"] = rng.choice(
         [None, "relu"] if integers else [None, None, "relu", "gelu", "silu"]
     )
@@ -56,7 +56,7 @@ def test_random_call(seed):
 
     out_dtypes = [result_dtype(dtype)] * 2 + DTYPES[:4]
     if dtype == torch.int8:
-        out_dtypes += [torch.int8, torch.uint8, torch.int16]
+        out_dtypes += [torch.int8, torch.uint8, torch.int16, torch.int64]
     out = poisoned([*batch, m, n], rng.choice(out_dtypes), **any_layout(rng, len(batch) + 2))
     if "c" in options and rng.random() < 0.4:
         options["c"] = out.copy_(random(*out.shape, dtype=out.dtype))

@@ -54,7 +54,7 @@ def search(case: Case, problem: Problem, tiles: list[TileConfig]) -> Search:
     shape = (*a.shape[:-1], packing.row_size(case.n) if packing else case.n)
     out = torch.empty(shape, dtype=problem.out.dtype, device=a.device)
     dtype = packing.dtype if packing else out.dtype
-    error_of = judge_rows(dtype, a, b, precision=case.precision, **terms)
+    error_of = judge_rows(dtype, a, b, precision=problem.precision, **terms)
     sets = [_arguments(*operands, out, terms) for operands in inputs]
 
     runners, rejected = {}, {}

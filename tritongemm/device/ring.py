@@ -222,8 +222,9 @@ def copy_stage(
 @gluon.jit
 def _round_block(block: gl.shared_memory_descriptor, LANES: gl.constexpr) -> None:
     """A few rows at a time, since the warps that copy have few registers."""
-    ROWS: gl.constexpr = min(block.shape[0], max(16, 2048 // block.shape[1]))
-    for row in gl.static_range(0, block.shape[0], ROWS):
+    HEIGHT: gl.constexpr = block.shape[0]
+    ROWS: gl.constexpr = min(HEIGHT, max(16, 2048 // block.shape[1]))
+    for row in gl.static_range(0, HEIGHT, ROWS):
         rows = block.slice(row, ROWS)
         rows.store(ptx.nearest_tf32(rows.load(LANES)))
 
