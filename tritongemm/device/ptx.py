@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from tritongemm.hardware import INTERPRETED
 
@@ -69,9 +70,13 @@ def nearest_byte(values: tl.tensor) -> tl.tensor:
 def nearest_tf32(values: tl.tensor) -> tl.tensor:
     """Tensor cores drop a float32's last 13 bits, which would pull every product towards zero."""
     if RUNS_ASM:
-        return tl.inline_asm_elementwise(
-            "cvt.rna.tf32.f32 $0, $1;", "=r,r", [values], tl.float32, True, 1
+        # Before sm_90 the conversion takes several instructions. Adding half a step takes two.
+        TEXT: tl.constexpr = (
+            "cvt.rn.tf32.f32 $0, $1;"
+            if cuda_capability_geq(9, 0)
+            else "{.reg .pred p; setp.num.f32 p, $1, $1; mov.b32 $0, $1; @p add.s32 $0, $0, 4096;}"
         )
+        return tl.inline_asm_elementwise(TEXT, "=r,r", [values], tl.float32, True, 1)
     else:
         bits = values.to(tl.int32, bitcast=True) + 0x1000 & -0x2000
         return tl.where(values == values, bits.to(tl.float32, bitcast=True), values)

@@ -238,7 +238,6 @@ def round_stage(ring: Ring, stage: gl.tensor, LATER_STAGES: gl.constexpr) -> Non
         _round_block(as_matrix(ring.a.index(stage * ring.warpgroups + i), False), ring.a_lanes)
     if ring.b_lanes is not None:
         _round_block(as_matrix(ring.b[0].index(stage), False), ring.b_lanes)
-    hopper.fence_async_shared()
     barrier()
     mbarrier.arrive(ring.barriers.full.index(stage), count=32 * gl.num_warps())
 
@@ -298,6 +297,9 @@ def multiply_stage(
     GROUP: gl.constexpr,
 ) -> gl.tuple:
     """On return, the warpgroup has read all but its last `ring.lag` stages."""
+    if ring.a.dtype == gl.float32 and (ring.a_lanes is not None or ring.b_lanes is not None):
+        # For `round_stage`'s stores. There it would wait for the next stage's copies as well.
+        hopper.fence_async_shared()
     if ring.asm_types is None:
         a_block = as_matrix(ring.a.index(stage * ring.warpgroups + GROUP), a.transposed)
         issued: gl.tuple = ()

@@ -11,8 +11,8 @@ from tritongemm.hardware import INTERPRETED, Gpu
 from tritongemm.kernels.binding import bind_view
 from tritongemm.launch import Launch
 from tritongemm.layout import Layout
+from tritongemm.problem import accumulator_of
 from tritongemm.rounding import ceil_div
-from tritongemm.unfused import widened
 
 _BLOCK = 2**16 if INTERPRETED else 2**12
 
@@ -49,7 +49,7 @@ def quantize_rows(
 
 
 def allocate(x: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
-    scales = x.new_empty((x.shape[0], 1), dtype=widened(x.dtype))
+    scales = x.new_empty((x.shape[0], 1), dtype=accumulator_of(x.dtype))
     return x.new_empty(x.shape, dtype=torch.int8), scales
 
 
@@ -61,6 +61,6 @@ def prepare(gpu: Gpu, x: Layout, bits: int) -> Launch:
     m, n = x.rows, x.columns
     block_n = min(_BLOCK, max(16, triton.next_power_of_2(n)))
     block_m = min(64, _BLOCK // block_n)
-    layouts = x, Layout.dense(torch.int8, (), m, n), Layout.dense(widened(x.dtype), (), m, 1)
+    layouts = x, Layout.dense(torch.int8, (), m, n), Layout.dense(accumulator_of(x.dtype), (), m, 1)
     binders = [bind_view(layout) for layout in layouts]
     return Launch(quantize_rows, gpu, ceil_div(m, block_m), binders, m, n, block_m, block_n, bits)

@@ -38,12 +38,9 @@ class Linear(torch.nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if getattr(input, "is_nested", False):
-            return nested.over_rows(self._multiply, input)
-        return self._multiply(input)
-
-    def _multiply(self, x: torch.Tensor) -> torch.Tensor:
+            return nested.over_rows(Linear.forward, self, input)
         # Autocast shares the casts of a parameter, and not those of its views.
-        return gemm(x, autocast.cast(self.weight).T, bias=self.bias)
+        return gemm(input, autocast.cast(self.weight).T, bias=self.bias)
 
 
 def check_linear(linear: Any) -> None:

@@ -222,13 +222,18 @@ class QuantLinear(torch.nn.Module):
     @property
     def qweight(self) -> Operand:
         """The integers, `[N, K]`: a view of the layer's memory. With `perm`, in that order."""
-        return self._integers(transposed=False, form=None)
+        return self._integers(transposed=False, is_private=False)
 
-    def _integers(self, transposed: bool, form: Tensor | None) -> Operand:
-        if (sums := self.sums) is None:
-            return self.qdata.T if transposed else self.qdata
+    def _integers(self, transposed: bool, is_private: bool = True) -> Operand:
+        """A view that no module will hold can share this layer's `format`."""
+        buffers: Any = self._buffers  # as attributes, they would slow every call
+        qdata, sums, form = buffers["qdata"], buffers["sums"], buffers["format"]
+        if sums is None:
+            return qdata.T if transposed else qdata
         dtype = integer_type(self.weight_dtype)
-        return from_content(self.qdata, sums, dtype, self.in_features, transposed, form)
+        return from_content(
+            qdata, sums, dtype, self.in_features, transposed, form if is_private else None
+        )
 
     def dequantize(self) -> Tensor:
         """The weights as floats of the scales' dtype, `[N, K]`.
@@ -253,22 +258,19 @@ class QuantLinear(torch.nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         if getattr(input, "is_nested", False):
-            return nested.over_rows(self._multiply, input)
-        return self._multiply(input)
-
-    def _multiply(self, input: Tensor) -> Tensor:
+            return nested.over_rows(QuantLinear.forward, self, input)
         x = autocast.cast(input)
         dense_tensor("input", x)
         if x.dtype not in type_rules.FLOAT_DTYPES:
             raise TypeError(f"input is {x.dtype}; it must be a float type")
         if x.ndim == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"input has shape {list(x.shape)}; it must end in {self.in_features}")
-        if (perm := self.perm) is not None:
+        if (perm := self._buffers["perm"]) is not None:
             x = x.index_select(-1, perm)
         if self.activation_dtype is None:
-            b = self._integers(transposed=True, form=self.format)
+            b = self._integers(transposed=True)
             return weights_only_linear(x, b, self.scale, self.zero, self.group_size, self.bias)
-        rows, weights = x.reshape(-1, self.in_features), self._integers(False, self.format)
+        rows, weights = x.reshape(-1, self.in_features), self._integers(transposed=False)
         y = multiply_quantized(rows, self.bias, weights, self.scale, self.activation_dtype)
         return y.view(*x.shape[:-1], self.out_features)
 

@@ -107,9 +107,10 @@ def multiply_quantized(
     x: Tensor, bias: Tensor | None, weights: Operand, scale: Tensor, dtype: Dtype
 ) -> Tensor:
     """`x @ (weights.T * scale) + bias`, with each row of the matrix `x` quantized to `dtype`."""
-    values, row_scale = quantize_rows(x.detach(), integer_type(dtype).bits)
     zeros = None
     if carries_tangents() or (x.requires_grad and torch.is_grad_enabled()):
         zeros = _StraightThrough.apply(x, *data_and_sums(weights), scale.detach(), weights.dtype)
+        x = x.detach()
+    values, row_scale = quantize_rows(x, integer_type(dtype).bits)
     terms: dict[str, Any] = {"a_scale": row_scale, "b_scale": scale, "bias": bias}
     return gemm(stored_as(values, dtype), weights.T, zeros, **terms, out_dtype=x.dtype)

@@ -74,10 +74,10 @@ def gemm(
 ) -> Any:
     """`cast(activation(alpha * a_scale * (a @ b) * b_scale + bias + beta * c))`, fused.
 
-    The epilogue runs in float32, in float64 for float64 operands, and in integers when every
-    term is an integer. A cast to an integer type rounds half to even, saturates, and turns NaN
-    into 0. Complex operands take complex terms too, and no activation. The arguments that `matmul`
-    has mean the same here.
+    The epilogue runs in float32; in float64 if an operand, a term or the result is; and in
+    integers when every term is an integer. A cast to an integer type rounds half to even,
+    saturates, and turns NaN into 0. Complex operands take complex terms too, and no activation.
+    The arguments that `matmul` has mean the same here.
 
     Args:
         c: broadcasts to the result, and may be `out`. With `beta=0` it is never read.

@@ -49,6 +49,7 @@ _DECODING_WARPS = 2.2  # that it takes to decode and multiply at once
 _DECODING_STEP = 220
 _COPY_BYTES = 90  # that warps ask for themselves
 _REGISTER_OPERAND_ROWS = 31  # a wgmma that reads registers costs as much as these more
+_ROUNDED_OPERAND = 2.5  # times slower: rounding takes a group MMA's b out of shared memory and back
 _SCHEDULERS = 4
 _GROUPED_SHARE = 0.75  # of the tensor cores' rate
 _ATOMIC_SHARE = 0.65  # of memory's bandwidth, once atomics miss L2
@@ -148,6 +149,8 @@ def _multiply_clocks(problem: Problem, tile: TileConfig, demands: Demands, toget
         bits = max(*problem.bits_in_a_pass, 8 * (tile.loop == "pointer"))
         peak = _soft_max(peak, fragments * bits / 8 / _FRAGMENT_BYTES)
         peak *= 1 + (_HIDING_WARPS / (tile.num_warps * together)) ** 2
+    elif tile.loop == "pointer" and problem.precision == "tf32":
+        peak *= _ROUNDED_OPERAND
     peak += _widening_clocks(problem, tile, together)
     return peak + (_POINTER_STEP if tile.loop == "pointer" else _STEP) / together
 
