@@ -107,11 +107,12 @@ def test_a_copy_that_is_first_used_on_a_busy_stream(make):
 
 @pytest.mark.parametrize("apart", ["qdata", "zero", "perm", "format"])
 @pytest.mark.parametrize("order", [1, -1])
-def test_shards_in_either_order(apart, order):
+@pytest.mark.parametrize("assign", [False, True])
+def test_shards_in_either_order(apart, order, assign):
     saved = gptq()
-    layer, state = blank(saved), saved.state_dict()
+    layer, state = blank(saved, device="meta" if assign else DEVICE), saved.state_dict()
     for shard in [{apart: state.pop(apart)}, state][::order]:
-        layer.load_state_dict(shard, strict=False)
+        layer.load_state_dict(shard, strict=False, assign=assign)
     assert_unchanged(layer, dict(saved.state_dict()))
 
 

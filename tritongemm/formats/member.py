@@ -24,7 +24,7 @@ def buffer(name: str) -> Any:
     )
 
 
-class Member(torch.nn.Module):
+class Member(state.CheckedModule):
     # A module's own bookkeeping takes as long as a launch, and most are never held by one.
     __setattr__ = object.__setattr__  # type: ignore[assignment]
 
@@ -41,22 +41,3 @@ class Member(torch.nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         return super()._apply(functools.partial(state.only_moved, fn), recurse)
-
-    def _fitted(self, own: dict[str, torch.Tensor], assign: bool) -> dict[str, torch.Tensor]:
-        """Checks a state, and gives its tensors under the buffers' names."""
-        raise NotImplementedError
-
-    def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, local_metadata: Any, strict: bool,
-        missing_keys: list[str], unexpected_keys: list[str], error_msgs: list[str],
-    ) -> None:  # fmt: skip
-        assign = local_metadata.get("assign_to_params_buffers", False)
-        try:
-            own = self._fitted(state.take(state_dict, prefix, (*self._buffers, "bytes")), assign)
-        except (TypeError, ValueError) as error:
-            error_msgs.append(f"{prefix}{error}")
-            return
-        state_dict.update({prefix + name: tensor for name, tensor in own.items()})
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from tritongemm.arguments import dense_tensor
 from tritongemm.layout import VECTOR_BYTES
 from tritongemm.packing import PackedDtype
 
@@ -58,13 +59,31 @@ class Format(NamedTuple):
             raise ValueError(f"format says that the state has {saved}; the module has {self}")
 
 
-def take(state: dict[str, Any], prefix: str, names: tuple[str, ...]) -> dict[str, Tensor]:
-    """Removes these of a module's entries from a state, and gives them."""
-    own = {name: state.pop(prefix + name) for name in names if prefix + name in state}
-    for name, value in own.items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
-    return own
+class CheckedModule(torch.nn.Module):
+    """Checks its whole state before torch copies any of it, so a refused load changes nothing."""
+
+    _KEYS: tuple[str, ...]  # of every format that it reads
+
+    def _prepare_load(self, own: dict[str, Tensor], assign: bool) -> dict[str, Tensor]:
+        """Gives the tensors for torch to copy, or raises before it has changed anything."""
+        raise NotImplementedError
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, local_metadata: Any, strict: bool,
+        missing_keys: list[str], unexpected_keys: list[str], error_msgs: list[str],
+    ) -> None:  # fmt: skip
+        own = {x: state_dict.pop(prefix + x) for x in self._KEYS if prefix + x in state_dict}
+        try:
+            for name, value in own.items():
+                dense_tensor(name, value)
+            own = self._prepare_load(own, local_metadata.get("assign_to_params_buffers", False))
+        except (TypeError, ValueError) as error:
+            error_msgs.append(f"{prefix}{error}")
+            return
+        state_dict.update({prefix + name: tensor for name, tensor in own.items()})
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
 
 
 def check_fit(own: Mapping[str, Tensor], held: Mapping[str, Tensor | None]) -> None:

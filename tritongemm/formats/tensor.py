@@ -27,6 +27,7 @@ class PackedTensor(Member):
 
     __module__ = "tritongemm"  # saved files hold this name
     _buffers: dict[str, Any]
+    _KEYS = ("format", "qdata", "sums", "bytes")
     format, qdata, sums = map(buffer, ("format", "qdata", "sums"))
 
     def __init__(self, *_: Any, **__: Any) -> None:
@@ -127,7 +128,7 @@ class PackedTensor(Member):
     def cuda(self, device: torch.device | int | None = None) -> Self:
         return self.to("cuda" if device is None else device)
 
-    def _fitted(self, own: dict[str, torch.Tensor], assign: bool) -> dict[str, torch.Tensor]:
+    def _prepare_load(self, own: dict[str, torch.Tensor], assign: bool) -> dict[str, torch.Tensor]:
         held = self._buffers
         if "bytes" in own:  # format 1, which does not record the type
             rows, device = held["sums"].shape, None if assign else self.device

@@ -1,17 +1,17 @@
 """`QuantLinear`."""
 
-from collections.abc import Callable
 from typing import Any, Literal, Self
 
 import torch
 
 from tritongemm import unfused
 from tritongemm.arguments import dense_tensor
-from tritongemm.formats import checkpoints, state
-from tritongemm.formats.tensor import data_and_sums, from_content, plain
-from tritongemm.nn import conversion, decoded_weight, nested, quant_state
+from tritongemm.formats import checkpoints
+from tritongemm.formats.tensor import from_content, plain
+from tritongemm.nn import conversion, decoded_weight, nested
 from tritongemm.nn.linear import check_linear
-from tritongemm.nn.quantization import integer_type, multiply_quantized, quantize_weights, stored_as
+from tritongemm.nn.quant_state import QuantState
+from tritongemm.nn.quantization import integer_type, multiply_quantized, quantize_weights
 from tritongemm.ops import autocast, checks, type_rules
 from tritongemm.ops.dense import weights_only_linear
 from tritongemm.ops.tensor_info import Dtype, Operand
@@ -46,7 +46,7 @@ def _resolved(group_size: Any, activation_dtype: Dtype | None) -> int | None:
     return group_size
 
 
-class QuantLinear(torch.nn.Module):
+class QuantLinear(QuantState):
     """A linear layer that keeps its weights as integers. A new one's are all zero.
 
     Args:
@@ -62,17 +62,6 @@ class QuantLinear(torch.nn.Module):
         >>> layer.qweight.shape, layer.scale.shape
         (torch.Size([8, 256]), torch.Size([2, 8]))
     """
-
-    # These buffers are the state, and what the kernels read.
-    format: Tensor  # see `state.Format`
-    qdata: Tensor  # the words of packed weights, or int8 [N, K]
-    sums: Tensor | None  # of each row of packed weights
-    scale: Tensor  # [groups, N]
-    zero: Tensor | None
-    perm: Tensor | None
-    bias: torch.nn.Parameter | None
-
-    _loaded_apart: frozenset[str] = frozenset()
 
     def __init__(
         self,
@@ -103,17 +92,9 @@ class QuantLinear(torch.nn.Module):
         groups = ceil_div(in_features, self.group_size or in_features)
         scale = torch.zeros(groups, out_features, device=device, dtype=dtype)
         self.register_parameter("bias", torch.nn.Parameter(scale[0].clone()) if bias else None)
-        for name in quant_state.BUFFERS:
-            self.register_buffer(name, None)
         self._hold_signed(
             scale.new_zeros((), dtype=torch.int8).expand(out_features, in_features), scale
         )
-
-    def _hold(
-        self, values: Tensor, scale: Tensor, zero: Tensor | None, perm: Tensor | None
-    ) -> None:
-        self.qdata, self.sums = data_and_sums(stored_as(values, self.weight_dtype))
-        self.scale, self.zero, self.perm = scale, zero, perm
 
     def _hold_signed(self, values: Tensor, scale: Tensor) -> None:
         if (kind := integer_type(self.weight_dtype)).signed:
@@ -273,61 +254,6 @@ class QuantLinear(torch.nn.Module):
         rows, weights = x.reshape(-1, self.in_features), self._integers(transposed=False)
         y = multiply_quantized(rows, self.bias, weights, self.scale, self.activation_dtype)
         return y.view(*x.shape[:-1], self.out_features)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("weight", "qweight"):
-            decoded_weight.refuse_write()
-        super().__setattr__(name, value)
-        if name in ("zero", "perm"):
-            self._record_format()
-
-    def _record_format(self) -> None:
-        k, size = self.in_features, self.group_size
-        extras = self.zero is not None, self.perm is not None
-        form = state.Format(
-            integer_type(self.weight_dtype), k, size if size and size < k else 0, *extras
-        )
-        self.format = form.as_tensor(self.qdata)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """A cast must not reach the integers, nor flush the scales."""
-        scale, integers = self.scale, (self.format, self.qdata, self.sums, self.zero, self.perm)
-
-        def convert(tensor: Tensor) -> Tensor:
-            stays = any(tensor is each for each in integers)
-            if tensor is scale:
-                stays = not quant_state.can_cast(scale, fn(scale.new_empty(0)).dtype)
-            return state.only_moved(fn, tensor) if stays else fn(tensor)
-
-        return super()._apply(convert, recurse)
-
-    def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, local_metadata: Any, strict: bool,
-        missing_keys: list[str], unexpected_keys: list[str], error_msgs: list[str],
-    ) -> None:  # fmt: skip
-        assign = local_metadata.get("assign_to_params_buffers", False)
-        try:
-            own = quant_state.fitted(self, state.take(state_dict, prefix, quant_state.KEYS), assign)
-            new_buffers = quant_state.new_buffers(self, own, assign)
-        except (TypeError, ValueError) as error:
-            error_msgs.append(f"{prefix}{error}")
-            return
-        for name, buffer in new_buffers.items():
-            setattr(self, name, buffer)
-        self._loaded_apart = quant_state.loaded_apart(self, own)
-        state_dict.update({prefix + name: tensor for name, tensor in own.items()})
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
-
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        is_format_1 = "format" not in fields["_buffers"]
-        if is_format_1:
-            quant_state.upgrade_pickled(fields)
-        super().__setstate__(fields)
-        if is_format_1:
-            self._record_format()
-        state.Format.of(self.format)  # refuses a later format
 
     def extra_repr(self) -> str:
         names = ("in_features", "out_features", "weight_dtype", "group_size", "activation_dtype")

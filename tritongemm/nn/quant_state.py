@@ -1,38 +1,124 @@
-"""Fits a saved state to a `QuantLinear` before anything is copied, and migrates format 1.
+"""A `QuantLinear`'s buffers: how they are cast, loaded and unpickled, from format 1 too.
 
 A state may come in shards, so each tensor is judged by what it and the layer say. Only `format`
 tells that the saved layer had no `zero` or no `perm`.
 """
 
 from collections import OrderedDict
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 
 from tritongemm.formats import state
 from tritongemm.formats.state import Format
-from tritongemm.formats.tensor import PackedTensor, content_of, from_content, pack, read_stored
+from tritongemm.formats.tensor import (
+    PackedTensor,
+    content_of,
+    data_and_sums,
+    from_content,
+    pack,
+    read_stored,
+)
+from tritongemm.nn import decoded_weight
+from tritongemm.nn.quantization import integer_type, stored_as
 from tritongemm.ops import captures
+from tritongemm.ops.tensor_info import Dtype
 from tritongemm.packing import PackedDtype
 
 Tensor = torch.Tensor
 Tensors = dict[str, Tensor]
 
-BUFFERS = ("format", "qdata", "sums", "scale", "zero", "perm")
-KEYS = (*BUFFERS, "bias", "qweight")  # the last is format 1's
-_OPTIONAL = ("zero", "perm")
+_BUFFERS = ("format", "qdata", "sums", "scale", "zero", "perm")
 _SCALE_ERROR = 2**-8  # that a cast may cause: bfloat16's own rounding
 
 
-def can_cast(scale: Tensor, dtype: torch.dtype) -> bool:
+class QuantState(state.CheckedModule):
+    """The buffers are the `state_dict`, and what the kernels read."""
+
+    in_features: int
+    out_features: int
+    weight_dtype: Dtype
+    activation_dtype: Dtype | None
+    group_size: int | None
+
+    format: Tensor
+    qdata: Tensor  # the words of packed weights, or int8 [N, K]
+    sums: Tensor | None  # of each row of packed weights
+    scale: Tensor  # [groups, N]
+    zero: Tensor | None
+    perm: Tensor | None
+    bias: torch.nn.Parameter | None
+
+    _KEYS = (*_BUFFERS, "bias", "qweight")  # the last is format 1's
+    # Which of zero and perm have come in a shard without a `format`, since the last with one.
+    _loaded_apart: frozenset[str] = frozenset()
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name in _BUFFERS:
+            self.register_buffer(name, None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weight", "qweight"):
+            decoded_weight.refuse_write()
+        super().__setattr__(name, value)
+        if name in ("zero", "perm"):
+            self._record_format()
+
+    def _hold(
+        self, values: Tensor, scale: Tensor, zero: Tensor | None, perm: Tensor | None
+    ) -> None:
+        self.qdata, self.sums = data_and_sums(stored_as(values, self.weight_dtype))
+        self.register_buffer("format", None)  # to be made again, on their device
+        self.scale, self.zero, self.perm = scale, zero, perm
+
+    def _record_format(self) -> None:
+        k, size = self.in_features, self.group_size
+        extras = self.zero is not None, self.perm is not None
+        form = Format(integer_type(self.weight_dtype), k, size if size and size < k else 0, *extras)
+        if self.format is None or Format.of(self.format) != form:
+            self.format = form.as_tensor(self.qdata)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A cast must not reach the integers, nor flush the scales."""
+        scale, integers = self.scale, (self.format, self.qdata, self.sums, self.zero, self.perm)
+
+        def convert(tensor: Tensor) -> Tensor:
+            stays = any(tensor is each for each in integers)
+            if tensor is scale:
+                stays = not _can_cast(scale, fn(scale.new_empty(0)).dtype)
+            return state.only_moved(fn, tensor) if stays else fn(tensor)
+
+        return super()._apply(convert, recurse)
+
+    def _prepare_load(self, own: Tensors, assign: bool) -> Tensors:
+        own = _fitted(self, own, assign)
+        for name, buffer in _new_buffers(self, own, assign).items():
+            setattr(self, name, buffer)
+        apart = self._loaded_apart | (own.keys() & {"zero", "perm"})
+        self._loaded_apart = frozenset() if "format" in own else apart
+        return own
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        is_format_1 = "format" not in fields["_buffers"]
+        if is_format_1:
+            _upgrade_pickled(fields)
+        super().__setstate__(fields)
+        if is_format_1:
+            self._record_format()
+        Format.of(self.format)  # refuses a later format
+
+
+def _can_cast(scale: Tensor, dtype: torch.dtype) -> bool:
     """float16 would flush small scales, and with them every weight of their groups."""
     if dtype == scale.dtype or scale.is_meta:
         return True
-    error = scale.to(dtype).to(scale.dtype) - scale
-    return not (error.abs() > _SCALE_ERROR * scale.abs()).any()
+    exact = scale.double()
+    return not ((scale.to(dtype).double() - exact).abs() > _SCALE_ERROR * exact.abs()).any()
 
 
-def _from_format_1(layer: Any, own: Tensors, assign: bool) -> Tensors:
+def _from_format_1(layer: QuantState, own: Tensors, assign: bool) -> Tensors:
     """It has `qweight` as bytes, and no `format`: weights are unsigned where `zero` is uint8."""
     form, zero = Format.of(layer.format), own.get("zero")
     if zero is None and not form.dtype.signed:
@@ -55,9 +141,9 @@ def _from_format_1(layer: Any, own: Tensors, assign: bool) -> Tensors:
     return own | {"format": form.as_tensor(own["qdata"])}
 
 
-def _with_sign_of(layer: Any, own: Tensors, saved: Format) -> Tensors:
+def _with_sign_of(layer: QuantState, own: Tensors, saved: Format) -> Tensors:
     """Moves weights and zero points together, by half their range."""
-    dtype = layer.weight_dtype
+    dtype = integer_type(layer.weight_dtype)
     if missing := {"qdata", "sums", *["zero"] * saved.has_zero} - own.keys():
         raise ValueError(
             f"{min(missing)} is missing. {saved.dtype.name} weights load into a layer of "
@@ -75,7 +161,7 @@ def _with_sign_of(layer: Any, own: Tensors, saved: Format) -> Tensors:
     return own | {"format": form, "qdata": words, "sums": sums, "zero": narrow}
 
 
-def _check_zero(layer: Any, zero: Tensor) -> None:
+def _check_zero(layer: QuantState, zero: Tensor) -> None:
     if (zero.dtype == torch.uint8) == Format.of(layer.format).dtype.signed:
         raise TypeError(
             f"zero is {zero.dtype} and the layer's weights are {layer.weight_dtype}; it must be "
@@ -90,7 +176,7 @@ def _checked_perm(perm: Tensor, k: int) -> Tensor:
     return perm.int()
 
 
-def fitted(layer: Any, own: Tensors, assign: bool) -> Tensors:
+def _fitted(layer: QuantState, own: Tensors, assign: bool) -> Tensors:
     """The state's tensors as the layer's buffers take them. It changes nothing."""
     if "qweight" in own:
         own = _from_format_1(layer, own, assign)
@@ -113,25 +199,23 @@ def fitted(layer: Any, own: Tensors, assign: bool) -> Tensors:
     return own
 
 
-def new_buffers(layer: Any, own: Tensors, assign: bool) -> dict[str, Tensor | None]:
+def _new_buffers(layer: QuantState, own: Tensors, assign: bool) -> dict[str, Tensor | None]:
     """Those that the layer must gain, lose or widen, to hold these fitted tensors."""
-    scale, zero = layer.scale, own.get("zero")
-    form = Format.of(own.get("format", layer.format))
+    scale, form = layer.scale, Format.of(own.get("format", layer.format))
     has_zero, has_perm = form.has_zero or "zero" in own, form.has_perm or "perm" in own
     if "format" in own and (has_zero, has_perm) != (form.has_zero, form.has_perm):
         raise ValueError("format is that of a layer without the state's zero or perm")
     if has_zero and layer.activation_dtype is not None:
         raise ValueError("zero cannot be used with activation_dtype")
     new: dict[str, Tensor | None] = {}
-    if has_zero != (layer.zero is not None) or (
-        zero is not None and zero.dtype != layer.zero.dtype
-    ):
-        dtype = torch.int8 if zero is None else zero.dtype
-        new["zero"] = torch.zeros_like(scale, dtype=dtype) if has_zero else None
+    held = None if layer.zero is None else layer.zero.dtype
+    dtype = own["zero"].dtype if "zero" in own else (held or torch.int8) if has_zero else None
+    if dtype != held:
+        new["zero"] = None if dtype is None else torch.zeros_like(scale, dtype=dtype)
     if has_perm != (layer.perm is not None):
         in_order = torch.arange(layer.in_features, dtype=torch.int32, device=scale.device)
         new["perm"] = in_order if has_perm else None
-    if "scale" in own and not assign and not can_cast(own["scale"], scale.dtype):
+    if "scale" in own and not assign and not _can_cast(own["scale"], scale.dtype):
         new["scale"] = torch.empty_like(scale, dtype=own["scale"].dtype)
     if new and not assign and captures.has_captured(scale):
         raise ValueError(
@@ -142,21 +226,14 @@ def new_buffers(layer: Any, own: Tensors, assign: bool) -> dict[str, Tensor | No
     return new
 
 
-def loaded_apart(layer: Any, own: Tensors) -> frozenset[str]:
-    """The optional tensors that came without a `format`, since the last one that did."""
-    if "format" in own:
-        return frozenset()
-    return layer._loaded_apart | own.keys() & _OPTIONAL
-
-
 def _format_1_hook(*_: Any) -> None:
-    """Layers that were pickled in format 1 name three hooks, which `upgrade_pickled` removes."""
+    """Layers that were pickled in format 1 name three hooks, which `_upgrade_pickled` removes."""
 
 
 _after_saving = _before_loading = _after_loading = _format_1_hook
 
 
-def upgrade_pickled(fields: dict[str, Any]) -> None:
+def _upgrade_pickled(fields: dict[str, Any]) -> None:
     """From format 1, but for `format` itself. Tensors may be unread yet, so none is copied."""
     buffers = fields["_buffers"]
     weights = (
