@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import pytest
 import torch
@@ -17,9 +18,27 @@ def pytest_configure():
     patch_once_a_launch()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    text = "I/N: of each sweep test's cases, run every Nth, starting with number I"
+    parser.addoption("--share", default="0/1", help=text)
+
+
+def keep_a_share(config, items):
+    first, step = map(int, config.option.share.split("/"))
+    seen, kept, left_out = Counter(), [], []
+    for item in items:
+        test = item.nodeid.partition("[")[0]
+        is_left_out = item.get_closest_marker("sweep") and seen[test] % step != first
+        (left_out if is_left_out else kept).append(item)
+        seen[test] += 1
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
+
+
+def pytest_collection_modifyitems(config, items):
     from tritongemm.hardware import INTERPRETED
 
+    keep_a_share(config, items)
     for item in items:
         if INTERPRETED and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

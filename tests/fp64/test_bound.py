@@ -71,18 +71,21 @@ ANY_PATH = {
 
 
 @pytest.mark.parametrize("kind", SUITED)
+@pytest.mark.sweep
 def test_data_that_is_emulated(kind, forced):
     check_bound(*SUITED[kind]())
     assert len(forced) == 1
 
 
 @pytest.mark.parametrize("kind", ANY_PATH)
+@pytest.mark.sweep
 def test_data_that_may_not_be(kind, forced):
     check_bound(*ANY_PATH[kind]())
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.sweep
 def test_random_scalings(seed, forced):
     rng = Random(seed)
     m, n, k = rng.randint(1, 12), rng.randint(1, 12), rng.randint(1, 400)

@@ -69,6 +69,7 @@ def test_one_bad_matrix_sends_the_whole_call_to_the_native_kernel(forced):
 
 
 @pytest.mark.parametrize(("m", "n", "k", "count"), [(130, 129, 64, 4), (9, 8, 300, 1)])
+@pytest.mark.sweep
 def test_panels_change_no_bit(m, n, k, count, forced, monkeypatch):
     a, b, c = normal(m, k), normal(k, n), normal(m, n)
     whole = check_gemm(a, b, c, precision="emulated")

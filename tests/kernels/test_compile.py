@@ -162,6 +162,7 @@ def test_every_legal_tile_compiles_and_fits(build, capability, case, terms, tile
     ],
     ids=str,
 )
+@pytest.mark.sweep
 def test_tiles_whose_stages_fit_and_whose_scratch_does_not(build, capability, case, tile):
     with pytest.raises(ValueError, match=r"shared memory|registers") as refused:
         build(capability, case, parse_tile(tile))
@@ -215,6 +216,7 @@ def test_multiples_of_8_load_whole_vectors(build, layout):
     ],
     ids=str,
 )
+@pytest.mark.sweep
 def test_the_widest_wgmma_tile_does_not_spill(build, kind, terms, options):
     tile = Tile(128, 256, 128 if kind == "int8" else 64, num_warps=8, num_stages=4, loop="wgmma")
     (main,) = build(90, large(kind), tile, terms, **options)
@@ -224,6 +226,7 @@ def test_the_widest_wgmma_tile_does_not_spill(build, kind, terms, options):
 @pytest.mark.parametrize(
     ("block_m", "block_n", "warps"), [(16, 32, 2), (16, 64, 4), (32, 32, 4), (32, 64, 8)]
 )
+@pytest.mark.sweep
 def test_the_smallest_fp64_tiles_await_their_accumulators(build, block_m, block_n, warps):
     tile = Tile(block_m, block_n, 32, num_warps=warps, num_stages=4, loop="mma_sync")
     (main,) = build(90, large("fp64"), tile)

@@ -7,7 +7,7 @@ import tritongemm as tg
 from tests.kernels import offline
 from tritongemm.tuning.tile import parse_tile
 
-pytestmark = pytest.mark.offline
+pytestmark = [pytest.mark.offline, pytest.mark.sweep]
 
 LAYER = (tg.conv2d, (tg.uint2, 32, 28, 28, 256), (tg.int1, 256, 3, 3, 256))
 SIGNED_LAYER = (tg.conv2d, (tg.int2, 2, 9, 9, 96), (tg.int1, 96, 3, 3, 96))
@@ -29,7 +29,6 @@ def by_name(binaries):
         (80, SEARCH, {"k": 10}, "BMMA.168256.AND.POPC"),
     ],
 )
-@pytest.mark.sweep
 def test_the_instruction_on_each_gpu(build, capability, call, options, instruction):
     loop = by_name(build(capability, *call, using=offline.call_binaries, **options))["loop"]
     assert instruction in loop.sass

@@ -11,7 +11,7 @@ from tritongemm.kernels import product, wgmma_cluster
 from tritongemm.ops.candidates import loop_tiles
 from tritongemm.tuning.tile import parse_tile
 
-pytestmark = pytest.mark.offline
+pytestmark = [pytest.mark.offline, pytest.mark.sweep]
 
 LARGE = Case("fp16", 4096, 4096, 4096, "nt")
 SMALLEST = parse_tile("wgmma 64x192x32 s2 teams 2 cluster 2")

@@ -7,7 +7,7 @@ import pytest
 from tests.kernels import offline
 from tritongemm import moduli
 
-pytestmark = pytest.mark.offline
+pytestmark = [pytest.mark.offline, pytest.mark.sweep]
 
 
 def low_word(value):

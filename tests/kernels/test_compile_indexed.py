@@ -10,7 +10,7 @@ import tritongemm as tg
 from tests.indexed.large_calls import KINDS, adding, along_k, gathering
 from tests.kernels import offline
 
-pytestmark = pytest.mark.offline
+pytestmark = [pytest.mark.offline, pytest.mark.sweep]
 
 
 def binaries_of(build, capability, kind, dtype, config=None, **options):

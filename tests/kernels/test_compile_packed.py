@@ -9,7 +9,7 @@ from tritongemm.cli.cases import Case
 from tritongemm.ops.candidates import loop_tiles
 from tritongemm.tuning.tile import parse_tile
 
-pytestmark = pytest.mark.offline
+pytestmark = [pytest.mark.offline, pytest.mark.sweep]
 
 
 def large(kind, m=4096, n=4096, out=None):
@@ -40,7 +40,6 @@ def main_loop(binaries):
     ],
     ids=str,
 )
-@pytest.mark.sweep
 def test_the_instruction_on_each_gpu(build, capability, case, instruction):
     main = main_loop(build(capability, case))
     assert instruction in main.sass
@@ -71,7 +70,6 @@ def test_each_loop_compiles_with_a_narrow_result(build, tile, out):
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.sweep
 def test_the_first_choice_for_a_packed_result_keeps_its_sums_in_registers(build, capability):
     found = build(capability, large("w1a2", out="uint2"), None, ("b_scale", "bias"))
     assert main_loop(found).stack_bytes <= 128

@@ -11,7 +11,7 @@ from tritongemm.kernels import product
 from tritongemm.ops.candidates import loop_tiles
 from tritongemm.tuning.tile import WEIGHTS_LOOPS, parse_tile
 
-pytestmark = pytest.mark.offline
+pytestmark = [pytest.mark.offline, pytest.mark.sweep]
 
 
 def binaries(build, capability, m, a, b, group_size, tile=None):
@@ -48,7 +48,6 @@ def test_a_pair_of_weights_takes_two_fmas(build, loop):
     assert 2 * pairs <= main.sass.count("HFMA2") + main.sass.count("HADD2") < 2.25 * pairs
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize(("capability", "loop"), [(90, "weights_tma"), (86, "weights")])
 def test_every_tile_fits_and_keeps_its_mmas_in_flight(build, capability, loop):
     problem = problem_on(f"sm_{capability}", Case("uint4-fp16", 4096, 4096, 4096, "nt"))

@@ -47,6 +47,7 @@ def tile_for(tile, *types):
 @pytest.mark.sweep
 @every_route
 @pytest.mark.parametrize("a_type", INTEGERS, ids=str)
+@pytest.mark.sweep
 def test_every_pair_of_types_at_ragged_sizes(tile, a_type):
     lengths, partners = (1, 7, 129, 1000), INTEGERS
     if INTERPRETED:  # each type still meets each path as a and as b, and each length

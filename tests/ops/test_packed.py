@@ -38,6 +38,7 @@ def test_the_example_of_the_contract():
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("a_type", INTEGERS, ids=str)
+@pytest.mark.sweep
 def test_every_pair_of_types(a_type):
     for b_type in INTEGERS:
         check_product(a_type, b_type, 5, 9, 129)
