@@ -48,6 +48,7 @@ def test_skipped_shapes_are_reported(read):
     found = read("name,m,n,k\na,1,2,3\n#old,7,8,9\n# note\nb,1,2,4\nsum,2,4,7")
     assert [row["k"] for row in found.rows] == [3, 4]
     assert found.skipped == ["line 3, a comment", "line 6, a total"]
+    assert read("m,n,k\n1,2,3\n#DIV/0!,2,3").skipped == ["line 3, a comment"]
 
 
 def test_unknown_columns_are_reported(read):

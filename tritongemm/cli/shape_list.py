@@ -20,7 +20,7 @@ _COMMENTS = ("", "#", "name", "note")
 class ShapeList(NamedTuple):
     rows: list[dict[str, Any]]  # m, n and k, and any other column whose cell is filled
     ignored_columns: list[str]
-    skipped: list[str]  # the lines that hold three sizes and were not taken, each with its reason
+    skipped: list[str]  # the lines that look like shapes and were not taken, each with its reason
 
 
 def _size(text: str) -> int:
@@ -101,9 +101,9 @@ def _is_comment(names: list[str], cells: list[str]) -> bool:
     return cells[0].startswith("#") and not is_numbered
 
 
-def _has_sizes(names: list[str], cells: list[str]) -> bool:
+def _count_sizes(names: list[str], cells: list[str]) -> int:
     given = dict(zip(names, cells, strict=False))
-    return all(given.get(name, "")[:1].isdigit() for name in _SIZES)
+    return sum(given.get(name, "")[:1].isdigit() for name in _SIZES)
 
 
 def _is_total(shape: dict[str, Any], above: list[dict[str, Any]]) -> bool:
@@ -124,17 +124,18 @@ def read_shape_list(path: Path) -> ShapeList:
     for line, cells in body:
         if (words := _names(cells)) == names:  # lists that were joined repeat their header
             continue
-        is_comment, may_be_total = _is_comment(names, cells), words[0].rstrip(":") in _TOTALS
-        try:
-            shape = _shape(names, cells)
-        except ValueError as error:
-            if is_comment or (may_be_total and not _has_sizes(names, cells)):
-                continue
-            raise ValueError(f"line {line}: {error}") from None
-        if is_comment or (may_be_total and _is_total(shape, rows)):
-            skipped.append(f"line {line}, {'a comment' if is_comment else 'a total'}")
-        else:
-            rows.append(shape)
+        sizes, may_be_total = _count_sizes(names, cells), words[0].rstrip(":") in _TOTALS
+        if _is_comment(names, cells):
+            skipped += [f"line {line}, a comment"] * (sizes > 1)
+        elif sizes == len(_SIZES) or not may_be_total:
+            try:
+                shape = _shape(names, cells)
+            except ValueError as error:
+                raise ValueError(f"line {line}: {error}") from None
+            if may_be_total and _is_total(shape, rows):
+                skipped.append(f"line {line}, a total")
+            else:
+                rows.append(shape)
     if not rows:
         raise ValueError(f"line {start}: no shapes follow this header")
     ignored = [name for name in names if name not in (*_READERS, *_COMMENTS)]
