@@ -56,6 +56,7 @@ POOLS = [
 @pytest.mark.parametrize("out_dtype", [None, tg.uint2, tg.int4], ids=str)
 @pytest.mark.parametrize("shape", POOLS, ids=["fused", "overlapping", "padded"])
 @pytest.mark.parametrize("pool", ["max", "avg"])
+@pytest.mark.sweep
 def test_pools(pool, shape, out_dtype):
     x, w = small_layer()
     terms = spreading_terms(x, w, out_dtype or tg.int4, padding=1)

@@ -38,12 +38,14 @@ every_packed_route = routes(
 
 @every_packed_route
 @pytest.mark.parametrize("x_type", [tg.int1, tg.int3], ids=str)
+@pytest.mark.sweep
 def test_signed_pixels_at_the_borders(tile, x_type):
     x, w = operands(x_type, (2, 6, 5, 140), tg.int1, (37, 3, 2, 140))
     check_conv(x, w, stride=(2, 1), padding=(2, 1), config=tile)
 
 
 @every_packed_route
+@pytest.mark.sweep
 def test_the_whole_epilogue(tile):
     x, w = operands(tg.uint2, (3, 7, 7, 96), tg.int1, (70, 3, 3, 96))
     residual = as_a(draw(tg.uint2, 3, 7, 7, 70), tg.uint2)

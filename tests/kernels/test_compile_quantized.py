@@ -48,13 +48,23 @@ def test_a_pair_of_weights_takes_two_fmas(build, loop):
     assert 2 * pairs <= main.sass.count("HFMA2") + main.sass.count("HADD2") < 2.25 * pairs
 
 
-@pytest.mark.parametrize(("capability", "loop"), [(90, "weights_tma"), (86, "weights")])
-def test_every_tile_fits_and_keeps_its_mmas_in_flight(build, capability, loop):
-    problem = problem_on(f"sm_{capability}", Case("uint4-fp16", 4096, 4096, 4096, "nt"))
-    for tile in loop_tiles(problem, loop, "widen"):
-        (main,) = binaries(build, capability, 4096, torch.float16, tg.uint4, 128, str(tile))
-        assert main.shared_bytes <= product.demands(problem, tile).shared_bytes, tile
-        assert main.sass.count("DEPBAR.LE gsb0") <= main.sass.count("HGMMA") // 4, tile
+def large_product(capability):
+    return problem_on(f"sm_{capability}", Case("uint4-fp16", 4096, 4096, 4096, "nt"))
+
+
+@pytest.mark.parametrize(
+    ("capability", "tile"),
+    [
+        (capability, tile)
+        for capability, loop in ((90, "weights_tma"), (86, "weights"))
+        for tile in loop_tiles(large_product(capability), loop, "widen")
+    ],
+    ids=str,
+)
+def test_every_tile_fits_and_keeps_its_mmas_in_flight(build, capability, tile):
+    (main,) = binaries(build, capability, 4096, torch.float16, tg.uint4, 128, str(tile))
+    assert main.shared_bytes <= product.demands(large_product(capability), tile).shared_bytes
+    assert main.sass.count("DEPBAR.LE gsb0") <= main.sass.count("HGMMA") // 4
 
 
 def test_a_decoded_copy_feeds_the_fastest_dense_loop(build):

@@ -26,6 +26,7 @@ def test_every_type_of_weights(dtype):
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("size", [32, 96, 128, 512])
 @pytest.mark.parametrize("split_k", [1, 3])
+@pytest.mark.sweep
 def test_groups_need_not_line_up_with_steps(path, size, split_k):
     tile = tg.TileConfig(16, 32, 64, split_k=split_k, path=path)
     a, b = random(17, 330, dtype=torch.bfloat16), weights(tg.uint4, 40, 330)

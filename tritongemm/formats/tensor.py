@@ -189,10 +189,9 @@ class PackedTensor(Member):
         self._fill(content, dtype, length, saved["transposed"])
 
         def read_again(filled: torch.Tensor) -> None:
-            for held, new in zip(
-                content, conversions.read(Rows(filled, length, packing)), strict=True
-            ):
-                held.copy_(new)
+            words, sums = conversions.read(Rows(filled, length, packing))
+            content.words.copy_(words)
+            content.sums.copy_(sums)
 
         unpickling.when_filled(data, read_again)
 

@@ -20,9 +20,8 @@ def register() -> None:
     """
     import transformers
 
-    if Version(transformers.__version__) < Version(
-        "5.7"
-    ):  # earlier models take only their own names
+    # Before 5.7, models refuse any implementation but their own.
+    if Version(transformers.__version__) < Version("5.7"):
         raise ImportError(
             f"the experts need transformers 5.7 or later, and this is {transformers.__version__}"
         )

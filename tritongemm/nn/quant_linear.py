@@ -208,13 +208,11 @@ class QuantLinear(QuantState):
     def _integers(self, transposed: bool, is_private: bool = True) -> Operand:
         """A view that no module will hold can share this layer's `format`."""
         buffers: Any = self._buffers  # as attributes, they would slow every call
-        qdata, sums, form = buffers["qdata"], buffers["sums"], buffers["format"]
+        qdata, sums = buffers["qdata"], buffers["sums"]
         if sums is None:
             return qdata.T if transposed else qdata
-        dtype = integer_type(self.weight_dtype)
-        return from_content(
-            qdata, sums, dtype, self.in_features, transposed, form if is_private else None
-        )
+        dtype, form = integer_type(self.weight_dtype), buffers["format"] if is_private else None
+        return from_content(qdata, sums, dtype, self.in_features, transposed, form)
 
     def dequantize(self) -> Tensor:
         """The weights as floats of the scales' dtype, `[N, K]`.
