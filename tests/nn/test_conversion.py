@@ -11,7 +11,6 @@ import tritongemm as tg
 from tests.layers import gptq
 from tests.support import DEVICE, ones, random
 from tritongemm.nn import QuantLinear, replace_linears
-from tritongemm.ops import dense
 
 CONVERTERS = {
     "dense": tg.nn.Linear.from_linear,
@@ -29,13 +28,6 @@ def summing(kind=torch.nn.Linear):
 
 def replaced(model, convert):
     return replace_linears(model, lambda _, linear: convert(linear))
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    launched, run_on = [], dense.run_on
-    monkeypatch.setattr(dense, "run_on", lambda *each: launched.append(run_on(*each)))
-    return launched
 
 
 @each_converter

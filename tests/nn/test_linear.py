@@ -3,7 +3,6 @@ import torch
 
 import tritongemm as tg
 from tests.support import DEVICE, random
-from tritongemm.ops import dense
 
 
 def converted(_, linear):
@@ -24,12 +23,11 @@ def test_it_stands_in_for_torchs(shape, bias):
     torch.testing.assert_close(results(ours), results(theirs))
 
 
-def test_backward_takes_two_products(monkeypatch):
+def test_backward_takes_two_products(launches):
     result = tg.nn.Linear(7, 5, device=DEVICE)(random(3, 7).requires_grad_())
-    launched, run_on = [], dense.run_on
-    monkeypatch.setattr(dense, "run_on", lambda *each: launched.append(run_on(*each)))
+    launches.clear()
     result.sum().backward()
-    assert len(launched) == 2
+    assert len(launches) == 2
 
 
 def test_replacing_keeps_sharing_and_skips_subclasses():

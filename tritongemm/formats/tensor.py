@@ -157,7 +157,10 @@ class PackedTensor(Member):
     @property
     def T(self) -> Self:
         """A view with the last two axes swapped. That is how a product's `b` is written."""
-        fields = self._dtype, self._length, not self._transposed, self._buffers["format"]
+        return self._view(not self._transposed)
+
+    def _view(self, transposed: bool) -> Self:
+        fields = self._dtype, self._length, transposed, self._buffers["format"]
         return self._of(self.forward(), *fields)
 
     def __repr__(self) -> str:
@@ -234,8 +237,7 @@ def from_content(
 
 def snapshot(packed: PackedTensor) -> PackedTensor:
     """A view that stays with this memory when a module moves or replaces its buffers."""
-    fields = packed._dtype, packed._length, packed._transposed, packed._buffers["format"]
-    return PackedTensor._of(packed.forward(), *fields)
+    return packed._view(packed._transposed)
 
 
 def read_stored(

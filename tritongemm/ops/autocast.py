@@ -2,7 +2,6 @@
 
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -72,13 +71,6 @@ def operands(a: Any, b: Any, out: Any = None, precision: Any = None) -> tuple[An
     if not _is_any_autocast_enabled() or out is not None or precision is not None:
         return a, b
     return cast(a), cast(b)
-
-
-def without_casts(dispatch: Callable[..., Any], given: Any, options: Any) -> Any:
-    """For a traced call with `out`, which the operator's own rule cannot see."""
-    device = given[0].device.type
-    with torch.autocast(device if device in ("cuda", "cpu") else "cpu", enabled=False):
-        return dispatch(given, options)
 
 
 def register(operator: Any) -> None:

@@ -163,8 +163,15 @@ class _Transformed(torch.autograd.Function):
         return operation.tangent(_recorded(ctx, operation.dispatch), present)
 
 
-def write_out(out: Tensor, result: Any, inputs: Sequence[Any]) -> Any:
+def dispatch_into(
+    out: Tensor | None, operation: Operation, inputs: Sequence[Any], options: Any
+) -> Tensor:
     """Operators change no argument, so a traced `out=` is a copy."""
+    if out is None:
+        return operation.dispatch(inputs, options)
+    # A call with `out` keeps its types, and the operator's own rule for autocast cannot see it.
+    with torch.autocast("cuda" if inputs[0].device.type == "cuda" else "cpu", enabled=False):
+        result = operation.dispatch(inputs, options)
     if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
         checks.refuse_out_with_gradients(out)
     if out.shape != result.shape:

@@ -19,7 +19,7 @@ from tritongemm.ops import (
     tensor_info,
     type_rules,
 )
-from tritongemm.ops.autograd import Multiply, Operation, write_out
+from tritongemm.ops.autograd import Multiply, Operation, dispatch_into
 from tritongemm.ops.dense_call import INPUTS, Options, Tensors, result_type
 from tritongemm.packing import PACKED_DTYPES, PackedDtype
 
@@ -77,10 +77,7 @@ def dispatch(operation: Operation, given: Tensors, options: Options) -> Any:
         options = options._replace(out_dtype=type_rules.dtype_of_out(out.dtype, options.out_dtype))
     if isinstance(options.out_dtype, PackedDtype):
         return _call_packing(given, options, options.out_dtype)
-    if out is None:
-        return operation.dispatch(given, options)
-    result = autocast.without_casts(operation.dispatch, (*inputs, None), options)
-    return write_out(out, result, inputs)
+    return dispatch_into(out, operation, (*inputs, None), options)
 
 
 def _fake(*arguments: Any) -> Any:

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.utils.flop_counter import register_flop_formula
+
+from tritongemm.ops.shapes import product_sizes
 
 
 def register(operator: Any, parse: Callable[..., Any], count: Callable[[Any, Any], int]) -> None:
@@ -17,9 +18,8 @@ def register(operator: Any, parse: Callable[..., Any], count: Callable[[Any, Any
 
 
 def dense(given: Any, _: Any) -> int:
-    a, b = given[0].shape, given[1].shape
-    batch = math.prod(torch.broadcast_shapes(a[:-2], b[:-2]))
-    return batch * math.prod(a[-2:]) * (b[-1] if len(b) > 1 else 1)
+    batch, m, n, k = product_sizes(*given[:2])
+    return math.prod(batch) * m * n * k
 
 
 def indexed(given: Any, _: Any) -> int:

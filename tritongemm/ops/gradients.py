@@ -135,12 +135,13 @@ def _operand_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) ->
         grad = unfused.epilogue(grad.to(wide), (False, False), **scales)
     grad = grad.to(dtype)
     if "a" in wanted:
-        b, factor = plain(call.values["b"]).reshape(right_shape), None
+        b = plain(call.values["b"]).reshape(right_shape)
         if quantized:
-            b = unfused.decoded(b, wide, b_scale, b_zero, call.options.group_size)
-            transposed, factor = unfused.narrowed(b.mT, dtype, b_scale)
-            b = transposed.mT
-        grads["a"] = _matmul(call, grad, b.mT, factor).sum_to_size(left_shape).reshape(shape)
+            decoded = unfused.decoded(b, wide, b_scale, b_zero, call.options.group_size)
+            product = _matmul(call, grad, *unfused.narrowed(decoded.mT, dtype, b_scale))
+        else:
+            product = _matmul(call, grad, b.mT)
+        grads["a"] = product.sum_to_size(left_shape).reshape(shape)
     if "b" in wanted:
         grads["b"] = _b_gradient(call, grad).reshape(call.forms["b"].shape)
     if "b_scale" in wanted or "b_zero" in wanted:

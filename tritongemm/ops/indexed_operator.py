@@ -14,7 +14,7 @@ from tritongemm.ops import (
     schema,
     tensor_info,
 )
-from tritongemm.ops.autograd import Multiply, Operation, write_out
+from tritongemm.ops.autograd import Multiply, Operation, dispatch_into
 from tritongemm.ops.indexed_call import Given, Options, check_plain_types, result_type
 
 # `out` is only read here: it gives the destinations that nothing hits.
@@ -47,9 +47,7 @@ def dispatch(operation: Operation, given: Given, options: Options) -> torch.Tens
     checks.check_beta(options.beta, given.c, given.out)
     if torch.compiler.is_compiling():
         options = options._replace(check_indices=False)
-    if given.out is None:
-        return operation.dispatch(given, options)
-    return write_out(given.out, autocast.without_casts(operation.dispatch, given, options), given)
+    return dispatch_into(given.out, operation, given, options)
 
 
 def _fake(*arguments: Any) -> torch.Tensor:

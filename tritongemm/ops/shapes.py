@@ -51,7 +51,7 @@ def inner_size(a: Shape, b: Shape) -> int:
     return k
 
 
-def _product_sizes(a: TensorInfo, b: TensorInfo) -> tuple[Shape, int, int, int]:
+def product_sizes(a: TensorInfo, b: TensorInfo) -> tuple[Shape, int, int, int]:
     """Batch, M, N and K."""
     k = inner_size(a.shape, b.shape)
     m, n = (1, *a.shape)[-2], b.shape[-1] if len(b.shape) > 1 else 1
@@ -77,14 +77,14 @@ def stored(shape: Shape, dtype: Dtype) -> tuple[Shape, torch.dtype]:
 
 
 def result_shape(a: TensorInfo, b: TensorInfo) -> Shape:
-    batch, m, n, _ = _product_sizes(a, b)
+    batch, m, n, _ = product_sizes(a, b)
     return batch + (m,) * (len(a.shape) > 1) + (n,) * (len(b.shape) > 1)
 
 
 def lay_out(tensors: Mapping[str, TensorInfo]) -> tuple[Shape, Layouts]:
     """Check every shape. Gives the batch, and each tensor as matrices over it (b as [N, K])."""
     a, b = tensors["a"], tensors["b"]
-    batch, m, n, k = _product_sizes(a, b)
+    batch, m, n, k = product_sizes(a, b)
     result = result_shape(a, b)
     if tensors["out"].shape != result:
         raise ValueError(f"out has shape {list(tensors['out'].shape)}; it must be {list(result)}")

@@ -1,15 +1,15 @@
 """The ways in which DTensor may split `gemm` along one axis of a mesh. It picks the cheapest."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from tritongemm.layout import Layout
 from tritongemm.ops.axes import Axis, name_axes
 from tritongemm.ops.dense_call import INPUTS, Options, Tensors
 from tritongemm.ops.type_rules import BYTE_DTYPES
-from tritongemm.problem import INT32_MAX
+from tritongemm.problem import longest_span
 
 _ADDED = ("bias", "c")
 
@@ -33,8 +33,9 @@ def _can_sum_parts(inputs: dict[str, Any], options: Options) -> bool:
         faithful = result is None or (result in (torch.int32, torch.int64) and not scaled)
     if result in (None, torch.int32) and dtypes["a"] in BYTE_DTYPES:
         # The ranks' int32 results would wrap as they are added.
-        largest = math.prod(255 if dtypes[name] == torch.uint8 else 128 for name in ("a", "b"))
-        faithful &= largest * inputs["a"].shape[-1] <= INT32_MAX
+        k = inputs["a"].shape[-1]
+        a, b = (Layout.dense(dtypes[name], (), 1, k) for name in ("a", "b"))
+        faithful &= not longest_span(a, b, k)
     return options.activation is None and divisible and faithful
 
 
