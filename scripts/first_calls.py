@@ -10,9 +10,9 @@ import torch
 import triton
 
 import tritongemm as tg
-from tritongemm.cli.cases import Case
-from tritongemm.cli.measure import judge_rows
-from tritongemm.ops.spaces import tuner
+from tritongemm.bench.cases import Case
+from tritongemm.bench.dense import judge_rows
+from tritongemm.kernels.dispatch.spaces import tuner
 
 # Each product, and the first M. From there M counts up to the product's own.
 ROWS = [

@@ -14,8 +14,9 @@ from unittest import mock
 import torch
 
 import tritongemm as tg
-from tritongemm import accuracy, moduli
-from tritongemm.cli import timing
+from tritongemm.bench import timing
+from tritongemm.core import moduli
+from tritongemm.testing import accuracy
 
 SIDE, SAMPLED_LINES = 8192, 16
 SPREADS = (0, 2, 4, 6, 8, 12, 20, 32, 64, 200)
@@ -60,7 +61,7 @@ def measure() -> dict[str, Any]:
                 "torch": [functools.partial(torch.matmul, a, b)],
                 "ours": [functools.partial(emulated, a, b)],
             }
-            times = timing.race_plain_calls(calls, timing.ROUNDS)
+            times = timing.time_plain_calls(calls, timing.ROUNDS)
             point = {"kind": kind, "spread": spread, "moduli": moduli_taken(a, b)}
             points.append(point | {"ratio": times["torch"] / times["ours"]})
     with ProcessPoolExecutor() as pool:  # exact arithmetic takes seconds for each point

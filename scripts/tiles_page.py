@@ -6,14 +6,13 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from tritongemm.cli.cases import Case
-from tritongemm.hardware import GPUS, MMA_SYNC
-from tritongemm.kernels import product
-from tritongemm.ops import candidates, routes
-from tritongemm.ops.finding import problem_of
-from tritongemm.problem import Problem
-from tritongemm.tuning import rules
-from tritongemm.tuning.tile import TileConfig, parse_tile
+from tritongemm.autotune import rules
+from tritongemm.bench.cases import Case
+from tritongemm.core.hardware import GPUS, MMA_SYNC
+from tritongemm.core.problem import Problem
+from tritongemm.core.tile_config import TileConfig, parse_tile
+from tritongemm.kernels.dispatch import candidates, routes, whole_gemm
+from tritongemm.ops.explain.lookup import problem_of
 
 PAGE = Path(__file__).parents[1] / "docs/tiles.md"
 COMMON_TILES = {
@@ -49,20 +48,20 @@ def gpu_table() -> str:
 
 def loop_table() -> str:
     fields, rows = ("block_m", "block_n", "block_k", "num_warps", "num_stages"), []
-    for name, loop in product.LOOPS.items():
+    for name, loop in whole_gemm.KERNELS.items():
         problem = next(filter(loop.serves, map(large, ("fp16", "fp64", "int4-fp16"))))
         path = "widen" if problem.decoding else None
-        demands = product.demands(problem, TileConfig(128, 128, 64, loop=name, path=path))
+        demands = whole_gemm.demands(problem, TileConfig(128, 128, 64, loop=name, path=path))
         ranges = ("{} to {}".format(*getattr(demands, field)) for field in fields)
         rows.append((f"`{name}`", loop.needs, *ranges))
     return table(("loop", "needs", *(f"`{field}`" for field in fields)), rows)
 
 
 def verdict(problem: Problem, tile: TileConfig) -> str:
-    tile = dataclasses.replace(tile, loop=routes.choose_loops(problem)[0], num_stages=8)
+    tile = dataclasses.replace(tile, loop=routes.choose_kernels(problem)[0], num_stages=8)
     if fitted := rules.deepest(tile, functools.partial(candidates.is_legal, problem)):
         return f"{fitted.num_stages}"
-    fault, *_ = product.broken_rules(problem, dataclasses.replace(tile, num_stages=2))
+    fault, *_ = whole_gemm.broken_rules(problem, dataclasses.replace(tile, num_stages=2))
     return f"*{fault.partition(':')[0]}*"
 
 

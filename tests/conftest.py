@@ -36,7 +36,7 @@ def keep_a_share(config, items):
 
 
 def pytest_collection_modifyitems(config, items):
-    from tritongemm.hardware import INTERPRETED
+    from tritongemm.core.hardware import INTERPRETED
 
     keep_a_share(config, items)
     for item in items:
@@ -75,7 +75,7 @@ def cache_folder(tmp_path, monkeypatch):
 def cold_cache(tmp_path, monkeypatch):
     """No call and no tuned tile is known, and the shipped table is empty."""
     from tests.support import forget_tiles
-    from tritongemm.tuning import cache
+    from tritongemm.autotune import cache
 
     monkeypatch.setattr(cache, "SHIPPED_FOLDER", tmp_path / "shipped")
     forget_tiles()
@@ -86,7 +86,7 @@ def cold_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def timings(monkeypatch, cold_cache):
     """One entry for each turn that a tile is timed. Without a GPU, all tiles are equally fast."""
-    from tritongemm.ops.spaces import TUNERS, tuner
+    from tritongemm.kernels.dispatch.spaces import TUNERS, tuner
 
     seen, real = [], tuner.timer
 

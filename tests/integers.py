@@ -4,9 +4,9 @@ import torch
 
 import tritongemm as tg
 from tests.support import DEVICE, assert_surroundings_intact, poisoned
-from tritongemm import accuracy, reference
+from tritongemm.core.packing import PACKED_DTYPES
 from tritongemm.formats.tensor import plain
-from tritongemm.packing import PACKED_DTYPES
+from tritongemm.testing import accuracy, reference
 
 PACKED = list(PACKED_DTYPES.values())
 INTEGERS = [*PACKED, torch.int8, torch.uint8]

@@ -5,8 +5,8 @@ import torch
 import tritongemm as tg
 from tests.integers import draw
 from tests.support import DEVICE, assert_surroundings_intact, poisoned, random, relaid
-from tritongemm import accuracy, reference
 from tritongemm.formats.tensor import plain
+from tritongemm.testing import accuracy, reference
 
 HALVES = [torch.float16, torch.bfloat16]
 

@@ -18,15 +18,15 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
 
-from tests.binary import test_properties as binary
-from tests.fp64 import test_bound
-from tests.indexed import test_properties as indexed
 from tests.interpreter import patch_once_a_launch
-from tests.kernels import test_weights_loops
-from tests.ops import test_complex, test_packed, test_properties, test_weights_only
+from tests.kernels.gemm import test_weight_only_kernels
+from tests.ops.binary import test_properties as binary
+from tests.ops.dense import test_complex, test_packed, test_properties, test_weights_only
+from tests.ops.dense.emulation import test_bound
+from tests.ops.gather_scatter import test_properties as indexed
 from tests.support import DEVICE
-from tritongemm import moduli
-from tritongemm.tuning import model
+from tritongemm.autotune import cost_model
+from tritongemm.core import moduli
 
 KINDS = {
     "dense": test_properties.test_random_call,
@@ -34,7 +34,7 @@ KINDS = {
     "emulated": functools.partial(test_bound.test_random_scalings, forced=None),
     "packed": test_packed.test_random_products,
     "weights only": test_weights_only.test_any_call,
-    **({"weights loops": test_weights_loops.test_any_call} if DEVICE == "cuda" else {}),
+    **({"weights loops": test_weight_only_kernels.test_any_call} if DEVICE == "cuda" else {}),
     "gather and scatter": indexed.test_random_gather_scatter,
     "gather along K": indexed.test_random_gather_k,
     "sort": indexed.test_random_sort,
@@ -65,7 +65,7 @@ def soak(seconds, step, first_seed):
     """The calls of each kind, the wrong ones, and the growth of the GPU's and the host's memory."""
     patch_once_a_launch()
     torch.set_num_threads(1)
-    model.most_moduli = lambda _: len(moduli.MODULI)  # or no product would be large enough
+    cost_model.most_moduli = lambda _: len(moduli.MODULI)  # or no product would be large enough
     outcomes, end = {}, time.monotonic() + seconds
     for call in ((kind, seed) for seed in itertools.count(first_seed, step) for kind in KINDS):
         outcomes[call] = run(*call)

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import tritongemm as tg
-from tritongemm import accuracy, reference
-from tritongemm.hardware import INTERPRETED, gpu_of
-from tritongemm.ops.finding import problem_of
-from tritongemm.ops.known import known_calls
-from tritongemm.ops.spaces import TUNERS
+from tritongemm.core.hardware import INTERPRETED, gpu_of
+from tritongemm.kernels.dispatch.spaces import TUNERS
+from tritongemm.ops.common.plan_cache import cached_plans
+from tritongemm.ops.explain.lookup import problem_of
+from tritongemm.testing import accuracy, reference
 
 ROOT = Path(__file__).parents[1]
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -143,7 +143,7 @@ def problem_on(arch, case):
 
 def forget_tiles():
     """As in a new process."""
-    known_calls.clear()
+    cached_plans.clear()
     for tuner in TUNERS:
         tuner.forget()
 

@@ -1,15 +1,15 @@
 """Matrix products for PyTorch, as Triton kernels."""
 
 from tritongemm import integrations, nn
+from tritongemm.core.packing import PACKED_DTYPES as _PACKED_DTYPES
+from tritongemm.core.tile_config import TileConfig
 from tritongemm.formats.tensor import PackedTensor, pack
 from tritongemm.formats.tensor import _blank_packed_tensor as _blank_packed_tensor
-from tritongemm.ops.binary import binary_scores, binary_topk
-from tritongemm.ops.conv import conv2d
-from tritongemm.ops.dense import gemm, matmul
-from tritongemm.ops.explain import Plan, explain, tile_configs
-from tritongemm.ops.indexed import gather_k_gemm, gather_scatter_gemm, sort_groups
-from tritongemm.packing import PACKED_DTYPES as _PACKED_DTYPES
-from tritongemm.tuning.tile import TileConfig
+from tritongemm.ops.binary.api import binary_scores, binary_topk
+from tritongemm.ops.conv.api import conv2d
+from tritongemm.ops.dense.api import gemm, matmul
+from tritongemm.ops.explain.api import Plan, explain, tile_configs
+from tritongemm.ops.gather_scatter.api import gather_k_gemm, gather_scatter_gemm, sort_groups
 
 uint1, uint2, uint3, uint4, uint5, uint6, uint7 = (_PACKED_DTYPES[f"uint{n}"] for n in range(1, 8))
 int1, int2, int3, int4, int5, int6, int7 = (_PACKED_DTYPES[f"int{n}"] for n in range(1, 8))

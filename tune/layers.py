@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import torch
 
 import tritongemm as tg
-from tritongemm.cli import timing
-from tritongemm.cli.cases import random
-from tritongemm.cli.precompile import precompile
+from tritongemm.autotune import cache
+from tritongemm.autotune.timer import ROUNDS
+from tritongemm.bench import timing
+from tritongemm.bench.cases import random
+from tritongemm.bench.precompile import precompile
+from tritongemm.core.problem import Problem
 from tritongemm.formats.tensor import plain
-from tritongemm.ops.finding import problem_of
-from tritongemm.ops.spaces import tuner_for
-from tritongemm.problem import Problem
-from tritongemm.tuning import cache
-from tritongemm.tuning.race import ROUNDS
+from tritongemm.kernels.dispatch.spaces import tuner_for
+from tritongemm.ops.explain.lookup import problem_of
 
 Call = tuple[Any, Any, dict[str, Any]]  # the two operands, and the other arguments
 

@@ -2,7 +2,7 @@
 # Makes the shipped table for this GPU. With --force it also times what is there already.
 set -euo pipefail
 cd "$(dirname "$0")"
-tables=../tritongemm/tuning/tables
+tables=../tritongemm/autotune/tables
 generate() { python3 generate.py "$@" --within 1.5 --output $tables; }
 
 generate shapes/llm.csv --dtype fp16 bf16 int8 "$@"

@@ -3,11 +3,11 @@ import json
 import pytest
 
 from tests.support import run_python, skip_if_the_interpreter_cannot_run
+from tritongemm.bench.cases import Case
+from tritongemm.bench.dense import Measurement
+from tritongemm.bench.quantized import measure_quantizing, measure_weights_only
 from tritongemm.cli import bench, main
-from tritongemm.cli.cases import Case
 from tritongemm.cli.demo import DEMO_KINDS
-from tritongemm.cli.measure import Measurement
-from tritongemm.cli.measure_quantized import measure_quantizing, measure_weights_only
 
 
 def test_the_demo_restarts_in_the_interpreter_without_a_gpu():

@@ -5,9 +5,10 @@ import torch
 
 import tritongemm as tg
 from tests.support import DEVICE, ROOT, run_python
-from tritongemm.cli import main, search, timing, tune
-from tritongemm.cli.cases import Case
-from tritongemm.ops.spaces import tuner
+from tritongemm.bench import exhaustive, timing
+from tritongemm.bench.cases import Case
+from tritongemm.cli import main, tune
+from tritongemm.kernels.dispatch.spaces import tuner
 
 SHAPES = ["16x16x32", "32x16x32"]
 
@@ -67,7 +68,7 @@ def test_graphs_decide_between_close_tiles_of_a_short_product(cold_cache, monkey
 
     replace_runners(monkeypatch, lambda tile, run, given: ran.append(tile) or run(given))
     monkeypatch.setattr(tuner, "timer", timer)
-    monkeypatch.setattr(search, "input_sets", lambda case, *_: [case.operands(DEVICE)])
+    monkeypatch.setattr(exhaustive, "input_sets", lambda case, *_: [case.operands(DEVICE)])
     monkeypatch.setattr(timing, "race", lambda calls, _: {t: microseconds[t] for t in calls})
     assert run(SHAPES[0]) == 0
     assert f"{in_graphs}, 8.0 µs, gain 1.50 over {first}" in capsys.readouterr().out
@@ -120,7 +121,7 @@ def test_shapes_too_big_for_the_card_are_skipped(timings, monkeypatch, capsys, t
     def out_of_memory(case, *rest):
         if case.m == 32:
             raise torch.OutOfMemoryError
-        return search.search(case, *rest)
+        return exhaustive.search(case, *rest)
 
     monkeypatch.setattr(tune, "search", out_of_memory)
     assert run(f"{10**12}x{10**12}x8", *SHAPES[::-1], "15x16x32", "--output", tmp_path / "o") == 0

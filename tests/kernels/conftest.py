@@ -4,7 +4,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from tests.kernels import offline
-from tritongemm.hardware import GPUS
+from tritongemm.core.hardware import GPUS
 
 
 @pytest.fixture(scope="session")

@@ -15,22 +15,20 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 import tritongemm as tg
 from tests.kernel_cache import forget_kernels
-from tritongemm import moduli
+from tritongemm.autotune import cost_model
+from tritongemm.autotune.space import shortlist
+from tritongemm.core import moduli
+from tritongemm.core.hardware import GPUS
+from tritongemm.core.layout import Layout
 from tritongemm.formats import conversions, on_device, tensor
-from tritongemm.hardware import GPUS
-from tritongemm.kernels import quantize, window_sums
-from tritongemm.launch import OfflineDriver, compile_in_parallel, compile_only
-from tritongemm.layout import Layout
-from tritongemm.ops import (
-    call,
-    emulation,
-    known,
-    tensor_info,
-)
-from tritongemm.ops.finding import problem_of
-from tritongemm.ops.spaces import TUNERS, tuner
-from tritongemm.tuning import model
-from tritongemm.tuning.space import shortlist
+from tritongemm.kernels.conv import patch_sums
+from tritongemm.kernels.convert import quantize
+from tritongemm.kernels.dispatch.spaces import TUNERS, tuner
+from tritongemm.ops.common import plan as call
+from tritongemm.ops.common import plan_cache, tensor_info
+from tritongemm.ops.dense import emulation
+from tritongemm.ops.explain.lookup import problem_of
+from tritongemm.runtime.launch import OfflineDriver, compile_in_parallel, compile_only
 
 
 class Binary(NamedTuple):
@@ -80,7 +78,7 @@ def _use(capability):
     tensor_info.INTERPRETED = True  # admits CPU tensors, whose memory is never touched
     for module in (call, on_device):
         module.gpu_of = lambda device: GPUS[capability]
-    known.known_calls.clear()
+    plan_cache.cached_plans.clear()
     on_device._prepared.cache_clear()
     for each in TUNERS:
         each.timer = None
@@ -104,11 +102,11 @@ def binaries(*arguments, **options):
     return [_inspect(binary) for _, binary in compiled]
 
 
-def indexed_binaries(capability, operation, arguments, holds=False, in_order=False):
+def gather_scatter_binaries(capability, operation, arguments, holds=False, in_order=False):
     _use(capability)
     torch.use_deterministic_algorithms(in_order)
     with pytest.MonkeyPatch.context() as patch, compile_only() as compiled:
-        patch.setattr(model, "holding_pays", lambda *_: holds)
+        patch.setattr(cost_model, "holding_pays", lambda *_: holds)
         operation(**arguments, check_indices=False)
     torch.use_deterministic_algorithms(False)
     return [_inspect(binary) for _, binary in compiled]
@@ -139,7 +137,7 @@ def emulated_binaries(capability, layout, k, count):
     a, b = _empty(torch.float64, 2000, k, layout[0]), _empty(torch.float64, k, 2000, layout[1])
     with pytest.MonkeyPatch.context() as patch, compile_only() as compiled:
         patch.setattr(emulation, "is_capturing", bool)
-        patch.setattr(model, "most_moduli", lambda _: count)
+        patch.setattr(cost_model, "most_moduli", lambda _: count)
         patch.setattr(moduli, "count_needed", lambda *_: count)
         tg.gemm(a, b, bias=torch.empty(2000), precision="emulated")
     return [_inspect(binary) for binary in dict.fromkeys(binary for _, binary in compiled)]
@@ -176,7 +174,7 @@ def shared_memory_offsets(*arguments, using=binaries, **options):
         patch.setattr(triton.knobs.compilation, "always_compile", True)
         patch.setattr(nvidia.passes.ttgpuir, "add_to_llvmir", stop)
         patch.setattr(CUDABackend, "make_llir", allocate_only)
-        patch.setattr(window_sums, "before", lambda multiply, _: multiply)
+        patch.setattr(patch_sums, "before", lambda multiply, _: multiply)
         with pytest.raises(_Allocated) as allocated:
             using(*arguments, **options)
     return [int(at) for at in re.findall(r"local_alloc .*offset = (\d+)", str(allocated.value))]

@@ -1,6 +1,6 @@
 import pytest
 
-from tritongemm.ops import dense
+from tritongemm.ops.dense import api as dense
 
 
 @pytest.fixture

@@ -188,13 +188,13 @@ def test_t5_runs_on_our_kernels(convert, launches, monkeypatch):
 def test_the_weight_reads_as_its_decoded_values():
     layer = gptq()
     eye = torch.eye(layer.in_features, dtype=torch.float16, device=DEVICE)
-    weight, decoded = layer.weight, layer.dequantize()
-    assert (weight.shape, weight.dtype) == (decoded.shape, torch.float16)
+    weight, dequantized = layer.weight, layer.dequantize()
+    assert (weight.shape, weight.dtype) == (dequantized.shape, torch.float16)
     torch.testing.assert_close(F.linear(eye, weight, layer.bias), layer(eye))
-    assert torch.equal(weight.T[1:].clone(), decoded.T[1:])
-    assert weight.data.tolist() == decoded.tolist()
-    assert torch.equal(copy.deepcopy(weight), decoded)
-    assert torch.equal(tg.matmul(eye, weight.T), decoded.T)
+    assert torch.equal(weight.T[1:].clone(), dequantized.T[1:])
+    assert weight.data.tolist() == dequantized.tolist()
+    assert torch.equal(copy.deepcopy(weight), dequantized)
+    assert torch.equal(tg.matmul(eye, weight.T), dequantized.T)
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@ import torch
 
 import tritongemm as tg
 from tests.support import DEVICE, GPU, ones, random
-from tritongemm.cli.cases import Case
-from tritongemm.kernels import product
-from tritongemm.ops.known import known_calls
+from tritongemm.bench.cases import Case
+from tritongemm.kernels.dispatch import whole_gemm
+from tritongemm.ops.common.plan_cache import cached_plans
 
 
 def explained(arch, *case, **options):
@@ -48,9 +48,9 @@ def test_copies_are_named():
 )
 def test_it_names_the_tile_that_runs(arguments, timings, monkeypatch):
     tg.gemm(**arguments())
-    ran, prepare = [], product.prepare
-    known_calls.clear()
-    monkeypatch.setattr(product, "prepare", lambda p, t: ran.append(t) or prepare(p, t))
+    ran, prepare = [], whole_gemm.prepare
+    cached_plans.clear()
+    monkeypatch.setattr(whole_gemm, "prepare", lambda p, t: ran.append(t) or prepare(p, t))
     plan = tg.explain(**arguments())
     assert not ran
     tg.gemm(**arguments())

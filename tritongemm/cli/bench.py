@@ -14,28 +14,28 @@ from rich.markup import escape
 from rich.progress import Progress
 from rich.table import Column, Table
 
-from tritongemm.cli import options
-from tritongemm.cli.cases import DENSE_SUITES, Case
-from tritongemm.cli.measure import AnyCase, Measurement, measure
-from tritongemm.cli.measure_binary import (
+from tritongemm.bench.binary import (
     BINARY_SUITES,
     Convolution,
     Search,
     measure_convolution,
     measure_search,
 )
-from tritongemm.cli.measure_indexed import measure_indexed
-from tritongemm.cli.measure_quantized import measure_quantizing, measure_weights_only
-from tritongemm.cli.timing import ROUNDS
-from tritongemm.cli.workloads import INDEXED_SUITES, IndexedCase
-from tritongemm.hardware import INTERPRETED
+from tritongemm.bench.cases import DENSE_SUITES, Case
+from tritongemm.bench.dense import AnyCase, Measurement, measure
+from tritongemm.bench.gather_scatter import measure_gather_scatter
+from tritongemm.bench.gather_scatter_cases import GATHER_SCATTER_SUITES, GatherScatterCase
+from tritongemm.bench.quantized import measure_quantizing, measure_weights_only
+from tritongemm.bench.timing import ROUNDS
+from tritongemm.cli import options
+from tritongemm.core.hardware import INTERPRETED
 
 Results = dict[str, list[Measurement]]
 Groups = Mapping[str, Sequence[AnyCase]]
 
-SUITES: dict[str, Groups] = {**DENSE_SUITES, **INDEXED_SUITES, **BINARY_SUITES}
+SUITES: dict[str, Groups] = {**DENSE_SUITES, **GATHER_SCATTER_SUITES, **BINARY_SUITES}
 _MEASURES: dict[type, Callable[[Any, int], Measurement]] = {
-    IndexedCase: measure_indexed,
+    GatherScatterCase: measure_gather_scatter,
     Convolution: measure_convolution,
     Search: measure_search,
 }
@@ -114,7 +114,7 @@ def table(group: str, measurements: list[Measurement]) -> Table:
 def _measure(case: AnyCase, rounds: int) -> Measurement:
     if not isinstance(case, Case):
         return _MEASURES[type(case)](case, rounds)
-    if case.is_weights_only:
+    if case.is_weight_only:
         return measure_weights_only(case, rounds)
     return measure_quantizing(case, rounds) if case.quantizes else measure(case, rounds)
 

@@ -9,15 +9,15 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tritongemm import accuracy, reference
-from tritongemm.cli.cases import TYPES, Case
-from tritongemm.cli.measure import measure
+from tritongemm.bench.cases import TYPES, Case
+from tritongemm.bench.dense import measure
+from tritongemm.core.hardware import INTERPRETED, gpu_of
+from tritongemm.core.tile_config import TileConfig
 from tritongemm.formats.tensor import plain
-from tritongemm.hardware import INTERPRETED, gpu_of
-from tritongemm.ops.dense import matmul
-from tritongemm.ops.explain import explain
-from tritongemm.ops.indexed import gather_scatter_gemm
-from tritongemm.tuning.tile import TileConfig
+from tritongemm.ops.dense.api import matmul
+from tritongemm.ops.explain.api import explain
+from tritongemm.ops.gather_scatter.api import gather_scatter_gemm
+from tritongemm.testing import accuracy, reference
 
 DEMO_KINDS = (*TYPES, "uint8", "int4", "w2a2", "w1a2", "int1", "uint1")
 

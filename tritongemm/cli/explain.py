@@ -4,13 +4,13 @@ import argparse
 import dataclasses
 import re
 
+from tritongemm.bench.cases import Case
 from tritongemm.cli import options
-from tritongemm.cli.cases import Case
-from tritongemm.ops import candidates
-from tritongemm.ops.explain import explain, tile_configs
-from tritongemm.ops.finding import problem_of
-from tritongemm.problem import Problem
-from tritongemm.tuning.tile import TileConfig, parse_tile
+from tritongemm.core.problem import Problem
+from tritongemm.core.tile_config import TileConfig, parse_tile
+from tritongemm.kernels.dispatch import candidates
+from tritongemm.ops.explain.api import explain, tile_configs
+from tritongemm.ops.explain.lookup import problem_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

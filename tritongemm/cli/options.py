@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.console import Console
 
-from tritongemm.cli.cases import KINDS, LAYOUTS, OUT_TYPES, Case
+from tritongemm.bench.cases import KINDS, LAYOUTS, OUT_TYPES, Case
 
 _OTHER_NAMES = {
     **dict.fromkeys(("float16", "half", "f16"), "fp16"),
@@ -105,7 +105,7 @@ def cases(arguments: argparse.Namespace, m: int, n: int, k: int, **own: Any) -> 
             arguments.parser.exit(2, f"{case}: only integer operands can give an integer result\n")
     return list(
         dict.fromkeys(
-            c._replace(layout="nt") if c.is_packed or c.is_weights_only else c for c in made
+            c._replace(layout="nt") if c.is_packed or c.is_weight_only else c for c in made
         )
     )
 

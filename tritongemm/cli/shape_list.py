@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tritongemm.bench.cases import KINDS, LAYOUTS, OUT_TYPES
 from tritongemm.cli import options
-from tritongemm.cli.cases import KINDS, LAYOUTS, OUT_TYPES
 
 _SEPARATORS = ",;\t|"
 _SIZES = ("m", "n", "k")

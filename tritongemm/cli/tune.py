@@ -12,18 +12,18 @@ from typing import Any, NamedTuple
 import torch
 from rich.progress import MofNCompleteColumn, Progress
 
+from tritongemm.autotune import cache
+from tritongemm.autotune.selector import Choice
+from tritongemm.bench.cases import Case
+from tritongemm.bench.exhaustive import Search, search
+from tritongemm.bench.precompile import precompile
 from tritongemm.cli import options
-from tritongemm.cli.cases import Case
-from tritongemm.cli.precompile import precompile
-from tritongemm.cli.search import Search, search
 from tritongemm.cli.shape_list import read_shape_list
-from tritongemm.hardware import INTERPRETED, Gpu, gpu_named
-from tritongemm.ops.finding import problem_of
-from tritongemm.ops.spaces import tuner
-from tritongemm.problem import Problem
-from tritongemm.tuning import cache
-from tritongemm.tuning.tile import TileConfig
-from tritongemm.tuning.tuner import Choice
+from tritongemm.core.hardware import INTERPRETED, Gpu, gpu_named
+from tritongemm.core.problem import Problem
+from tritongemm.core.tile_config import TileConfig
+from tritongemm.kernels.dispatch.spaces import tuner
+from tritongemm.ops.explain.lookup import problem_of
 
 
 class Job(NamedTuple):

@@ -2,7 +2,7 @@
 
 An index is taken as unsigned, so the one comparison that masks a matrix's edge also masks -1 and
 every other bad value. Gathering therefore changes a block's coordinates, and no loader. So does
-a convolution, whose `Window` works out the indices.
+a convolution, whose `Im2col` works out the indices.
 """
 
 from typing import NamedTuple
@@ -10,27 +10,27 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tritongemm.device.views import View, round_down, size_of
-from tritongemm.device.windows import Window, tap_of
+from tritongemm.device.im2col import Im2col, tap_of
+from tritongemm.device.views import View, round_down, decode_size
 
 
 class Index(NamedTuple):
     base: tl.tensor
     stride: tl.tensor
     slot_stride: tl.tensor
-    coded_limit: tl.tensor  # from `code_size`
+    encoded_limit: tl.tensor  # from `encode_size`
     width: tl.constexpr  # unless 0, each position has several slots, for rows of this length
     along_k: tl.constexpr
-    slides: tl.constexpr  # tells it from a `Window`
+    is_im2col: tl.constexpr  # tells it from a `Im2col`
 
 
 class Indices(NamedTuple):
     """All that a loop reads besides its operands and its epilogue."""
 
-    a: Index | None  # or, for both, a `Window`
+    a: Index | None  # or, for both, a `Im2col`
     b: Index | None
-    row_ends: Index | None
-    k_ends: Index | None
+    row_offsets: Index | None
+    k_offsets: Index | None
     k_weights: View | None
     b_scale: View | None
     b_zero: View | None
@@ -60,12 +60,12 @@ def _read(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def follow(index: Index | None, positions: tl.tensor, count: tl.tensor) -> tl.tuple:
+def gather_index(index: Index | None, positions: tl.tensor, count: tl.tensor) -> tl.tuple:
     """The lines that these of `count` positions stand for, and how many lines there are."""
     if index is None:
         return positions, count
     else:
-        return _read(entries(index, positions), positions < count), size_of(index.coded_limit)
+        return _read(entries(index, positions), positions < count), decode_size(index.encoded_limit)
 
 
 @triton.jit
@@ -91,8 +91,8 @@ def first_block(
     k_size: tl.tensor,
 ) -> Block:
     """What a tile's steps share. An index that does not change along K is read here, once."""
-    if index is not None and not index.slides and not index.along_k and not index.width:
-        outer, outer_size = follow(index, outer, outer_size)
+    if index is not None and not index.is_im2col and not index.along_k and not index.width:
+        outer, outer_size = gather_index(index, outer, outer_size)
     return Block(outer, depth, 0, outer_size, k_size)
 
 
@@ -104,24 +104,24 @@ def _joined(index: Index, first: Block, k: tl.tensor) -> Block:
     slots = entries(index, first.outer) + (along // WIDTH).to(tl.int64) * index.slot_stride
     within = round_down(along, min(WIDTH & -WIDTH, 16)) < first.k_size
     outer = _read(slots, first.outer < tl.where(within, first.outer_size, 0))
-    limit = size_of(index.coded_limit)
+    limit = decode_size(index.encoded_limit)
     return Block(outer, first.depth, k - round_down(along, WIDTH), limit, tl.cast(WIDTH, tl.int32))
 
 
 @triton.jit
-def _slid(window: Window, first: Block, k: tl.tensor) -> Block:
-    outer, limit, start = tap_of(window, first.outer, first.outer_size, k, first.depth)
-    return Block(outer, first.depth, k - start, limit, tl.cast(window.channels, tl.int32))
+def _slid(im2col: Im2col, first: Block, k: tl.tensor) -> Block:
+    outer, limit, start = tap_of(im2col, first.outer, first.outer_size, k, first.depth)
+    return Block(outer, first.depth, k - start, limit, tl.cast(im2col.channels, tl.int32))
 
 
 @triton.jit
 def block_at(index: Index | None, first: Block, k: tl.tensor) -> Block:
-    if index is not None and index.slides:
+    if index is not None and index.is_im2col:
         return _slid(index, first, k)
     elif index is not None and index.width:
         return _joined(index, first, k)
     elif index is not None and index.along_k:
-        depth, k_size = follow(index, k + first.depth, first.k_size)
+        depth, k_size = gather_index(index, k + first.depth, first.k_size)
         return Block(first.outer, depth, 0, first.outer_size, k_size)
     else:
         return Block(first.outer, first.depth, k, first.outer_size, first.k_size)

@@ -8,12 +8,12 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tritongemm.device.compat import async_load, tma_load
+from tritongemm.device.gluon_compat import async_load, tma_load
 from tritongemm.device.indexing import Block
-from tritongemm.device.ptx import copy_vectors, same_bytes
-from tritongemm.device.quads import from_quads, read_nibbles, read_plane, read_planes
+from tritongemm.device.ptx.scalar import copy_vectors, opaque_copy
+from tritongemm.device.subbyte.int8x4 import from_int8x4, read_nibbles, read_plane, read_planes
 from tritongemm.device.views import (
-    Tiled,
+    TmaView,
     View,
     addresses,
     batch_offset,
@@ -39,18 +39,18 @@ def load_strided(view: View, batch: tl.tuple, block: Block) -> tl.tensor:
 
 
 @triton.jit
-def load_untraced(view: View, batch: tl.tuple, block: Block) -> tl.tensor:
+def load_without_prefetch(view: View, batch: tl.tuple, block: Block) -> tl.tensor:
     """`load_strided` for int8, whose fragments Triton then cannot load a step ahead."""
-    return same_bytes(load_strided(view, batch, block))
+    return opaque_copy(load_strided(view, batch, block))
 
 
 @triton.jit
 def _load_packed(view: View, batch: tl.tuple, block: Block, READ: tl.constexpr) -> tl.tensor:
     outer, depth, k, outer_size, k_size = block
     if depth.shape[0] == 1:
-        return from_quads(READ(view, batch, outer, k, outer_size, k_size, depth.shape[1]))
+        return from_int8x4(READ(view, batch, outer, k, outer_size, k_size, depth.shape[1]))
     else:
-        return from_quads(READ(view, batch, outer.T, k, outer_size, k_size, depth.shape[0])).T
+        return from_int8x4(READ(view, batch, outer.T, k, outer_size, k_size, depth.shape[0])).T
 
 
 @triton.jit
@@ -100,7 +100,7 @@ def fetch_swizzled(view: View, batch: tl.tuple, block: Block, start: tl.tensor) 
 
 
 @triton.jit
-def load_tiled(tiled: Tiled, batch: tl.tuple, outer: tl.tensor, k: tl.tensor) -> tl.tensor:
+def load_tiled(tiled: TmaView, batch: tl.tuple, outer: tl.tensor, k: tl.tensor) -> tl.tensor:
     """The block whose corner is (`outer`, `k`)."""
     block = tiled.descriptor.load(coordinates(tiled, batch, outer, k))
     block = block.reshape(block.shape[1], block.shape[2])
@@ -111,7 +111,7 @@ def load_tiled(tiled: Tiled, batch: tl.tuple, outer: tl.tensor, k: tl.tensor) ->
 
 @gluon.jit
 def fetch_tiled(
-    tiled: Tiled,
+    tiled: TmaView,
     batch: tl.tuple,
     outer: tl.tensor,
     k: tl.tensor,
@@ -124,7 +124,7 @@ def fetch_tiled(
 
 @gluon.jit
 def fetch_tiled_bits(
-    tiled: Tiled,
+    tiled: TmaView,
     batch: tl.tuple,
     outer: tl.tensor,
     k: tl.tensor,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tritongemm import moduli
+from tritongemm.core import moduli
 from tritongemm.device.views import View, addresses
 
 _MODULI = tl.constexpr(moduli.MODULI)

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 
 from tritongemm.device.indexing import Index, entries
-from tritongemm.device.ptx import await_previous_kernel, prefetch
+from tritongemm.device.ptx.scalar import pdl_wait, prefetch
 
-BAND_ROWS = tl.constexpr(2048)
+RASTER_GROUP_ROWS = tl.constexpr(2048)
 _PREFETCHED_GROUPS = tl.constexpr(512)
 _ENDS_IN_A_SECTOR = tl.constexpr(8)
 
@@ -24,8 +24,8 @@ class Schedule(NamedTuple):
     n: tl.tensor
     k: tl.tensor
     planes: tl.tuple | None  # how many a and b have, if either has several
-    row_ends: Index | None
-    k_ends: Index | None
+    row_offsets: Index | None
+    k_offsets: Index | None
     leg: tl.tuple  # this launch's first work item and its end; None unless `first_work` reads it
     block_m: tl.constexpr
     block_n: tl.constexpr
@@ -88,7 +88,7 @@ def count_work(schedule: Schedule) -> tl.tensor:
 
 
 @triton.jit
-def count_steps(schedule: Schedule) -> tl.tensor:
+def count_k_tiles(schedule: Schedule) -> tl.tensor:
     """Without offsets along K, all tiles have this many."""
     return tl.where(schedule.span > 0, schedule.span, tl.cdiv(schedule.k, schedule.block_k))
 
@@ -109,7 +109,7 @@ def _corner(
     """Walk each matrix in bands, column by column, so that tiles in flight share operands in L2."""
     tiles_m = _tiles_down(schedule, rows)
     tiles_n = tl.cdiv(schedule.n, schedule.block_n)
-    full_height = tl.minimum(tiles_m, _tiles_down(schedule, BAND_ROWS))
+    full_height = tl.minimum(tiles_m, _tiles_down(schedule, RASTER_GROUP_ROWS))
 
     matrix, index = _divide(work, tiles_m * tiles_n)
     band, index = _divide(index, full_height * tiles_n)
@@ -125,7 +125,7 @@ def locate(schedule: Schedule, work: tl.tensor) -> Tile:
     """Without offsets."""
     batch, row, column = _corner(schedule, schedule.m, schedule.batch, work)
     k = batch[len(batch) - 1].to(column.dtype) * schedule.span * schedule.block_k
-    return Tile(batch, row, column, k, schedule.m, schedule.n, schedule.k, count_steps(schedule))
+    return Tile(batch, row, column, k, schedule.m, schedule.n, schedule.k, count_k_tiles(schedule))
 
 
 @triton.jit
@@ -141,13 +141,13 @@ def locate_block(
 def part_at(tile: Tile, row: tl.tensor, column: tl.tensor) -> Tile:
     """The part of a tile whose corner is this far from its own."""
     row, column = tile.row + row, tile.column + column
-    return Tile(tile.batch, row, column, tile.k, tile.m, tile.n, tile.k_end, tile.steps)
+    return Tile(tile.batch, row, column, tile.k, tile.m, tile.n, tile.k_end, tile.k_tiles)
 
 
 @triton.jit
 def resized(tile: Tile, row: tl.tensor, column: tl.tensor, m: tl.tensor, n: tl.tensor) -> Tile:
     """The tile's corner in another matrix."""
-    return Tile(tile.batch, row, column, tile.k, m, n, tile.k_end, tile.steps)
+    return Tile(tile.batch, row, column, tile.k, m, n, tile.k_end, tile.k_tiles)
 
 
 @triton.jit
@@ -158,7 +158,7 @@ def _seek(schedule: Schedule, cursor: Cursor, ends: Index, size: tl.tensor) -> C
         group += 1
         start, first_work = end, end_work
         end = tl.minimum(tl.maximum(tl.load(entries(ends, group)), start), size).to(size.dtype)
-        rows = schedule.m if schedule.row_ends is None else end - start
+        rows = schedule.m if schedule.row_offsets is None else end - start
         end_work += _count_tiles(schedule, rows, schedule.batch[1:])
     return Cursor(work, group, start, end, first_work, end_work)
 
@@ -168,22 +168,22 @@ def _moved(schedule: Schedule, cursor: Cursor, work: tl.tensor) -> Cursor:
     cursor = Cursor(
         work, cursor.group, cursor.start, cursor.end, cursor.first_work, cursor.end_work
     )
-    if schedule.row_ends is not None:
-        cursor = _seek(schedule, cursor, schedule.row_ends, schedule.m)
-    elif schedule.k_ends is not None:
-        cursor = _seek(schedule, cursor, schedule.k_ends, schedule.k)
+    if schedule.row_offsets is not None:
+        cursor = _seek(schedule, cursor, schedule.row_offsets, schedule.m)
+    elif schedule.k_offsets is not None:
+        cursor = _seek(schedule, cursor, schedule.k_offsets, schedule.k)
     return cursor
 
 
 @triton.jit
-def first_work(schedule: Schedule, OVERLAP: tl.constexpr) -> Cursor:
+def first_work(schedule: Schedule, PDL: tl.constexpr) -> Cursor:
     """A persistent program's loop starts here, and runs while `work < end_work`."""
     none = tl.cast(0, tl.int32)
-    if schedule.row_ends is None and schedule.k_ends is None:
+    if schedule.row_offsets is None and schedule.k_offsets is None:
         return Cursor(schedule.leg[0] + tl.program_id(0), none, none, none, none, schedule.leg[1])
     else:
-        await_previous_kernel(OVERLAP)
-        ends = schedule.k_ends if schedule.row_ends is None else schedule.row_ends
+        pdl_wait(PDL)
+        ends = schedule.k_offsets if schedule.row_offsets is None else schedule.row_offsets
         for group in range(0, tl.minimum(schedule.batch[0], _PREFETCHED_GROUPS), _ENDS_IN_A_SECTOR):
             prefetch(entries(ends, group))  # or the walk would wait for each sector in turn
         top = tl.cast(0, schedule.m.dtype)
@@ -197,18 +197,18 @@ def next_work(schedule: Schedule, cursor: Cursor) -> Cursor:
 
 @triton.jit
 def tile_at(schedule: Schedule, cursor: Cursor) -> Tile:
-    if schedule.row_ends is None and schedule.k_ends is None:
+    if schedule.row_offsets is None and schedule.k_offsets is None:
         return locate(schedule, cursor.work)
     else:
         start, end, n = cursor.start, cursor.end, schedule.n
-        rows = schedule.m if schedule.row_ends is None else end - start
+        rows = schedule.m if schedule.row_offsets is None else end - start
         spans, row, column = _corner(
             schedule, rows, schedule.batch[1:], cursor.work - cursor.first_work
         )
         batch = (cursor.group,) + spans
-        if schedule.row_ends is not None:
+        if schedule.row_offsets is not None:
             k = tl.cast(0, end.dtype)
-            return Tile(batch, start + row, column, k, end, n, schedule.k, count_steps(schedule))
+            return Tile(batch, start + row, column, k, end, n, schedule.k, count_k_tiles(schedule))
         else:
             steps = tl.cdiv(end - start, schedule.block_k)
             if len(spans) > 0:
@@ -219,13 +219,13 @@ def tile_at(schedule: Schedule, cursor: Cursor) -> Tile:
 
 @triton.jit
 def for_each_tile(
-    RUN: tl.constexpr, data: tl.tuple, schedule: Schedule, options: tl.tuple, OVERLAP: tl.constexpr
+    RUN: tl.constexpr, data: tl.tuple, schedule: Schedule, options: tl.tuple, PDL: tl.constexpr
 ) -> None:
     """`RUN(*data, schedule, tile, *options)`: for one tile, or with groups until none is left."""
-    if schedule.row_ends is None and schedule.k_ends is None:
+    if schedule.row_offsets is None and schedule.k_offsets is None:
         RUN(*data, schedule, locate(schedule, tl.program_id(0)), *options)
     else:
-        cursor = first_work(schedule, OVERLAP)
+        cursor = first_work(schedule, PDL)
         while cursor.work < cursor.end_work:
             RUN(*data, schedule, tile_at(schedule, cursor), *options)
             cursor = next_work(schedule, cursor)

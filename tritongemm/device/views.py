@@ -24,7 +24,7 @@ class View(NamedTuple):
     packing: tl.constexpr  # unless 0, columns are words, and planes a last batch axis
 
 
-class Tiled(NamedTuple):
+class TmaView(NamedTuple):
     """A batch of matrices behind a TMA descriptor, whose first axis picks the matrix."""
 
     descriptor: tl.tensor_descriptor
@@ -37,13 +37,13 @@ def _advances(stride: tl.tensor | int) -> bool:
     return not isinstance(stride, int) or stride != 0
 
 
-def code_size(size: int) -> int:
+def encode_size(size: int) -> int:
     """Inside a tuple, Triton would compile apart for 1 and for multiples of 16."""
     return 2 * size + 3
 
 
 @triton.jit
-def size_of(coded: tl.tensor) -> tl.tensor:
+def decode_size(coded: tl.tensor) -> tl.tensor:
     return (coded >> 1) - 1
 
 
@@ -89,7 +89,7 @@ def addresses(
 
 
 @triton.jit
-def coordinates(tiled: Tiled, batch: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tuple:
+def coordinates(tiled: TmaView, batch: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tuple:
     matrix = batch_offset(batch, tiled.matrix_strides).to(tl.int32)
     if tiled.transposed:
         return matrix, column, row

@@ -5,9 +5,9 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from tritongemm.arguments import as_int, dense_tensor, is_size
+from tritongemm.core.argument_checks import as_int, dense_tensor, is_size
+from tritongemm.core.packing import PACKED_DTYPES, PackedDtype, Packing
 from tritongemm.formats.rows import Rows
-from tritongemm.packing import PACKED_DTYPES, PackedDtype, Packing
 
 _INTEGERS = {
     getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)

@@ -5,11 +5,11 @@ from typing import NamedTuple, cast
 
 import torch
 
+from tritongemm.core.layout import VECTOR_BYTES
+from tritongemm.core.packing import PACKED_DTYPES, Order, PackedDtype, Packing
 from tritongemm.formats import checks, on_device, on_host
 from tritongemm.formats.rows import Rows
-from tritongemm.layout import VECTOR_BYTES
-from tritongemm.operators import is_plain, traceable
-from tritongemm.packing import PACKED_DTYPES, Order, PackedDtype, Packing
+from tritongemm.runtime.operators import is_plain, traceable
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from tritongemm.core.hardware import gpu_of
+from tritongemm.core.layout import VECTOR_BYTES, Layout
 from tritongemm.formats.rows import Rows
-from tritongemm.hardware import gpu_of
-from tritongemm.kernels import recode, row_sums
-from tritongemm.layout import VECTOR_BYTES, Layout
+from tritongemm.kernels.convert import recode, row_sums
 
 
 def _as_matrices(rows: Rows) -> torch.Tensor:

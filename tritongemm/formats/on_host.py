@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from tritongemm.core.packing import PackedDtype, Packing
 from tritongemm.formats.rows import Rows
-from tritongemm.packing import PackedDtype, Packing
 
 _PIECE_VALUES = 2**18  # rows are taken about this many values at a time, to keep scratch small
 

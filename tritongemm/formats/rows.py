@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from tritongemm.packing import Packing
+from tritongemm.core.packing import Packing
 
 
 class Rows(NamedTuple):

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from tritongemm.arguments import dense_tensor
-from tritongemm.layout import VECTOR_BYTES
-from tritongemm.packing import PackedDtype
+from tritongemm.core.argument_checks import dense_tensor
+from tritongemm.core.layout import VECTOR_BYTES
+from tritongemm.core.packing import PackedDtype
 
 Tensor = torch.Tensor
 

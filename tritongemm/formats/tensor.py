@@ -4,12 +4,12 @@ from typing import Any, Literal, Self
 
 import torch
 
+from tritongemm.core.packing import PACKED_DTYPES, PackedDtype, Packing
 from tritongemm.formats import checks, conversions, on_device, state, unpickling
 from tritongemm.formats.conversions import Content, Pair
 from tritongemm.formats.member import Member, buffer
 from tritongemm.formats.rows import Rows
-from tritongemm.operators import PLAIN_TYPES
-from tritongemm.packing import PACKED_DTYPES, PackedDtype, Packing
+from tritongemm.runtime.operators import PLAIN_TYPES
 
 FORMAT_VERSION = 1  # of a pickled one. A module's state has its own, in state.py
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from packaging.version import Version
 
-from tritongemm.ops import autocast
-from tritongemm.ops.indexed import gather_scatter_gemm, sort_groups
+from tritongemm.ops.common import autocast
+from tritongemm.ops.gather_scatter.api import gather_scatter_gemm, sort_groups
 
 
 def register() -> None:

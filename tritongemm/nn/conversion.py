@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch.nn.utils.parametrize import is_parametrized
 
-from tritongemm.ops.type_rules import COMPLEX_DTYPES, FLOAT_DTYPES
+from tritongemm.ops.common.type_rules import COMPLEX_DTYPES, FLOAT_DTYPES
 
 Module = torch.nn.Module
 

@@ -5,8 +5,8 @@ from typing import Any, Self
 import torch
 
 from tritongemm.nn import conversion, nested
-from tritongemm.ops import autocast
-from tritongemm.ops.dense import gemm
+from tritongemm.ops.common import autocast
+from tritongemm.ops.dense.api import gemm
 
 
 class Linear(torch.nn.Linear):

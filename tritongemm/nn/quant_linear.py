@@ -4,19 +4,18 @@ from typing import Any, Literal, Self
 
 import torch
 
-from tritongemm import unfused
-from tritongemm.arguments import dense_tensor
-from tritongemm.formats import checkpoints
+from tritongemm.core.argument_checks import dense_tensor
+from tritongemm.core.packing import PACKED_DTYPES, PackedDtype
+from tritongemm.core.rounding import ceil_div
+from tritongemm.formats.checkpoints import gptq
 from tritongemm.formats.tensor import from_content, plain
-from tritongemm.nn import conversion, decoded_weight, nested
+from tritongemm.nn import conversion, dequantized_weight, nested
 from tritongemm.nn.linear import check_linear
 from tritongemm.nn.quant_state import QuantState
 from tritongemm.nn.quantization import integer_type, multiply_quantized, quantize_weights
-from tritongemm.ops import autocast, checks, type_rules
-from tritongemm.ops.dense import weights_only_linear
-from tritongemm.ops.tensor_info import Dtype, Operand
-from tritongemm.packing import PACKED_DTYPES, PackedDtype
-from tritongemm.rounding import ceil_div
+from tritongemm.ops.common import autocast, checks, type_rules, unfused
+from tritongemm.ops.common.tensor_info import Dtype, Operand
+from tritongemm.ops.dense.api import weights_only_linear
 
 Tensor = torch.Tensor
 GroupSize = int | Literal["auto"] | None
@@ -139,7 +138,7 @@ class QuantLinear(QuantState):
         return layer
 
     @classmethod
-    def _from_checkpoint(cls, read: checkpoints.Layer, bits: int, bias: Tensor | None) -> Self:
+    def _from_checkpoint(cls, read: gptq.Layer, bits: int, bias: Tensor | None) -> Self:
         (n, k), dtype = read.codes.shape, PACKED_DTYPES.get(f"uint{bits}", torch.int8)
         layer = cls(k, n, False, weight_dtype=dtype, group_size=read.group_size, device="meta")
         values, zero = read.codes, read.zero
@@ -182,7 +181,7 @@ class QuantLinear(QuantState):
             >>> layer(torch.eye(8, device="cuda"))[:, 0].tolist()
             [-1.0, 0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0]
         """
-        read = checkpoints.read_gptq(qweight, qzeros, scales, g_idx, bits, zero_format)
+        read = gptq.read_gptq(qweight, qzeros, scales, g_idx, bits, zero_format)
         return cls._from_checkpoint(read, bits, bias)
 
     @classmethod
@@ -198,7 +197,7 @@ class QuantLinear(QuantState):
             >>> layer(torch.ones(1, device="cuda")).tolist()
             [0.0, 4.0, 1.0, 5.0, 2.0, 6.0, 3.0, 7.0]
         """
-        return cls._from_checkpoint(checkpoints.read_awq(qweight, qzeros, scales), 4, bias)
+        return cls._from_checkpoint(gptq.read_awq(qweight, qzeros, scales), 4, bias)
 
     @property
     def qweight(self) -> Operand:
@@ -224,7 +223,7 @@ class QuantLinear(QuantState):
             [[3.5, -1.0]]
         """
         wide, terms = unfused.widened(self.scale.dtype), (self.scale, self.zero, self.group_size)
-        weights = unfused.decoded(plain(self.qweight).T, wide, *terms).T.to(self.scale.dtype)
+        weights = unfused.dequantized(plain(self.qweight).T, wide, *terms).T.to(self.scale.dtype)
         return (weights if self.perm is None else weights[:, self.perm.argsort()]).contiguous()
 
     @property
@@ -233,7 +232,7 @@ class QuantLinear(QuantState):
         if torch.compiler.is_compiling():  # which drops the work if nothing uses it
             return self.dequantize()
         shape = self.out_features, self.in_features
-        return decoded_weight.DecodedWeight(self.dequantize, self.scale, shape)
+        return dequantized_weight.DequantizedWeight(self.dequantize, self.scale, shape)
 
     def forward(self, input: Tensor) -> Tensor:
         if getattr(input, "is_nested", False):

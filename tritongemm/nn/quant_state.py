@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import torch
 
+from tritongemm.core.packing import PackedDtype
 from tritongemm.formats import state
 from tritongemm.formats.state import Format
 from tritongemm.formats.tensor import (
@@ -20,11 +21,10 @@ from tritongemm.formats.tensor import (
     pack,
     read_stored,
 )
-from tritongemm.nn import decoded_weight
+from tritongemm.nn import dequantized_weight
 from tritongemm.nn.quantization import integer_type, stored_as
-from tritongemm.ops import captures
-from tritongemm.ops.tensor_info import Dtype
-from tritongemm.packing import PackedDtype
+from tritongemm.ops.common import graph_capture
+from tritongemm.ops.common.tensor_info import Dtype
 
 Tensor = torch.Tensor
 Tensors = dict[str, Tensor]
@@ -61,7 +61,7 @@ class QuantState(state.CheckedModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("weight", "qweight"):
-            decoded_weight.refuse_write()
+            dequantized_weight.refuse_write()
         super().__setattr__(name, value)
         if name in ("zero", "perm"):
             self._record_format()
@@ -217,7 +217,7 @@ def _new_buffers(layer: QuantState, own: Tensors, assign: bool) -> dict[str, Ten
         new["perm"] = in_order if has_perm else None
     if "scale" in own and not assign and not _can_cast(own["scale"], scale.dtype):
         new["scale"] = torch.empty_like(scale, dtype=own["scale"].dtype)
-    if new and not assign and captures.has_captured(scale):
+    if new and not assign and graph_capture.has_captured(scale):
         raise ValueError(
             f"{min(new)} is present in only one of the state and the layer, or needs another "
             "type, and a CUDA graph that has captured the layer would not see that. Load with "

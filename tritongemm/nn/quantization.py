@@ -6,19 +6,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from tritongemm import unfused
+from tritongemm.core.hardware import gpu_of
+from tritongemm.core.layout import Layout
+from tritongemm.core.packing import PackedDtype
 from tritongemm.formats.tensor import data_and_sums, from_content, pack
-from tritongemm.hardware import gpu_of
-from tritongemm.kernels import quantize
-from tritongemm.launch import Launch
-from tritongemm.layout import Layout
-from tritongemm.operators import carries_tangents, traceable
-from tritongemm.ops import tensor_info
-from tritongemm.ops.dense import gemm
-from tritongemm.ops.staging import Staging
-from tritongemm.ops.tensor_info import Dtype, Operand
-from tritongemm.ops.tuned import run_on
-from tritongemm.packing import PackedDtype
+from tritongemm.kernels.convert import quantize
+from tritongemm.kernels.dispatch.tuned import run_on
+from tritongemm.ops.common import tensor_info, unfused
+from tritongemm.ops.common.staging import Staging
+from tritongemm.ops.common.tensor_info import Dtype, Operand
+from tritongemm.ops.dense.api import gemm
+from tritongemm.runtime.launch import Launch
+from tritongemm.runtime.operators import carries_tangents, traceable
 
 Tensor = torch.Tensor
 
@@ -98,8 +97,8 @@ class _StraightThrough(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         data, sums, scale = ctx.saved_tensors
         values = data if sums is None else from_content(data, sums, ctx.dtype, ctx.k).unpack()
-        decoded = unfused.decoded(values, unfused.widened(grad.dtype), scale.T)
-        weights, factor = unfused.narrowed(decoded, grad.dtype, scale)
+        dequantized = unfused.dequantized(values, unfused.widened(grad.dtype), scale.T)
+        weights, factor = unfused.narrowed(dequantized, grad.dtype, scale)
         return gemm(grad, weights, b_scale=factor), None, None, None, None
 
 

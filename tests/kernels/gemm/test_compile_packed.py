@@ -1,0 +1,108 @@
+"""The kernels for packed types build, and their SASS holds the real instruction."""
+
+import pytest
+
+import tritongemm as tg
+from tests.kernels import offline
+from tests.support import problem_on
+from tritongemm.bench.cases import Case
+from tritongemm.core.tile_config import parse_tile
+from tritongemm.kernels.dispatch.candidates import kernel_tiles
+
+pytestmark = [pytest.mark.offline, pytest.mark.sweep]
+
+
+def large(kind, m=4096, n=4096, out=None):
+    return Case(kind, m, n, 8192, "nt", out_type=out)
+
+
+def main_loop(binaries):
+    (main,) = [binary for binary in binaries if binary.name.endswith("_gemm")]
+    return main
+
+
+@pytest.mark.parametrize(
+    ("capability", "case", "instruction"),
+    [
+        (80, large("int1"), "BMMA.168256.AND.POPC"),
+        (86, large("w1a2", m=16), "BMMA.168256.AND.POPC"),
+        (89, large("uint1", m=64), "BMMA.168256.AND.POPC"),
+        (90, large("w1a2"), "BGMMA.64x256x256.AND.POPC"),
+        (90, large("w1a2", m=16), "BMMA.168256.AND.POPC"),
+        (80, large("int4"), "IMMA.16864.S4.S4"),
+        (86, large("uint4", m=64), "IMMA.16864.U4.U4"),
+        (89, large("w4a4", m=64), "IMMA.16864.U4.S4"),
+        (90, large("int4"), "IGMMA.64x128x32.S8.S8"),
+        (90, large("int4", m=16), "IMMA.16832.S8.S8"),
+        (90, large("uint8"), "IGMMA.64x256x32.U8.U8"),
+        (120, large("int1"), "IMMA.16832.S8.S8"),
+        (120, large("w4a8", m=16), "IMMA.16832.S8.S8"),
+    ],
+    ids=str,
+)
+def test_the_instruction_on_each_gpu(build, capability, case, instruction):
+    main = main_loop(build(capability, case))
+    assert instruction in main.sass
+    assert "CALL" not in main.sass  # how ptxas emulates one
+    assert main.stack_bytes == 0 or capability != 90
+
+
+def test_hopper_emulates_int4(build):
+    main = main_loop(build(90, large("int4"), parse_tile("mma_sync 16x32x128 w2 s2 via int4")))
+    assert "IMMA.16864" not in main.sass
+    assert "CALL" in main.sass
+
+
+@pytest.mark.parametrize(
+    ("tile", "out"),
+    [
+        ("wgmma 64x32x256 s2 via planes", "int3"),
+        ("mma_sync 32x32x128 s2 via widen", "int4"),
+        ("pointer 32x32x128 split 2 via planes", "int1"),
+        ("pointer 32x32x128 via widen", "int16"),
+    ],
+)
+def test_each_loop_compiles_with_a_narrow_result(build, tile, out):
+    case = Case("w2a4", 100, 100, 1000, "nt", out_type=out)
+    found = build(90, case, parse_tile(tile), ("bias",))
+    assert "MMA" in main_loop(found).sass
+    assert (found[-1].name == "row_sums") == (out != "int16")
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_first_choice_for_a_packed_result_keeps_its_sums_in_registers(build, capability):
+    found = build(capability, large("w1a2", out="uint2"), None, ("b_scale", "bias"))
+    assert main_loop(found).stack_bytes <= 128
+
+
+@pytest.mark.parametrize("dtype", [tg.int3, tg.uint4], ids=str)
+def test_packing_compiles(build, dtype):
+    found = build(90, dtype, using=offline.packing_binaries)
+    assert [binary.name for binary in found].count("recode") == 4
+
+
+ASM_TILES = [
+    (large("uint1"), t) for t in kernel_tiles(problem_on("sm_90", large("uint1")), "wgmma", "planes")
+]
+
+
+@pytest.mark.parametrize(
+    ("case", "tile"),
+    [
+        *ASM_TILES,
+        # The smallest rings, beside the largest outboxes.
+        (large("uint1"), parse_tile("wgmma 64x256x256 s2")),
+        (large("uint1", n=4097, out="fp64"), parse_tile("wgmma 128x16x256 w8 s4")),
+    ],
+    ids=str,
+)
+def test_the_ring_that_asm_addresses_starts_at_0(compiler, case, tile):
+    ring, *others = compiler.submit(offline.shared_memory_offsets, 90, case, tile).result()
+    assert ring == 0 < min(others)
+
+
+def test_the_ring_is_one_allocation_because_triton_reorders_several(compiler):
+    """A's stages come first in the source, and Triton moves the larger ones of B ahead of them."""
+    tile = parse_tile("wgmma 64x256x64 s2")
+    assert compiler.submit(offline.shared_memory_offsets, 90, large("int8"), tile).result()[0] > 0
+    assert compiler.submit(offline.shared_memory_offsets, 90, large("uint8"), tile).result()[0] == 0

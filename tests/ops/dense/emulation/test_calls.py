@@ -1,0 +1,177 @@
+"""Emulation under the rest of `gemm`'s arguments, in panels, and beside the native kernel."""
+
+import random as pyrandom
+
+import pytest
+import torch
+
+import tritongemm as tg
+from tests.support import (
+    DEVICE,
+    any_layout,
+    bytes_beside_result,
+    check_gemm,
+    deterministic_algorithms,
+    draw,
+    forget_tiles,
+    poisoned,
+    random,
+)
+from tritongemm.ops.dense import emulation, emulation_panels
+from tritongemm.ops.explain.lookup import problem_of
+from tritongemm.testing import accuracy
+
+F64 = torch.float64
+
+
+def normal(*shape):
+    return random(*shape, dtype=F64)
+
+
+def cube(side, k=None):
+    return [
+        torch.empty(s, dtype=F64, device="meta") for s in ((side, k or side), (k or side, side))
+    ]
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.sweep
+def test_any_strides_and_terms(seed, forced):
+    rng = pyrandom.Random(seed)
+    m, n, k = rng.randint(1, 40), rng.randint(1, 40), rng.randint(60, 128)
+    a, b, c = (draw(rng, shape, F64) for shape in ((m, k), (k, n), (m, n)))
+    terms = {
+        "a_scale": random(m),
+        "b_scale": normal(n),
+        "bias": random(n),
+        "alpha": 0.1,
+        "beta": -3,
+    }
+    out = poisoned((m, n), rng.choice([F64, torch.float32]), **any_layout(rng, 2))
+    activation = rng.choice([None, "relu", "gelu"])
+    check_gemm(a, b, c, out=out, activation=activation, precision="emulated", **terms)
+    assert forced
+
+
+@pytest.mark.sweep
+def test_batches_that_broadcast(forced):
+    a, b = normal(2, 1, 5, 70), normal(2, 70, 4) * normal(2, 1, 1).mul(9).exp()
+    check_gemm(a, b, bias=normal(2, 1, 4), precision="emulated")
+    assert len(forced) == 4
+
+
+def test_one_bad_matrix_sends_the_whole_call_to_the_native_kernel(forced):
+    a, b, c = normal(2, 5, 70), normal(2, 70, 4), normal(2, 5, 4)
+    a[1, 4] *= 2.0**-600
+    expected = tg.gemm(a, b, c)
+    assert torch.equal(tg.gemm(a, b, c, out=c, precision="emulated"), expected)
+    assert not forced
+
+
+@pytest.mark.parametrize(("m", "n", "k", "count"), [(130, 129, 64, 4), (9, 8, 300, 1)])
+@pytest.mark.sweep
+def test_panels_change_no_bit(m, n, k, count, forced, monkeypatch):
+    a, b, c = normal(m, k), normal(k, n), normal(m, n)
+    whole = check_gemm(a, b, c, precision="emulated")
+    monkeypatch.setattr(emulation_panels, "MOST_BYTES", 18 * 3 * 128**2)
+    monkeypatch.setattr(emulation_panels, "LONGEST_SPAN", 128)
+    forget_tiles()
+    assert torch.equal(tg.gemm(a, b, c, out=c, precision="emulated"), whole)
+    assert len(forced) == 1 + count
+
+
+@pytest.mark.parametrize(("free", "count"), [(18 * 3 * 128**2, 2), (2**16, 0)])
+def test_little_free_memory(free, count, forced, monkeypatch):
+    empty = torch.empty
+
+    def within_memory(*sizes, **options):
+        if options.get("dtype") == torch.int8 and sizes[0] > free:
+            raise torch.OutOfMemoryError
+        return empty(*sizes, **options)
+
+    monkeypatch.setattr(torch, "empty", within_memory)
+    check_gemm(normal(130, 64), normal(64, 3), precision="emulated")
+    assert len(forced) == count
+    if not count:  # the native kernel's bits would differ
+        with deterministic_algorithms(), pytest.raises(torch.OutOfMemoryError):
+            tg.matmul(normal(130, 64), normal(64, 3), precision="emulated")
+
+
+@pytest.mark.parametrize(
+    ("side", "k"), [(16384, 16384), (10**5, 10**5), (10**6, 500), (999, 10**8)]
+)
+def test_the_workspace_stays_under_8_gib(side, k):
+    panel = next(emulation_panels.Panel.fitting(problem_of(*cube(side, k), arch="sm_90"), 18))
+    assert sum(panel.lengths) <= 7.5 * 2**30
+    assert min(panel.m, panel.n) >= min(side, 2048)
+
+
+def test_a_small_product_is_native(emulated):
+    a, b = normal(9, 70), normal(70, 8)
+    assert torch.equal(tg.matmul(a, b, precision="emulated"), tg.matmul(a, b))
+    assert not emulated
+
+
+@pytest.mark.parametrize(
+    ("arch", "side", "gains"),
+    [("sm_90", 2048, False), ("sm_90", 8192, True), ("sm_89", 128, False), ("sm_89", 1024, True)],
+)
+def test_explain_says_what_will_decide(arch, side, gains):
+    plan, native = (tg.explain(*cube(side), arch=arch, precision=x) for x in ("emulated", None))
+    assert (plan.config, native.most_moduli) == (native.config, 0)
+    assert (plan.most_moduli >= 14) == gains
+    assert (f"14 to {plan.most_moduli} int8 products" if gains else "too small") in str(plan)
+    assert "emulation" not in str(native)
+
+
+def test_more_moduli_than_pay_take_the_native_kernel(emulated, monkeypatch):
+    monkeypatch.setattr(emulation.model, "most_moduli", lambda _: 14)
+    monkeypatch.setattr(emulation.moduli, "count_needed", lambda *_: 15)
+    check_gemm(normal(9, 70), normal(70, 8), precision="emulated")
+    assert not emulated
+
+
+@pytest.mark.sweep
+def test_gradients_are_emulated_too(forced):
+    leaves = normal(50, 60).requires_grad_(), normal(60, 40).requires_grad_()
+    results, grad = (
+        (tg.matmul(*leaves, precision="emulated"), leaves[0] @ leaves[1]),
+        normal(50, 40),
+    )
+    ours, exact = (torch.autograd.grad(y, leaves, grad) for y in results)
+    torch.testing.assert_close(ours, exact, rtol=1e-12, atol=1e-12)
+    assert len(forced) == 3
+
+
+def test_complex128_is_emulated_as_its_parts_are(forced):
+    a, b = (torch.randn(s, dtype=torch.complex128, device=DEVICE) for s in ((9, 40), (40, 8)))
+    assert accuracy.error_ratio(tg.matmul(a, b, precision="emulated"), a, b) <= 1
+    assert forced
+
+
+def test_an_indexed_product_is_native(forced):
+    a, b, rows = normal(9, 70), normal(70, 8), torch.tensor([3, 1], device=DEVICE)
+    got = tg.gather_scatter_gemm(a, b, a_rows=rows, precision="emulated")
+    assert torch.equal(got, tg.gather_scatter_gemm(a, b, a_rows=rows))
+
+
+@pytest.mark.gpu
+def test_a_captured_product_is_native(forced):
+    a, b = normal(300, 500), normal(500, 200)
+    tg.matmul(a, b, precision="emulated")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = tg.matmul(a, b, precision="emulated")
+    a[0] *= normal(500).mul(50).exp()
+    graph.replay()
+    assert len(forced) == 1
+    assert accuracy.error_ratio(got, a, b) <= 1
+
+
+@pytest.mark.gpu
+def test_a_large_product_is_emulated_unasked_within_its_workspace(emulated, monkeypatch):
+    monkeypatch.setattr(emulation_panels, "MOST_BYTES", 2**30)
+    a, b = normal(8200, 8000), normal(8000, 7999)
+    assert bytes_beside_result(lambda: tg.matmul(a, b, precision="emulated")) <= 2**30 + 2**26
+    assert set(emulated) == {14}
+    assert accuracy.error_ratio(tg.matmul(a, b, precision="emulated")[::41], a[::41], b) <= 1

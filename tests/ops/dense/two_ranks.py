@@ -1,0 +1,123 @@
+"""What each of two gloo processes runs: `python two_ranks.py RANK STORE`."""
+
+import copy
+import itertools
+import sys
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import tritongemm as tg
+from tests.interpreter import patch_once_a_launch
+from tritongemm.testing import reference
+
+WHOLE = Replicate()
+SHAPES = {"a": (4, 6, 8), "b": (8, 10), "c": (6, 10), "a_scale": (6,), "b_scale": (), "bias": (10,)}
+
+
+def multiply(mesh, shapes, placements, **options):
+    """Checks the result and its gradients. Gives its placement, and the collectives before it."""
+    whole = {name: torch.randn(shape).double().requires_grad_() for name, shape in shapes.items()}
+    spread = {
+        name: distribute_tensor(x.detach(), mesh, [placements.get(name, WHOLE)]).requires_grad_()
+        for name, x in whole.items()
+    }
+    with CommDebugMode() as collectives:
+        result = tg.gemm(**spread, **options)
+    got, expected = result.full_tensor(), reference.gemm(**whole, **options)
+    torch.testing.assert_close(got, expected)
+    grad = torch.randn_like(expected)
+    grads = [x.full_tensor() for x in torch.autograd.grad(got, list(spread.values()), grad)]
+    torch.testing.assert_close(grads, torch.autograd.grad(expected, list(whole.values()), grad))
+    return result.placements[0], collectives.get_total_counts()
+
+
+def rows_columns_and_batch_need_no_collective(mesh):
+    for name, axis, result in (("a", 0, 0), ("a", 1, 1), ("b", 1, 2)):
+        found = multiply(mesh, SHAPES, {name: Shard(axis)}, alpha=0.5, beta=2, activation="silu")
+        assert found == (Shard(result), 0), found
+
+
+def k_adds_each_term_once_and_activates_after_the_sum(mesh):
+    along_k = {"a": Shard(2), "b": Shard(0)}
+    assert multiply(mesh, SHAPES, along_k, beta=2) == (Partial(), 0)
+    assert multiply(mesh, SHAPES, along_k, activation="relu")[0] != Partial()
+
+
+def alike_terms_are_told_apart(mesh):
+    for term in ("b_scale", "bias", "c"):
+        multiply(mesh, {"a": (6, 8), "b": (8, 10), term: (10,)}, {"a": Shard(1), "b": Shard(0)})
+
+
+def vectors_and_uneven_shards(mesh):
+    for a, b in itertools.product([(7,), (5, 7)], [(7,), (3, 7, 5)]):
+        for axes in ((0, 0), (len(a) - 1, max(0, len(b) - 2))):
+            multiply(mesh, {"a": a, "b": b}, {"a": Shard(axes[0]), "b": Shard(axes[1])})
+
+
+def integers_stay_exact(mesh):
+    a, b, bias = (torch.randint(-128, 128, s, dtype=torch.int8) for s in ((4, 8), (8, 6), (6,)))
+    spread = distribute_tensor(a, mesh, [Shard(1)]), distribute_tensor(b, mesh, [Shard(0)])
+    exact = reference.gemm(a, b)
+    assert torch.equal(tg.matmul(*spread).full_tensor(), exact)
+    with_bias = tg.gemm(*spread, bias=distribute_tensor(bias, mesh, [WHOLE]))
+    assert torch.equal(with_bias.full_tensor(), exact + bias)
+    narrow = tg.matmul(*spread, out_dtype=torch.int8)
+    assert torch.equal(narrow.full_tensor(), exact.clamp(-128, 127))
+
+
+def long_integer_sums_saturate(mesh):
+    a = torch.full((1, 33_026), 255, dtype=torch.uint8)
+    spread = distribute_tensor(a, mesh, [Shard(1)]), distribute_tensor(a.T, mesh, [Shard(0)])
+    assert tg.matmul(*spread, config=tg.TileConfig(16, 16, 1024)).full_tensor() == 2**31 - 1
+
+
+def scales_by_group_follow_only_the_columns(mesh):
+    a, b, scale = (torch.randint(-3, 4, shape) for shape in ((4, 64), (64, 6), (2, 6)))
+    whole = {"a": a.half(), "b": b.char(), "b_scale": scale.half()}
+    for axes in ({"a": 0}, {"b": 1}, {"a": 1, "b": 0}):
+        spread = {
+            name: distribute_tensor(x, mesh, [Shard(axes[name]) if name in axes else WHOLE])
+            for name, x in whole.items()
+        }
+        got = tg.gemm(**spread, group_size=32).full_tensor()
+        assert torch.equal(got, reference.gemm(**whole, group_size=32))
+
+
+def linear_layers_in_tensor_parallel(mesh):
+    plain = torch.nn.Sequential(torch.nn.Linear(8, 12), torch.nn.GELU(), torch.nn.Linear(12, 6))
+    ours = tg.nn.replace_linears(copy.deepcopy(plain), lambda _, x: tg.nn.Linear.from_linear(x))
+    parallelize_module(ours, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    x = torch.randn(2, 5, 8)
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x), plain(x))
+    with CommDebugMode() as collectives:
+        got, expected = ours(x), plain(x)
+    assert collectives.get_total_counts() == 1
+    torch.testing.assert_close(got, expected)
+    (got.square().sum() + expected.square().sum()).backward()
+    grads = [parameter.grad.full_tensor() for parameter in ours.parameters()]
+    torch.testing.assert_close(grads, [parameter.grad for parameter in plain.parameters()])
+
+
+if __name__ == "__main__":
+    rank, store = int(sys.argv[1]), f"file://{sys.argv[2]}"
+    dist.init_process_group("gloo", store, rank=rank, world_size=2)
+    patch_once_a_launch()
+    torch.manual_seed(0)
+    mesh = init_device_mesh("cpu", (2,))
+    for case in (
+        rows_columns_and_batch_need_no_collective,
+        k_adds_each_term_once_and_activates_after_the_sum,
+        alike_terms_are_told_apart,
+        vectors_and_uneven_shards,
+        integers_stay_exact,
+        long_integer_sums_saturate,
+        scales_by_group_follow_only_the_columns,
+        linear_layers_in_tensor_parallel,
+    ):
+        case(mesh)
+    dist.destroy_process_group()

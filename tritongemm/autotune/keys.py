@@ -1,0 +1,85 @@
+"""The words of a tuning key. Stored caches hold them, so a change needs a new format version."""
+
+import math
+
+from triton import next_power_of_2
+
+from tritongemm.core.hardware import MMA_SYNC
+from tritongemm.core.layout import CACHE_LINE_BYTES, VECTOR_BYTES, Layout
+from tritongemm.core.problem import Problem, type_name
+from tritongemm.core.rounding import round_up
+
+
+def side_bucket(size: int) -> int:
+    """M or N, rounded up so little that the count of tiles hardly changes."""
+    if size <= 64:
+        return max(16, next_power_of_2(size))
+    return round_up(size, max(64, next_power_of_2(size) // 16))
+
+
+def layout_word(layout: Layout) -> str:
+    """The type, then n for row-major or t for transposed, and the bytes that lines align to."""
+    name = type_name(layout.packing.dtype if layout.packing else layout.dtype)
+    if layout.repeats:
+        return f"{name}:broadcast"
+    if layout.column_stride != 1 and layout.row_stride != 1:
+        return f"{name}:strided"
+    order, lines = ("n", layout) if layout.column_stride == 1 else ("t", layout.transposed)
+    if not lines.rows_vectorized:
+        return f"{name}:{order}{'-padded' if lines.rows_aligned else 1}"
+    pitch = (lines.row_stride or lines.stored.columns) * layout.dtype.itemsize
+    return f"{name}:{order}{VECTOR_BYTES if pitch % CACHE_LINE_BYTES else CACHE_LINE_BYTES}"
+
+
+def _operand_words(problem: Problem) -> list[str]:
+    layouts = {"a": problem.a, "b": problem.b.transposed, "out": problem.out}
+    words = [f"{name}={layout_word(layout)}" for name, layout in layouts.items()]
+    if problem.precision != "ieee":
+        words.append(problem.precision)
+    if decoding := problem.decoding:
+        words += [f"group={decoding.group_size}"] * bool(decoding.group_size)
+        words += ["zero"] * bool(decoding.zero)
+    return words
+
+
+def dense_key(problem: Problem) -> str:
+    """Products with one key are alike enough to share a tile."""
+    words = _operand_words(problem)
+    if (matrices := math.prod(problem.batch)) > 1:
+        words.append(f"batch={round_up(matrices, max(1, next_power_of_2(matrices) // 8))}")
+    thin = problem.decoding and problem.m <= MMA_SYNC.n  # runs half of a tile's rows
+    rows = MMA_SYNC.n if thin else side_bucket(problem.m)
+    sizes = rows, side_bucket(problem.n), next_power_of_2(problem.k)
+    return " ".join([*words, "x".join(map(str, sizes))])
+
+
+def convolution_key(problem: Problem) -> str:
+    conv = problem.conv
+    assert conv
+    words = _operand_words(problem)
+    words += ["filter={}x{}".format(*conv.size), "stride={}x{}".format(*conv.stride)]
+    words += [name for name, used in (("pool", conv.pool), ("c", problem.epilogue.c)) if used]
+    return " ".join(
+        [*words, f"{side_bucket(problem.m)}x{side_bucket(problem.n)}x{problem.a.columns}"]
+    )
+
+
+def scores_key(problem: Problem) -> str:
+    return f"{problem.metric} best_of={problem.best_of} {dense_key(problem)}"
+
+
+def gather_scatter_key(problem: Problem) -> str:
+    """The length of an index changes from call to call, so it rounds up to a power of two."""
+    a, b, ends, weights, out_rows, out_columns = problem.indices
+    words = _operand_words(problem)
+    words += [f"joined={a.width}" if a.width else "a_cols" if a.along_k else "a_rows"] if a else []
+    words += ["b_rows" if b.along_k else "b_cols"] if b else []
+    present = {"k_weights": weights, "out_rows": out_rows, "out_cols": out_columns}
+    words += [name for name, used in {**present, "adds": problem.atomic_add}.items() if used]
+    if ends:
+        words.append(f"{'spans' if ends.along_k else 'groups'}={next_power_of_2(problem.batch[0])}")
+    m, n = (
+        next_power_of_2(max(16, x.rows)) if x.indexed_rows or scattered else side_bucket(x.rows)
+        for x, scattered in ((problem.a, out_rows), (problem.b, out_columns))
+    )
+    return " ".join([*words, f"{m}x{n}x{next_power_of_2(problem.k)}"])

@@ -1,0 +1,200 @@
+"""The rules for tiles. They make the tuning space, check `config=`, and fill docs/tiles.md.
+
+A kernel states what a tile demands. The rules hold that against the GPU's row in `hardware.py`.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tritongemm.core.hardware import THREAD_REGISTERS, WARP_THREADS, Gpu
+from tritongemm.core.layout import VECTOR_BYTES, Layout
+from tritongemm.core.rounding import floor_power_of_2
+from tritongemm.core.tile_config import Route, TileConfig, tile_of
+
+MAX_STAGES = 32
+MAX_SPLITS = 256
+MAX_WORKSPACE_BYTES = 64 * 2**20
+
+Bounds = tuple[int, int]  # the least and the most
+
+
+class ResourceNeeds(NamedTuple):
+    """What one kernel allows and needs, with one tile."""
+
+    instruction: str
+    block_m: Bounds
+    block_n: Bounds
+    block_k: Bounds
+    num_warps: Bounds
+    num_stages: Bounds
+    shared_bytes: int
+    accumulator_bytes: int  # for each element of the tile
+    extra_m: Sequence[int] = ()  # the values besides 0
+    extra_n: Sequence[int] = ()
+    stored_by_tma: Layout | None = None  # the result, if this tile has no other way to write it
+    split_k: Bounds = (1, MAX_SPLITS)
+    workspace_bytes: int = 0
+    teams: Bounds = (1, 1)
+    cluster: Bounds = (1, 1)
+    accumulator_registers: int = 0  # the most in a thread, if not half of them
+    residents: int = 0  # of a persistent loop: the programs that share an SM, for tile after tile
+
+
+def _within(name: str, value: int, low: int, high: int) -> Iterator[str]:
+    if not low <= value <= high:
+        yield f"{name} is {value} and must be from {low} to {high}"
+
+
+def _powers_of_two(_: Gpu, tile: TileConfig, __: ResourceNeeds) -> Iterator[str]:
+    for name in ("block_m", "block_n", "block_k", "num_warps", "extra_m", "extra_n"):
+        if (value := getattr(tile, name)).bit_count() > 1:
+            below = floor_power_of_2(value)
+            yield f"{name} is {value} and must be a power of two, such as {below} or {2 * below}"
+
+
+def _instruction_shape(_: Gpu, tile: TileConfig, demands: ResourceNeeds) -> Iterator[str]:
+    for name in ("block_m", "block_n", "block_k", "num_warps"):
+        for fault in _within(name, getattr(tile, name), *getattr(demands, name)):
+            yield f"{fault} for {demands.instruction}"
+    for name in ("extra_m", "extra_n"):
+        if (value := getattr(tile, name)) not in (allowed := (0, *getattr(demands, name))):
+            yield f"{name} is {value} and must be {' or '.join(map(str, allowed))} for this block"
+
+
+def _shared_memory(gpu: Gpu, tile: TileConfig, demands: ResourceNeeds) -> Iterator[str]:
+    yield from _within("num_stages", tile.num_stages, *demands.num_stages)
+    if demands.shared_bytes > gpu.shared_bytes:
+        yield f"it needs {demands.shared_bytes:,} bytes and {gpu.name} has {gpu.shared_bytes:,}"
+
+
+def _registers(gpu: Gpu, tile: TileConfig, demands: ResourceNeeds) -> Iterator[str]:
+    threads = WARP_THREADS * tile.num_warps
+    needed = tile.block_m * tile.width * demands.accumulator_bytes // 4 // threads
+    half = min(THREAD_REGISTERS, gpu.registers // threads) // 2
+    if needed > (allowed := demands.accumulator_registers or half):
+        yield (
+            f"with {tile.num_warps} warps the accumulator needs {needed} registers a thread, "
+            f"and may have {allowed}"
+        )
+
+
+def _alignment(_: Gpu, __: TileConfig, demands: ResourceNeeds) -> Iterator[str]:
+    if (out := demands.stored_by_tma) is None:
+        return
+    if out.dtype.itemsize == 8:
+        yield "extra_m must be 0 for a float64 or int64 result"
+    elif not out.rows_vectorized:
+        length, pitch = (count * out.dtype.itemsize for count in (out.columns, out.row_stride))
+        yield (
+            f"extra_m needs the result's rows contiguous and aligned to {VECTOR_BYTES} bytes at "
+            f"both ends; they are {length:,} bytes long and {pitch:,} apart"
+        )
+
+
+def _split_k(_: Gpu, tile: TileConfig, demands: ResourceNeeds) -> Iterator[str]:
+    yield from _within("split_k", tile.split_k, *demands.split_k)
+    if (needed := demands.workspace_bytes) > MAX_WORKSPACE_BYTES:
+        yield f"the partial sums need {needed:,} bytes and may have {MAX_WORKSPACE_BYTES:,}"
+
+
+def _sharing(_: Gpu, tile: TileConfig, demands: ResourceNeeds) -> Iterator[str]:
+    yield from _within("teams", tile.teams, *demands.teams)
+    yield from _within("cluster", tile.cluster, *demands.cluster)
+
+
+class Rule(NamedTuple):
+    name: str
+    faults: Callable[[Gpu, TileConfig, ResourceNeeds], Iterator[str]]
+    statement: str
+
+
+RULES = (
+    Rule(
+        "powers of two",
+        _powers_of_two,
+        "Block sizes, `num_warps` and any extras are powers of two, as Triton's tensors are.",
+    ),
+    Rule(
+        "instruction shape",
+        _instruction_shape,
+        "Blocks and warps lie in the loop's ranges, which make them whole instructions.",
+    ),
+    Rule(
+        "shared memory",
+        _shared_memory,
+        "`num_stages` is in the loop's range. That many stages, each `(height + width) * block_k` "
+        "elements, fit the GPU beside the loop's own buffers.",
+    ),
+    Rule(
+        "registers",
+        _registers,
+        f"The accumulator takes at most half of a thread's registers: {THREAD_REGISTERS // 2}, "
+        "or fewer where the warps would not fit the SM. In `wgmma` it may take 160, where "
+        "TMA does all loads and stores and there is no `extra_m`.",
+    ),
+    Rule(
+        "alignment",
+        _alignment,
+        f"`extra_m` needs a result that TMA can store: under 64 bits, and rows aligned to "
+        f"{VECTOR_BYTES} bytes at both ends. Unaligned operands rule out no tile; they are copied.",
+    ),
+    Rule(
+        "split-K",
+        _split_k,
+        f"`split_k` is at most {MAX_SPLITS}, and 1 for groups of rows, convolutions and top-k. "
+        f"The partial sums take at most {MAX_WORKSPACE_BYTES // 2**20} MiB. An integer sum that "
+        "could overflow int32 is split as often as that takes, whatever `split_k` says.",
+    ),
+    Rule(
+        "sharing",
+        _sharing,
+        "`teams` and `cluster` are 1, or 2 in `wgmma` without indices or a filter. Teams have 4 "
+        "warps each. A cluster needs 64 bytes of K, and a `block_n` and any `extra_n` from 64.",
+    ),
+)
+
+
+def broken_rules(gpu: Gpu, tile: TileConfig, demands: ResourceNeeds) -> Iterator[str]:
+    """Each broken rule's name, with its numbers."""
+    for rule in RULES:
+        for fault in rule.faults(gpu, tile, demands):
+            yield f"{rule.name}: {fault}"
+
+
+def deepest(tile: TileConfig, is_legal: Callable[[TileConfig], bool]) -> TileConfig | None:
+    """The tile with as many of its stages as fit, and at least two."""
+    depths = range(min(max(tile.num_stages, 2), MAX_STAGES), 1, -1)
+    return next(filter(is_legal, (replace(tile, num_stages=depth) for depth in depths)), None)
+
+
+def nearest_legal(
+    tile: TileConfig, routes: Sequence[Route], is_legal: Callable[[TileConfig], bool]
+) -> TileConfig:
+    """Gives up stages first, then warps, the step along K, and last the tile's sides or route."""
+
+    def near(wanted: int, weight: float, values: Sequence[int]) -> list[tuple[float, int]]:
+        return [(weight * abs(math.log2(value / wanted)), value) for value in values]
+
+    powers = [2**power for power in range(13)]
+    sides = sorted([*powers[4:10], 96, 192])
+    options = itertools.product(
+        [(1.5 * tile.departures(route) or 0.1 * (route != routes[0]), route) for route in routes],
+        near(tile.height, 1, sides),
+        near(tile.width, 1, sides),
+        near(tile.block_k, 0.75, powers[4:]),
+        near(tile.num_warps, 0.4, powers[:5]),
+    )
+    for option in sorted(options, key=lambda option: sum(cost for cost, _ in option)):
+        (_, route), (_, height), (_, width), (_, block_k), (_, warps) = option
+        least = tile_of(height, width, block_k, num_warps=warps, num_stages=2, **route._asdict())
+        if is_legal(least):
+            for field in ("teams", "cluster"):
+                if is_legal(shared := replace(least, **{field: getattr(tile, field)})):
+                    least = shared
+            splits = range(min(tile.split_k, MAX_SPLITS), 0, -1)
+            split = next(filter(is_legal, (replace(least, split_k=count) for count in splits)))
+            return deepest(replace(split, num_stages=tile.num_stages), is_legal) or split
+    raise AssertionError("the portable loop's smallest tile is always legal")

@@ -1,0 +1,226 @@
+"""The products that the commands run."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from tritongemm.core.packing import PACKED_DTYPES, PackedDtype
+from tritongemm.core.rounding import ceil_div
+from tritongemm.formats.tensor import PackedTensor, pack
+from tritongemm.ops.common.tensor_info import Dtype, Operand
+from tritongemm.ops.common.type_rules import is_integer_operand
+
+TYPES = {
+    "fp16": (torch.float16, None),
+    "bf16": (torch.bfloat16, None),
+    "fp32": (torch.float32, "ieee"),
+    "tf32": (torch.float32, "tf32"),
+    "tf32x3": (torch.float32, "tf32x3"),
+    "fp64": (torch.float64, None),
+    "int8": (torch.int8, None),
+}
+# Each of these is made of other kinds' products, so it has no tiles of its own.
+_COMPOSED = {"fp64 emulated": (torch.float64, "emulated"), "complex128": (torch.complex128, None)}
+_PLAIN = TYPES | _COMPOSED
+_INTEGERS: dict[str, Dtype] = {**PACKED_DTYPES, "int8": torch.int8, "uint8": torch.uint8}
+# The types of a and b. In wXaY the weights, b, are signed, and the activations are not unless int8.
+INTEGER_PAIRS = {
+    **{name: (dtype, dtype) for name, dtype in _INTEGERS.items() if name not in TYPES},
+    **{
+        f"w{w}a{a}": (_INTEGERS["int8" if a == 8 else f"uint{a}"], _INTEGERS[f"int{w}"])
+        for w in range(1, 8)
+        for a in range(1, 9)
+    },
+}
+# Weights, then activations. The weights have group scales and, if unsigned, zero points.
+WEIGHTS_ONLY = {
+    f"{name}-{half}": (TYPES[half][0], dtype)
+    for half in ("fp16", "bf16")
+    for name, dtype in _INTEGERS.items()
+    if dtype is not torch.uint8
+}
+GROUP_SIZE = 128
+KINDS = (*TYPES, *INTEGER_PAIRS, *WEIGHTS_ONLY)
+OUT_TYPES: dict[str, Dtype] = {
+    **{name: TYPES[name][0] for name in ("fp16", "bf16", "fp32", "fp64", "int8")},
+    **{name: getattr(torch, name) for name in ("uint8", "int16", "int32", "int64")},
+    **PACKED_DTYPES,
+}
+LAYOUTS = ("nn", "nt", "tn", "tt")  # a letter each for A and B: n is row-major, t transposed
+
+
+def _bits(dtype: Dtype) -> int:
+    return dtype.bits if isinstance(dtype, PackedDtype) else 8 * dtype.itemsize
+
+
+def random(dtype: Dtype, *shape: int, device: str) -> Operand:
+    """Normal floats, or integers from the whole range."""
+    if isinstance(dtype, PackedDtype):
+        codes = torch.randint(2**dtype.bits, shape, dtype=torch.int8, device=device)
+        return pack(codes.mul_(dtype.step).add_(dtype.min), dtype, check_range=False)
+    if not is_integer_operand(dtype):
+        return torch.randn(shape, dtype=dtype, device=device)
+    low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    return torch.randint(low, high + 1, shape, dtype=dtype, device=device)
+
+
+class Case(NamedTuple):
+    type: str
+    m: int
+    n: int
+    k: int
+    layout: str = "nn"
+    batch: int = 1
+    bias_gelu: bool = False
+    graphed: bool = True  # False times plain calls, so Python's cost counts
+    out_type: str | None = None
+    quantizes: bool = False  # a comes in the result's type, and each call quantizes it
+    imbalance: int = 0  # a's columns are scaled by up to 2^±imbalance, and b's rows inversely
+
+    @property
+    def dtypes(self) -> tuple[Dtype, Dtype]:
+        pair = INTEGER_PAIRS.get(self.type) or WEIGHTS_ONLY.get(self.type)
+        return pair or (_PLAIN[self.type][0], _PLAIN[self.type][0])
+
+    @property
+    def dtype(self) -> Dtype:
+        return self.dtypes[0]
+
+    @property
+    def is_packed(self) -> bool:
+        return any(isinstance(dtype, PackedDtype) for dtype in self.dtypes)
+
+    @property
+    def is_weight_only(self) -> bool:
+        return self.type in WEIGHTS_ONLY
+
+    @property
+    def precision(self) -> str | None:
+        return _PLAIN[self.type][1] if self.type in _PLAIN else None
+
+    @property
+    def out_dtype(self) -> Dtype:
+        default = torch.int32 if is_integer_operand(self.dtype) else self.dtype
+        return OUT_TYPES[self.out_type] if self.out_type else default
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For a call that is only described."""
+        return {"precision": self.precision, "out_dtype": self.out_dtype, **self.decoding("meta")}
+
+    @property
+    def operations(self) -> int:
+        return (8 if self.dtype == torch.complex128 else 2) * self.batch * self.m * self.n * self.k
+
+    @property
+    def input_bytes(self) -> int:
+        a_bits, b_bits = map(_bits, self.dtypes)
+        return ceil_div(self.batch * (self.m * a_bits + self.n * b_bits) * self.k, 8)
+
+    @property
+    def total_bytes(self) -> int:
+        return self.input_bytes + self.batch * self.m * self.n * _bits(self.out_dtype) // 8
+
+    def __str__(self) -> str:
+        out = f" to {self.out_type}" if self.out_type else ""
+        batch = f"{self.batch} of " if self.batch > 1 else ""
+        fused = ", bias, GELU" * self.bias_gelu + ", quantizing" * self.quantizes
+        fused += f", scaled by 2^±{self.imbalance}" * bool(self.imbalance)
+        return f"{self.type}{out} {batch}{self.m}x{self.n}x{self.k} {self.layout}{fused}"
+
+    def decoding(self, device: str) -> dict[str, Any]:
+        """The arguments that turn b into floats."""
+        if not self.is_weight_only:
+            return {}
+        (half, weights), shape = WEIGHTS_ONLY[self.type], (ceil_div(self.k, GROUP_SIZE), self.n)
+        scale = (1 + torch.rand(shape, dtype=half, device=device)) / 256
+        terms = {"b_scale": scale, "group_size": GROUP_SIZE}
+        if isinstance(weights, PackedDtype) and not weights.signed:
+            terms["b_zero"] = torch.randint_like(scale, weights.max + 1, dtype=torch.uint8)
+        return terms
+
+    def operands(self, device: str) -> tuple[Any, Any]:
+        def matrix(dtype: Dtype, rows: int, columns: int, letter: str) -> Operand:
+            shared = self.batch == 1 or (self.is_weight_only and not dtype.is_floating_point)
+            batch = () if shared else (self.batch,)
+            if letter == "n":
+                return random(dtype, *batch, rows, columns, device=device)
+            made = random(dtype, *batch, columns, rows, device=device)
+            return made.T if isinstance(made, PackedTensor) else made.mT
+
+        a: Any = matrix(self.dtypes[0], self.m, self.k, self.layout[0])
+        b: Any = matrix(self.dtypes[1], self.k, self.n, self.layout[1])
+        if self.imbalance:
+            scales = a.new_empty(self.k).uniform_(-self.imbalance, self.imbalance).exp2()
+            a, b = a.mul_(scales), b.div_(scales[:, None])
+        return a, b
+
+
+def _large(kind: str) -> list[Case]:
+    return [
+        Case(kind, 2048, 2048, 2048),
+        *(Case(kind, 4096, 4096, 4096, layout) for layout in LAYOUTS),
+        Case(kind, 8192, 8192, 8192),
+        Case(kind, 4096, 14336, 4096),
+        Case(kind, 4096, 4096, 14336),
+        Case(kind, 8192, 8192, 512),
+        Case(kind, 1024, 1024, 128, batch=64),
+        Case(kind, 4096, 14336, 4096, bias_gelu=True),
+    ]
+
+
+_SKINNY = (
+    (1, 8192, 8192),
+    (16, 4096, 4096),
+    (16, 14336, 4096),
+    (128, 4096, 4096),
+    (512, 512, 512),
+    (1024, 1024, 1024),
+    (64, 64, 262144),
+)
+_ODD = ((4095, 4097, 4099), (4096, 50257, 768), (1001, 1001, 1001))
+_INT8 = ((4096, 4096, 4096), (8192, 8192, 8192), (4096, 14336, 4096), (32, 8192, 8192))
+_CUBE = (8192, 8192, 8192)
+_LAYERS = ((28672, 8192), (4096, 4096))
+
+# Each suite has groups of cases, and each group is summed up by itself.
+DENSE_SUITES: dict[str, dict[str, list[Case]]] = {
+    "large": {"large": _large("fp16") + _large("bf16")},
+    "skinny": {"skinny": [Case("fp16", *s, layout) for s in _SKINNY for layout in ("nn", "nt")]},
+    "odd": {"odd": [Case("fp16", *shape) for shape in _ODD]},
+    "int8": {
+        "int8, B as [N, K]": [Case("int8", *shape, "nt") for shape in _INT8],
+        "int8, B row-major": [Case("int8", *shape) for shape in _INT8],
+    },
+    "packed": {
+        "1-bit": [
+            *(Case("uint1", *_CUBE, "nt", out_type=out) for out in (None, "int16", "uint1")),
+            *(Case(kind, 8192, 8192, 65536, "nt") for kind in ("uint1", "int1")),
+        ],
+        "several planes": [
+            Case(kind, 8192, 8192, 32768, "nt") for kind in ("w1a2", "w2a2", "w1a4")
+        ],
+        "int4": [Case("int4", *shape, "nt") for shape in (_CUBE, (16, 28672, 8192))],
+        "w1a2, small": [Case("w1a2", 64, side, side, "nt") for side in range(128, 1025, 128)],
+    },
+    "weights": {
+        "int4 weights": [
+            Case("int4-fp16", m, n, k, "nt") for n, k in _LAYERS for m in (1, 16, 64, 256, 4096)
+        ],
+        "W8A8": [Case("int8", 4096, *nk, "nt", out_type="fp16", quantizes=True) for nk in _LAYERS],
+    },
+    "fp64": {
+        "fp64": [Case("fp64", side, side, side) for side in (2048, 4096, 8192)],
+        # A graph would capture the native kernel.
+        "emulated": [Case("fp64 emulated", n, n, n, graphed=False) for n in (8192, 16384)],
+        "emulation refused": [Case("fp64 emulated", *_CUBE, graphed=False, imbalance=200)],
+        "complex": [Case("complex128", 4096, 4096, 4096)],
+    },
+    "fp32": {
+        kind: [Case(kind, 4096, 4096, 4096, layout) for layout in ("nn", "nt")]
+        for kind in ("fp32", "tf32", "tf32x3")
+    },
+    "launch": {
+        "launch": [Case("fp16", side, side, side, graphed=False) for side in (96, 256, 512)]
+    },
+}

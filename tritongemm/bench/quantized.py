@@ -1,0 +1,102 @@
+"""Checks a product of quantized weights, and times it beside 16-bit torch and any other library."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tritongemm.bench import timing
+from tritongemm.bench.cases import TYPES, Case
+from tritongemm.bench.dense import Measurement, count_input_sets, input_sets, judge_rows
+from tritongemm.formats.tensor import plain
+from tritongemm.nn import QuantLinear
+from tritongemm.nn.quantization import quantize_rows
+from tritongemm.ops.common import unfused
+from tritongemm.ops.common.tensor_info import Operand
+from tritongemm.ops.dense.api import gemm
+from tritongemm.ops.explain.api import explain
+
+Layer = Callable[[torch.Tensor], Any]
+
+
+def _humming(case: Case, b: Operand, terms: dict[str, Any], dequantized: torch.Tensor) -> Layer:
+    from humming.layer import HummingLayer
+
+    form = {
+        "dtype": "uint4",
+        "group_size": terms["group_size"],
+        "has_zero_point": "b_zero" in terms,
+    }
+    layer = HummingLayer(case.n, case.k, form, torch_dtype=dequantized.dtype).cuda()
+    layer.load_from_unquantized(dequantized)
+    layer.transform()
+    return layer
+
+
+def _gemlite(case: Case, b: Operand, terms: dict[str, Any], dequantized: torch.Tensor) -> Layer:
+    from gemlite.helper import A16W4_HQQ_INT
+
+    scale = terms["b_scale"]
+    zero = terms.get("b_zero", torch.full_like(scale, 8))
+    codes = (plain(b).T + 8 * ("b_zero" not in terms)).to(torch.uint8)
+    maker = A16W4_HQQ_INT(device="cuda", dtype=dequantized.dtype)
+    return maker.from_weights(codes, scale.T.reshape(-1, 1), zero.T.reshape(-1, 1))
+
+
+def _libraries(case: Case) -> dict[str, Callable[..., Layer]]:
+    """Those that are installed, for 4-bit weights in whole blocks."""
+    suits = getattr(case.dtypes[1], "bits", 8) == 4 and case.n % 256 == case.k % 256 == 0
+    known = {"humming": _humming, "gemlite": _gemlite}
+    return {name: make for name, make in known.items() if suits and importlib.util.find_spec(name)}
+
+
+def _race(
+    inputs: list[torch.Tensor], layers: list[dict[str, Layer]], rounds: int
+) -> tuple[float, dict[str, float]]:
+    calls = {
+        name: [functools.partial(each[name], x) for x, each in zip(inputs, layers, strict=True)]
+        for name in layers[0]
+    }
+    with torch.no_grad():
+        times = timing.race(calls, rounds)
+    return times.pop("ours"), times
+
+
+def measure_weights_only(case: Case, rounds: int = timing.ROUNDS) -> Measurement:
+    inputs, layers = [], []
+    for a, b in input_sets(case):
+        terms = case.decoding("cuda")
+        dequantized = unfused.dequantized(plain(b), a.dtype, **terms).T.contiguous()
+        found: dict[str, Layer] = {
+            "ours": functools.partial(gemm, b=b, out_dtype=case.out_dtype, **terms),
+            "torch": functools.partial(torch.matmul, other=dequantized.T),
+        }
+        found |= {name: make(case, b, terms, dequantized) for name, make in _libraries(case).items()}
+        inputs.append(a)
+        layers.append(found)
+    times = _race(inputs, layers, rounds)
+    got = found["ours"](a)
+    tile = explain(a, b, out_dtype=case.out_dtype, **terms).config
+    return Measurement(case, str(tile), judge_rows(got.dtype, a, b, **terms)(got), *times)
+
+
+def measure_quantizing(case: Case, rounds: int = timing.ROUNDS) -> Measurement:
+    """A `QuantLinear` that quantizes its input, beside the 16-bit layer that it was made from."""
+    half, _ = TYPES[str(case.out_type)]
+    inputs, layers = [], []
+    for _ in range(count_input_sets(case.input_bytes)):
+        linear = torch.nn.Linear(case.k, case.n, bias=False, device="cuda", dtype=half)
+        ours = QuantLinear.from_linear(linear, case.dtypes[1], activation_dtype=case.dtype)
+        inputs.append(torch.randn(case.m, case.k, device="cuda", dtype=half))
+        layers.append(dict[str, Layer](ours=ours, torch=linear))
+    times = _race(inputs, layers, rounds)
+
+    x, got = inputs[-1], ours(inputs[-1])
+    values, row_scale = quantize_rows(x, 8)
+    product = values, ours.qweight.T
+    error_of = judge_rows(got.dtype, *product, a_scale=row_scale, b_scale=ours.scale)
+    rounding = (x / row_scale - values).abs().max().item() / 0.501
+    tile = explain(*product, a_scale=row_scale, b_scale=ours.scale, out_dtype=got.dtype).config
+    return Measurement(case, str(tile), max(error_of(got), rounding), *times)

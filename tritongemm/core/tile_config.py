@@ -1,0 +1,116 @@
+"""The tile that a kernel runs with."""
+
+import dataclasses
+import re
+from typing import Any, NamedTuple
+
+from tritongemm.core.rounding import floor_power_of_2
+
+WEIGHT_ONLY_KERNELS = ("weights_tma", "weights")
+KERNEL_NAMES = ("pointer", "tma", "wgmma", "mma_sync", *WEIGHT_ONLY_KERNELS)
+PATH_NAMES = ("planes", "int4", "widen", "int8", "float")
+_TEXT = re.compile(
+    r"(?:(?P<loop>[a-z_]+) )?(\d+)x(\d+)x(\d+)"
+    r"(?: w(?P<num_warps>\d+))?(?: s(?P<num_stages>\d+))?(?: split (?P<split_k>\d+))?"
+    r"(?: teams (?P<teams>\d+))?(?: cluster (?P<cluster>\d+))?(?: via (?P<path>\w+))?"
+)
+
+
+class Route(NamedTuple):
+    loop: str
+    path: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class TileConfig:
+    """A tile to force with `config=`, which holds it to the rules in docs/tiles.md.
+
+    Args:
+        block_m, block_n, block_k: elements per program and step, each a power of two.
+        num_warps: the warps that multiply, a power of two.
+        num_stages: steps of K that are in flight in shared memory.
+        split_k: programs that share one tile's K. Their sums are added in a fixed order.
+        loop: `"pointer"`, `"tma"`, `"wgmma"`, `"mma_sync"`, `"weights"` or `"weights_tma"`. None
+            takes the first loop that suits the operands and can run the tile.
+        extra_m, extra_n: rows and columns beyond the block, each 0 or a smaller power of two.
+            They let the `"wgmma"` loop's tiles fill whole waves of SMs.
+        path: how packed operands are multiplied: `"planes"`, `"int4"`, `"widen"` (into int8, in
+            registers) or `"int8"` (by a copy). Weights for float activations take `"widen"`, or
+            `"float"` (by a copy). None takes the best that can run the tile.
+        teams: with 2, a program of the `"wgmma"` loop has two sets of `num_warps`, which take its
+            tiles in turn. One multiplies while the other runs its epilogue.
+        cluster: with 2, two programs of the `"wgmma"` loop share each load of `b`.
+
+    Example:
+        >>> a = torch.ones(2, 2, dtype=torch.float16, device="cuda")
+        >>> tg.matmul(a, a, config=tg.TileConfig(128, 128, 64, num_warps=8)).tolist()
+        [[2.0, 2.0], [2.0, 2.0]]
+    """
+
+    block_m: int
+    block_n: int
+    block_k: int
+    _: dataclasses.KW_ONLY
+    num_warps: int = 4
+    num_stages: int = 3
+    split_k: int = 1
+    loop: str | None = None
+    extra_m: int = 0
+    extra_n: int = 0
+    path: str | None = None
+    teams: int = 1
+    cluster: int = 1
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name in ("loop", "path"):
+                continue
+            if type(value) is not int:
+                raise TypeError(f"{name} must be an int, got {value!r}")
+            if value < (least := 0 if name.startswith("extra") else 1):
+                raise ValueError(f"{name} must be at least {least}, got {value}")
+        if self.loop is not None and self.loop not in KERNEL_NAMES:
+            raise ValueError(f"loop must be None or one of {KERNEL_NAMES}, got {self.loop!r}")
+        if self.path is not None and self.path not in PATH_NAMES:
+            raise ValueError(f"path must be None or one of {PATH_NAMES}, got {self.path!r}")
+
+    @property
+    def height(self) -> int:
+        return self.block_m + self.extra_m
+
+    @property
+    def width(self) -> int:
+        return self.block_n + self.extra_n
+
+    def departures(self, route: Route) -> int:
+        """How many of the loop and the path that this tile names the route does not take."""
+        return (self.loop not in (None, route.loop)) + (self.path not in (None, route.path))
+
+    def __str__(self) -> str:
+        loop = f"{self.loop} " if self.loop else ""
+        counts = {"split": self.split_k, "teams": self.teams, "cluster": self.cluster}
+        shares = "".join(f" {name} {count}" for name, count in counts.items() if count > 1)
+        path = f" via {self.path}" if self.path else ""
+        blocks = f"{self.height}x{self.width}x{self.block_k}"
+        return f"{loop}{blocks} w{self.num_warps} s{self.num_stages}{shares}{path}"
+
+
+def _block_and_extra(side: int) -> tuple[int, int]:
+    """A side that is no sum of two powers of two stays whole, for the rules to refuse."""
+    block = floor_power_of_2(side) if side.bit_count() == 2 else side
+    return block, side - block
+
+
+def tile_of(height: int, width: int, block_k: int, **fields: Any) -> TileConfig:
+    (block_m, extra_m), (block_n, extra_n) = map(_block_and_extra, (height, width))
+    return TileConfig(block_m, block_n, block_k, extra_m=extra_m, extra_n=extra_n, **fields)
+
+
+def parse_tile(text: str) -> TileConfig:
+    """The inverse of `str`. All but the three sizes may be left out."""
+    if not (found := _TEXT.fullmatch(" ".join(text.lower().split()))):
+        raise ValueError(f"{text!r} is no tile like '128x128x64' or 'tma 64x64x64 w4 s3 split 2'")
+    named = found.groupdict()
+    loop, path = named.pop("loop"), named.pop("path")
+    counts = {name: int(count) for name, count in named.items() if count}
+    return tile_of(*map(int, found.group(2, 3, 4)), loop=loop, path=path, **counts)

@@ -1,0 +1,186 @@
+"""Decodes weights from shared memory straight into an MMA's left operand, two at a time.
+
+Of each 32 weights, lane t of four supplies the neighbours 2t and 2t + 1, and the pairs 8, 16 and 24
+further on. A reader gives it two int32 of *fields*: each 16-bit half holds the code of a weight at
+its bottom, and above that the code of the weight 16 further on. Under a fixed exponent a code is a
+float, so one logic instruction and one FMA make a pair of exact values.
+"""
+
+import dataclasses
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from tritongemm.core.packing import PackedDtype
+from tritongemm.device.ptx.mma_fragments import bases
+from tritongemm.device.ptx.scalar import fma_pairs, mask_and_flip, pair_of, pick_bytes, unpair
+from tritongemm.device.subbyte.dequantize import apply_terms
+
+CHUNK = gl.constexpr(64)  # weights of a row that are decoded together
+_BOTH = gl.constexpr(0x00010001)
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """What a kernel knows of its weights."""
+
+    dtype: PackedDtype
+    planes: int  # 1 for nibbles and bytes
+    per_element: int  # of shared memory: a word of a plane, else 16 bits
+    group_size: int
+    scaled: bool
+    zeroed: bool
+    in_pairs: bool  # 16-bit arithmetic applies the terms with a single rounding
+
+
+@gluon.constexpr_function
+def _lanes(rows: int, columns: int, warps: int) -> gl.DistributedLinearLayout:
+    """Rows as an MMA spreads them, and neighbouring columns in neighbouring lanes."""
+    registers = bases(2, 1, 4, columns) + bases(2, 0, 8, 16) + bases(2, 0, 16 * warps, rows)
+    lanes = bases(2, 1, 1, 4) + bases(2, 0, 1, 8)
+    return gl.DistributedLinearLayout(
+        registers, lanes, bases(2, 0, 16, 16 * warps), [], [rows, columns]
+    )
+
+
+@gluon.jit
+def _blank(ROWS: gl.constexpr, WARPS: gl.constexpr) -> gl.tensor:
+    """In the shape and layout of a chunk's fields: rows, runs of 32 weights, pairs."""
+    return gl.zeros([ROWS, CHUNK // 4], gl.int32, _lanes(ROWS, CHUNK // 4, WARPS)).reshape(
+        ROWS, CHUNK // 32, 8
+    )
+
+
+@gluon.jit
+def _halfwords(
+    block: gl.shared_memory_descriptor, INDEX: gl.constexpr, COUNT: gl.constexpr,
+    WARPS: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    loaded = block.slice(INDEX * COUNT, COUNT, 1).load(_lanes(block.shape[0], COUNT, WARPS))
+    return loaded.to(gl.uint16, bitcast=True).to(gl.int32)
+
+
+@gluon.jit
+def _read_nibbles(
+    block: gl.shared_memory_descriptor, INDEX: gl.constexpr, WARPS: gl.constexpr
+) -> gl.tensor:
+    both = _halfwords(block, INDEX, CHUNK // 4, WARPS)
+    return pick_bytes(both, 0, 0x4140).reshape(block.shape[0], CHUNK // 32, 8)
+
+
+@gluon.jit
+def _read_bytes(
+    block: gl.shared_memory_descriptor, INDEX: gl.constexpr, WARPS: gl.constexpr
+) -> gl.tensor:
+    both = _halfwords(block, INDEX, CHUNK // 2, WARPS).reshape(block.shape[0], CHUNK // 32, 2, 8)
+    near, far = both.permute(0, 1, 3, 2).split()
+    return pick_bytes(near, far, 0x5140)
+
+
+@gluon.jit
+def _read_planes(
+    blocks: gl.tuple, INDEX: gl.constexpr, LAYOUT: gl.constexpr, STEP: gl.constexpr
+) -> gl.tensor:
+    """Byte j of `even` collects the bits of weight 8j + 2t, and `odd` those of its neighbour."""
+    WORDS: gl.constexpr = CHUNK // 32
+    pair = gl.arange(0, 8, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]
+    even, odd = 0, 0
+    for plane in gl.static_range(len(blocks)):
+        words = blocks[plane].slice(INDEX * WORDS, WORDS, 1).load(gl.SliceLayout(2, LAYOUT))
+        words = words[:, :, None] >> 2 * (pair & 3)
+        even += (words & 0x01010101) * (STEP << plane)
+        odd += (words >> 1 & 0x01010101) * (STEP << plane)
+    return pick_bytes(even, odd, 0x6420 + 0x1111 * (pair >> 2))
+
+
+@gluon.jit
+def _constant(VALUE: gl.constexpr, DTYPE: gl.constexpr) -> gl.tensor:
+    return pair_of(gl.to_tensor(1.0 * VALUE).to(DTYPE))
+
+
+@gluon.jit
+def _values(
+    fields: gl.tensor, AT: gl.constexpr, zero: gl.tensor | None, FORMAT: gl.constexpr,
+    DTYPE: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """Pairs of the weights whose codes lie at bit AT, less any zero point. All are exact."""
+    MANTISSA: gl.constexpr = DTYPE.fp_mantissa_width
+    EXPONENT: gl.constexpr = DTYPE.exponent_bias + MANTISSA << MANTISSA  # the last bit counts 1
+    WIDTH: gl.constexpr = FORMAT.dtype.bits + FORMAT.dtype.step // 2
+    PLACE: gl.constexpr = AT if AT + WIDTH <= MANTISSA else 0
+    FLIP: gl.constexpr = FORMAT.dtype.sign_bit * (FORMAT.per_element < 32)  # planes hold codes
+    fields >>= AT - PLACE
+    if WIDTH > MANTISSA:  # int8 in bfloat16: the sign doubles what is taken from the other bits
+        biased = mask_and_flip(fields, 0x7F * _BOTH, EXPONENT * _BOTH)
+        offset = mask_and_flip(fields, 0x80 * _BOTH, (EXPONENT | 0x8000) * _BOTH)
+    else:
+        MASK: gl.constexpr = (1 << WIDTH) - 1 << PLACE
+        biased = mask_and_flip(fields, MASK * _BOTH, (EXPONENT | FLIP << PLACE) * _BOTH)
+        offset = _constant(FORMAT.dtype.min - (1 << MANTISSA - PLACE), DTYPE)
+    if zero is not None and DTYPE.is_fp16():  # it is wide enough to take this from the offset
+        offset = fma_pairs(zero, _constant(-1, DTYPE), offset, DTYPE)
+    values = fma_pairs(biased, _constant(1 / (1 << PLACE), DTYPE), offset, DTYPE)
+    if zero is not None and not DTYPE.is_fp16():
+        values = fma_pairs(zero, _constant(-1, DTYPE), values, DTYPE)
+    return values
+
+
+@gluon.jit
+def _weights(
+    fields: gl.tensor, AT: gl.constexpr, terms: gl.tuple, FORMAT: gl.constexpr, DTYPE: gl.constexpr
+) -> gl.tensor:
+    """With a last axis for the two of a pair."""
+    if FORMAT.in_pairs:
+        pairs = _values(
+            fields, AT, pair_of(terms[-1].to(DTYPE)) if FORMAT.zeroed else None, FORMAT, DTYPE
+        )
+        if FORMAT.has_alpha:
+            pairs = fma_pairs(pairs, pair_of(terms[0]), _constant(0, DTYPE), DTYPE)
+        first, second = unpair(pairs, DTYPE)
+    else:
+        first, second = [
+            apply_terms(
+                each,
+                terms[-1] if FORMAT.zeroed else None,
+                terms[0] if FORMAT.has_alpha else None,
+                DTYPE,
+            )
+            for each in unpair(_values(fields, AT, None, FORMAT, DTYPE), DTYPE)
+        ]
+    return gl.join(first, second)
+
+
+@gluon.jit
+def _term(
+    block: gl.shared_memory_descriptor, INDEX: gl.constexpr, GROUP: gl.constexpr, like: gl.tensor
+) -> gl.tensor:
+    """A block has a line for each group of its stage. Stages cut no group that they could hold."""
+    COUNT: gl.constexpr = 2 if GROUP == CHUNK // 2 else 1
+    lines = block.slice(INDEX * CHUNK // GROUP if GROUP else 0, COUNT, 0)
+    # Triton would ignore a transposition of the block itself, which has no swizzle.
+    loaded = lines.load(gl.SliceLayout(2, like.permute(1, 0, 2).type.layout)).permute(1, 0)
+    loaded = gl.convert_layout(loaded, gl.SliceLayout(2, like.type.layout), assert_trivial=True)
+    return loaded[:, :, None]
+
+
+@gluon.jit
+def decode_chunk(
+    blocks: gl.tuple, term_blocks: gl.tuple, INDEX: gl.constexpr, FORMAT: gl.constexpr,
+    DTYPE: gl.constexpr, MMA: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """A stage's chunk number INDEX, from a block for each plane and for any scale and zero."""
+    ROWS: gl.constexpr = blocks[0].shape[0]
+    WARPS: gl.constexpr = MMA.warps_per_cta[0]
+    LAYOUT: gl.constexpr = _blank(ROWS, WARPS).type.layout
+    if FORMAT.per_element == 32:
+        fields = _read_planes(blocks, INDEX, LAYOUT, FORMAT.dtype.step)
+    elif FORMAT.per_element == 4:
+        fields = _read_nibbles(blocks[0], INDEX, WARPS)
+    else:
+        fields = _read_bytes(blocks[0], INDEX, WARPS)
+    fields = gl.convert_layout(fields, LAYOUT, assert_trivial=True)
+    terms = [_term(block, INDEX, FORMAT.group_size, fields) for block in term_blocks]
+    near = _weights(fields, 0, terms, FORMAT, DTYPE)
+    far = _weights(fields, 4 if FORMAT.per_element == 4 else 8, terms, FORMAT, DTYPE)
+    in_order = gl.join(near, far).permute(0, 1, 4, 2, 3).reshape(ROWS, CHUNK)
+    return gl.convert_layout(in_order, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)

@@ -1,0 +1,52 @@
+"""Sums the pixels under each position of a filter, for the epilogue of a product of planes.
+
+Padding loads as the code 0, which stands for the type's least value. So each pixel counts from that
+value, and padding then counts as nothing.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from tritongemm.core.problem import Arguments, Problem, Runner
+from tritongemm.core.rounding import ceil_div
+from tritongemm.device.im2col import Im2col, pixel_at
+from tritongemm.device.ptx.scalar import pdl_launch_dependents, pdl_wait
+from tritongemm.device.views import View
+from tritongemm.kernels.common.binding import bind_view, bind_im2col
+from tritongemm.runtime.launch import Launch
+
+_BLOCK = 256
+
+
+@triton.jit(do_not_specialize=("least", "m"))
+def window_sums(
+    pixel_sums: View, sums: View, im2col: Im2col, least: tl.tensor, m: tl.tensor,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.int32)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
+    for tap in tl.range(im2col.filter_height * im2col.filter_width, loop_unroll_factor=9):
+        pixel, count = pixel_at(im2col, rows, tap)
+        total += tl.load(pixel_sums.base + pixel, pixel < count, other=least) - least
+    tl.store(sums.base + rows, total, rows < m)
+
+
+def before(multiply: Runner, problem: Problem) -> Runner:
+    """`multiply`, given the windows' sums in place of the pixels'."""
+    assert problem.conv
+    m, binder = problem.m, bind_view(problem.a.sums(problem.batch))
+    least = problem.a.columns * problem.a.integer_type.min
+    fixed = (bind_im2col(problem.conv), least, m, _BLOCK)
+    launch = Launch(window_sums, problem.gpu, ceil_div(m, _BLOCK), (binder, binder), *fixed)
+
+    def run(arguments: Arguments) -> None:
+        pixel_sums, filter_sums = arguments.sums
+        assert pixel_sums is not None
+        sums = torch.empty(m, dtype=torch.int32, device=pixel_sums.device)
+        launch((pixel_sums, sums))
+        multiply(arguments._replace(sums=(sums, filter_sums)))
+
+    return run

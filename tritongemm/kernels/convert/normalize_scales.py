@@ -1,0 +1,106 @@
+"""Brings group scales into float16's range, ahead of a weights-only product.
+
+Weights are decoded into the activations' type, and float16 would flush those with small float32 or
+bfloat16 scales. So each output's scales are divided by a power of two that puts its largest weight
+near the top of float16's range, and the epilogue multiplies by that again.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from tritongemm.core.layout import Layout
+from tritongemm.core.problem import Arguments, Problem, Runner
+from tritongemm.core.rounding import ceil_div
+from tritongemm.device.ptx.scalar import pdl_launch_dependents, pdl_wait
+from tritongemm.device.views import View, addresses
+from tritongemm.kernels.common.binding import bind_optional, bind_view
+from tritongemm.kernels.convert import repack
+from tritongemm.runtime.launch import Launch, allocate
+
+_BLOCK_GROUPS, _BLOCK_N = tl.constexpr(64), tl.constexpr(32)
+_TOP_EXPONENT = tl.constexpr(14)  # one below float16's, so that rounding cannot overflow
+
+
+@triton.jit
+def _load(term: View, groups: tl.tensor, columns: tl.tensor, ends: tl.tuple) -> tl.tensor:
+    return tl.load(*addresses(term, (), groups, columns, *ends), other=0).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=("count", "n"))
+def normalize_scales(
+    scale: View, normalized: View, factors: View, zero: View | None,
+    count: tl.tensor, n: tl.tensor, LEAST: tl.constexpr, MOST: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """The terms are `[count, n]`, and the weights' integers lie from LEAST to MOST."""
+    columns = tl.program_id(0) * _BLOCK_N + tl.arange(0, _BLOCK_N)[None, :]
+    groups = tl.arange(0, _BLOCK_GROUPS)[:, None]
+    largest = tl.zeros((_BLOCK_GROUPS, _BLOCK_N), tl.float32)
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
+    for first in range(0, count, _BLOCK_GROUPS):
+        size = tl.abs(_load(scale, first + groups, columns, (count, n)))
+        if zero is None:
+            size *= max(-LEAST, MOST)
+        else:
+            zeros = _load(zero, first + groups, columns, (count, n))
+            size *= tl.maximum(zeros - LEAST, -zeros + MOST)
+        largest = tl.maximum(largest, size)
+
+    biased = tl.max(largest, 0, keep_dims=True).to(tl.int32, bitcast=True) >> 23 & 0xFF
+    exponent = tl.maximum(biased - _TOP_EXPONENT, 1)
+    tl.store(factors.base + columns, (exponent << 23).to(tl.float32, bitcast=True), columns < n)
+    inverse = (-exponent + 254 << 23).to(tl.float32, bitcast=True)
+    for first in range(0, count, _BLOCK_GROUPS):
+        pointers, mask = addresses(normalized, (), first + groups, columns, count, n)
+        tl.store(pointers, _load(scale, first + groups, columns, (count, n)) * inverse, mask)
+
+
+def is_needed(problem: Problem) -> bool:
+    """A float16 scale times a whole number cannot underflow."""
+    scale = problem.decoding and problem.decoding.scale
+    if not scale or problem.a.dtype != torch.float16 or problem.epilogue.b_scale or not problem.k:
+        return False
+    return scale.dtype.is_floating_point and scale.dtype != torch.float16
+
+
+def normalized(problem: Problem) -> Problem:
+    """What the loop runs: new group scales, and a factor for each column in the epilogue."""
+    assert problem.decoding
+    given = problem.decoding.scale
+    assert given
+    dtype = torch.bfloat16 if given.dtype == torch.bfloat16 else torch.float32
+    scale = repack.aligned_layout(given.transposed._replace(dtype=dtype), problem.batch).transposed
+    factors = Layout(torch.float32, problem.m, problem.n, given.batch_strides, 0, 1)
+    return problem._replace(
+        decoding=problem.decoding._replace(scale=scale),
+        terms=problem.epilogue._replace(b_scale=factors),
+    )
+
+
+def before(multiply: Runner, problem: Problem) -> Runner:
+    """`multiply` runs `normalized(problem)`."""
+    inner = normalized(problem)
+    scale, zero, target = (
+        term and term.transposed._replace(batch_strides=())
+        for term in (*problem.read[2:], inner.read[2])
+    )
+    assert scale
+    assert target
+    column = Layout(torch.float32, 1, problem.n, (), 0, 1)
+    binders = [bind_view(layout) for layout in (scale, target, column)]
+    bind_zero, integers = bind_optional(zero and bind_view(zero)), problem.b.integer_type
+    fixed = (scale.rows, problem.n, integers.min, integers.max)
+    programs = ceil_div(problem.n, _BLOCK_N.value)
+    launch = Launch(normalize_scales, problem.gpu, programs, binders, *fixed, num_warps=4)
+
+    def run(arguments: Arguments) -> None:
+        (given, zeros), device = arguments.decoding, arguments.out.device
+        assert given is not None
+        scales = allocate((target.rows * target.row_stride,), (1,), target.dtype, device)
+        factors = allocate((problem.n,), (1,), torch.float32, device)
+        launch((given, scales, factors), bind_zero(zeros))
+        a_scale, _, bias, c = arguments.epilogue
+        multiply(arguments._replace(terms=(a_scale, factors, bias, c), decoding=(scales, zeros)))
+
+    return run

@@ -1,0 +1,80 @@
+"""Copies an operand, once, into a layout that a fast loop takes."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+
+from tritongemm.autotune.keys import side_bucket
+from tritongemm.core.layout import CACHE_LINE_BYTES, Layout
+from tritongemm.core.problem import Problem
+from tritongemm.core.rounding import ceil_div, round_up
+from tritongemm.device.ptx.scalar import pdl_launch_dependents, pdl_wait
+from tritongemm.device.scheduler import locate_block
+from tritongemm.device.views import View, addresses
+from tritongemm.kernels.common.binding import bind_view
+from tritongemm.runtime.launch import Launch, allocate
+
+
+@triton.jit(do_not_specialize=("m", "n", "width"))
+def repack(
+    source: View, target: View, batch: tl.tuple, m: tl.tensor, n: tl.tensor, width: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    tile = locate_block(batch, m, n, BLOCK_M, BLOCK_N, tl.program_id(0))
+    rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
+    columns = tile.column + tl.arange(0, BLOCK_N)[None, :]
+    pointers, mask = addresses(source, tile.batch, rows, columns, m, n)
+    pdl_wait(PDL)
+    values = tl.load(pointers, mask, other=0)
+    pdl_launch_dependents(PDL)
+    pointers, mask = addresses(target, tile.batch, rows, columns, m, width)
+    tl.store(pointers, values, mask)
+
+
+def repays_copy(problem: Problem, operand: Layout) -> bool:
+    """The product is large, and uses each of the operand's elements often enough.
+
+    An indexed product reads its operands where they lie.
+    """
+    work_in_a_row = math.prod(problem.batch) * problem.n * problem.k
+    large = side_bucket(problem.m) * work_in_a_row >= 2**26  # alike for all M that share a tile
+    reused = problem.m * work_in_a_row > 64 * operand.count_elements(problem.batch)
+    return large and reused and not operand.repeats and not problem.is_gather_scatter
+
+
+def aligned_layout(operand: Layout, batch: tuple[int, ...]) -> Layout:
+    """The same matrices with contiguous, aligned and zero-padded rows."""
+    line = CACHE_LINE_BYTES // operand.dtype.itemsize
+    unit = line if operand.columns >= 8 * line else operand.vector
+    pitch = round_up(operand.columns, unit)
+    dense = Layout.dense(operand.dtype, operand.own_batch(batch), operand.rows, pitch)
+    return dense._replace(columns=operand.columns, zero_padded=True)
+
+
+def prepare(
+    problem: Problem, source: Layout, target: Layout
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    if target.column_stride != 1:
+        source, target = source.transposed, target.transposed
+    batch = source.own_batch(problem.batch)
+    if source.row_stride == 1 and source.columns > 1:
+        block_m = block_n = CACHE_LINE_BYTES // min(source.dtype.itemsize, 4)
+    else:
+        block_n = min(256, triton.next_power_of_2(target.row_stride))
+        block_m = 2048 // block_n
+    tiles = ceil_div(source.rows, block_m) * ceil_div(source.columns, block_n)
+    width = min(target.row_stride, round_up(source.columns, target.vector))  # with the zeros
+    sizes = (batch, source.rows, source.columns, width, block_m, block_n)
+    binders = bind_view(source), bind_view(target)
+    launch = Launch(repack, problem.gpu, math.prod(batch) * tiles, binders, *sizes, num_warps=4)
+    length = math.prod(batch) * target.rows * target.row_stride
+
+    def run(operand: torch.Tensor) -> torch.Tensor:
+        copy = allocate((length,), (1,), target.dtype, operand.device)
+        launch((operand, copy))
+        return copy
+
+    return run

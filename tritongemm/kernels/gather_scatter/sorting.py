@@ -1,0 +1,82 @@
+"""Sorts ids into groups, on the device and without waiting for it."""
+
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+
+from tritongemm.core.problem import Arguments, Problem
+from tritongemm.core.rounding import ceil_div
+from tritongemm.device.indexing import Index, gather_index, last_end
+from tritongemm.device.ptx.scalar import pdl_wait
+from tritongemm.kernels.common.binding import bind_index, bind_optional
+from tritongemm.kernels.gather_scatter.inverse_index import InverseIndex
+from tritongemm.runtime.launch import Launch
+
+Sorter = Callable[[Arguments], tuple[InverseIndex | None, InverseIndex | None]]
+
+_KEY_DTYPES = (torch.uint8, torch.int16, torch.int32)
+_BLOCK = 256
+
+
+def sort_ids(ids: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The stable order of 1-D ids, and where each of `count` groups ends. Other ids come last."""
+    # A radix sort makes a pass for each byte of its keys.
+    dtype = next(dtype for dtype in _KEY_DTYPES if count <= torch.iinfo(dtype).max)
+    keys, order = torch.where((ids >= 0) & (ids < count), ids, count).to(dtype).sort(stable=True)
+    groups = torch.arange(count, dtype=dtype, device=ids.device)
+    return order.int(), torch.searchsorted(keys, groups, right=True, out_int32=True)
+
+
+def stable_hits(problem: Problem, height: int, width: int) -> Sorter:
+    """Of the result's rows, and of its columns."""
+
+    def sort(arguments: Arguments) -> tuple[InverseIndex | None, InverseIndex | None]:
+        _, _, offsets, _, rows, columns = arguments.indices
+        if offsets is not None:
+            positions = torch.arange(problem.m, device=offsets.device)
+            rows = torch.where(positions < offsets.max(), positions if rows is None else rows, -1)
+        return (
+            None if rows is None else InverseIndex(*sort_ids(rows, height)),
+            None if columns is None else InverseIndex(*sort_ids(columns, width)),
+        )
+
+    return sort
+
+
+@triton.jit(do_not_specialize=("groups", "m"))
+def count_hits(
+    targets: Index, counts: tl.tensor, hits: InverseIndex | None, offsets: Index | None,
+    groups: tl.tensor, m: tl.tensor, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Counts up. Given `hits` whose ends sum those counts, it counts down and fills the order."""
+    pdl_wait(PDL)
+    positions = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    lines, limit = gather_index(targets, positions, last_end(offsets, groups, m))
+    left = tl.atomic_add(counts + lines, 1 if hits is None else -1, lines < limit, sem="relaxed")
+    if hits is not None:
+        end = tl.load(hits.ends + lines, lines < limit)
+        tl.store(hits.order + end - left, positions, lines < limit)
+
+
+def unordered_hits(problem: Problem) -> Sorter:
+    """Of the result's rows alone, by a counting sort. A stable one takes several times as long."""
+    _, _, ends, _, targets, _ = problem.indices
+    assert targets
+    bind_offsets = bind_optional(ends and bind_index(ends))
+    programs, sizes = ceil_div(problem.m, _BLOCK), (problem.row_groups, problem.m, _BLOCK)
+    count, place = (
+        Launch(count_hits, problem.gpu, programs, [bind_index(targets)], *sizes) for _ in range(2)
+    )
+
+    def sort(arguments: Arguments) -> tuple[InverseIndex | None, InverseIndex | None]:
+        _, _, offsets, _, rows, _ = arguments.indices
+        assert rows is not None
+        counts = rows.new_zeros(targets.limit, dtype=torch.int32)
+        count((rows,), counts, None, bind_offsets(offsets))
+        hits = InverseIndex(counts.new_empty(problem.m), counts.cumsum(0, dtype=torch.int32))
+        place((rows,), counts, hits, bind_offsets(offsets))
+        return hits, None
+
+    return sort

@@ -1,0 +1,152 @@
+"""The exact top k of each query, from the best score of each block of the database's rows.
+
+Order rows by key and then index, and blocks by their best row. No row outside the first k blocks
+can be among the first k, since each of those blocks has one before it. So only they are scored
+again, and the work is the same whatever the data.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tritongemm.core.layout import Layout
+from tritongemm.core.problem import Arguments, Problem
+from tritongemm.core.rounding import floor_power_of_2, round_up
+from tritongemm.device.epilogue.binary_metrics import WORST_KEY, key_of, score, score_of
+from tritongemm.device.ptx.scalar import pdl_launch_dependents, pdl_wait, count_ones
+from tritongemm.device.views import View, addresses
+from tritongemm.kernels.common.binding import bind_view
+from tritongemm.kernels.topk.selection import KEYS_IN_A_VECTOR, select
+from tritongemm.runtime.launch import Launch
+
+MAX_K = 1024
+_BLOCK_ROWS = (32, 128)  # the least and the most
+_RESCORING_COST = 4  # of a row, over that of selecting among one more block
+
+
+@triton.jit(do_not_specialize=("count", "k"))
+def choose_blocks(
+    bests: View, blocks: View, count: tl.tensor, k: tl.tensor,
+    CHUNK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    query = tl.program_id(0).to(tl.int64)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
+    pitch = tl.cdiv(count, KEYS_IN_A_VECTOR) * KEYS_IN_A_VECTOR
+    select(bests.base + query * pitch, count, blocks.base + query * k, k, CHUNK)
+
+
+@triton.jit(do_not_specialize=("chosen", "n", "words"))
+def rescore(
+    queries: View, database: View, blocks: View, keys: View,
+    query_ones: tl.tensor, row_ones: tl.tensor, chosen: tl.tensor, n: tl.tensor, words: tl.tensor,
+    METRIC: tl.constexpr, ROWS: tl.constexpr, WORDS: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    work = tl.program_id(0).to(tl.int64)
+    query = work // chosen
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
+    rows = tl.load(blocks.base + work).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    ones = tl.load(query_ones + query), tl.load(row_ones + rows, rows < n, other=0)
+    shared = tl.zeros((ROWS, WORDS), tl.int32)
+    for start in range(0, words, WORDS):
+        columns = start + tl.arange(0, WORDS)[None, :]
+        pointers, mask = addresses(queries, (0, 0), query + 0 * columns, columns, query + 1, words)
+        wanted = tl.load(pointers, mask, other=0)
+        pointers, mask = addresses(database, (0, 0), rows[:, None], columns, n, words)
+        shared += count_ones(tl.load(pointers, mask, other=0) & wanted)
+    found = key_of(score(tl.sum(shared, 1), ones[0], ones[1], METRIC))
+    tl.store(keys.base + work * ROWS + tl.arange(0, ROWS), tl.where(rows < n, found, WORST_KEY))
+
+
+@triton.jit(do_not_specialize=("chosen", "k"), do_not_specialize_on_alignment=("scores", "indices"))
+def rank_rows(
+    keys: View, blocks: View, places: View, scores: tl.tensor, indices: tl.tensor,
+    chosen: tl.tensor, k: tl.tensor,
+    ROWS: tl.constexpr, CHUNK: tl.constexpr, K: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    query = tl.program_id(0).to(tl.int64)
+    candidates, winners = keys.base + query * chosen * ROWS, places.base + query * k
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
+    select(candidates, chosen * ROWS, winners, k, CHUNK)
+    tl.debug_barrier()
+
+    # The winners are in the order of their indices. Each one's rank counts those before it.
+    i = tl.arange(0, K)
+    place = tl.load(winners + i, i < k, other=0)
+    key = tl.load(candidates + place)
+    index = tl.load(blocks.base + query * chosen + place // ROWS).to(tl.int64) * ROWS + place % ROWS
+    rank = tl.zeros((K,), tl.int32)
+    for start in range(0, k, 16):
+        j = start + tl.arange(0, 16)[:, None]
+        rival = tl.load(candidates + tl.load(winners + j, j < k, other=0), j < k, other=WORST_KEY)
+        rank += tl.sum((rival < key + (j < i).to(tl.int32)).to(tl.int32), 0)
+    tl.store(scores + query * k + rank, score_of(key, scores.dtype.element_ty), i < k)
+    tl.store(indices + query * k + rank, index, i < k)
+
+
+class Sizes(NamedTuple):
+    """Of the search for one query."""
+
+    k: int
+    block_rows: int
+    blocks: int
+
+    @classmethod
+    def of(cls, n: int, k: int) -> "Sizes":
+        balanced = floor_power_of_2(1 + int((n / k / _RESCORING_COST) ** 0.5))
+        rows = min(max(balanced, _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
+        return cls(k, rows, triton.cdiv(n, rows))
+
+    @property
+    def chosen(self) -> int:
+        return min(self.k, self.blocks)
+
+    @property
+    def pitch(self) -> int:
+        """From one query's best scores to the next's."""
+        return round_up(self.blocks, KEYS_IN_A_VECTOR.value)
+
+    @property
+    def lengths(self) -> tuple[int, int, int]:
+        """Of the chosen blocks, their rows' keys and the winners among those."""
+        return self.chosen, self.chosen * self.block_rows, self.k
+
+    @property
+    def workspace_bytes(self) -> int:
+        return torch.int32.itemsize * (self.pitch + sum(self.lengths))
+
+
+def _chunk(count: int) -> tuple[int, int]:
+    """The keys that stay in registers, and the warps that hold them."""
+    return (2048, 4) if count <= 2048 else (8192, 16)
+
+
+def prepare(scan: Problem, sizes: Sizes) -> Callable[[Arguments, torch.Tensor, torch.Tensor], None]:
+    """Gives a function of the finished scan's arguments, and of where the scores and indices go."""
+    gpu, m, chosen, rows = scan.gpu, scan.m, sizes.chosen, sizes.block_rows
+    flat = bind_view(Layout(torch.int32, 1, 1, (), 0, 1))
+    chunk, warps = _chunk(sizes.blocks)
+    choose = Launch(choose_blocks, gpu, m, [flat] * 2, sizes.blocks, chosen, chunk, num_warps=warps)
+
+    queries, database = scan.a.stored, scan.b.stored
+    binders = (bind_view(queries), bind_view(database), flat, flat)
+    width = min(32, max(4, triton.next_power_of_2(queries.columns)))
+    fixed = (chosen, scan.n, queries.columns, scan.metric, rows, width)
+    score_again = Launch(rescore, gpu, m * chosen, binders, *fixed, num_warps=4)
+
+    chunk, warps = _chunk(chosen * rows)
+    constants = (rows, chunk, max(16, triton.next_power_of_2(sizes.k)))
+    rank = Launch(rank_rows, gpu, m, [flat] * 3, chosen, sizes.k, *constants, num_warps=warps)
+
+    def run(scanned: Arguments, scores: torch.Tensor, indices: torch.Tensor) -> None:
+        blocks, keys, winners = (scanned.out.new_empty(m * length) for length in sizes.lengths)
+        choose((scanned.out, blocks))
+        score_again((scanned.a, scanned.b, blocks, keys), *scanned.sums)
+        rank((keys, blocks, winners), scores, indices)
+
+    return run

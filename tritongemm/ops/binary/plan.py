@@ -1,0 +1,132 @@
+"""Everything about a binary search that follows from its tensors' descriptions, worked out once."""
+
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from tritongemm.core.argument_checks import is_size
+from tritongemm.core.hardware import Gpu
+from tritongemm.core.layout import Layout
+from tritongemm.core.packing import PACKED_DTYPES, PackedDtype
+from tritongemm.core.problem import Arguments, Problem
+from tritongemm.core.rounding import ceil_div
+from tritongemm.core.tile_config import TileConfig
+from tritongemm.formats.tensor import PackedTensor
+from tritongemm.kernels.dispatch.tuned import TunedGemm
+from tritongemm.kernels.topk import top_k
+from tritongemm.ops.common import checks, tensor_info, type_rules
+from tritongemm.ops.common.plan import Call
+from tritongemm.ops.common.plan_cache import known_call
+from tritongemm.ops.common.tensor_info import Dtype, TensorInfo
+
+SCORE_TYPES = {"hamming": torch.int32, "tanimoto": torch.float32}
+WORKSPACE_BYTES = 192 * 2**20
+_MAX_BITS = 2**29  # keys lie within 2^30
+
+Given = tuple[Any, Any]
+
+
+class Options(NamedTuple):
+    metric: str
+    out_dtype: Dtype | None
+    config: TileConfig | None
+    k: int | None = None  # None for all scores
+
+
+def names(options: Options) -> tuple[str, str]:
+    return ("a", "b") if options.k is None else ("queries", "database")
+
+
+def check(given: Given, options: Options) -> None:
+    """All that a traced call can check."""
+    for name, rows in zip(names(options), given, strict=True):
+        if not isinstance(rows, PackedTensor) or rows.dtype != PACKED_DTYPES["uint1"]:
+            raise TypeError(
+                f"{name} is {getattr(rows, 'dtype', type(rows).__name__)}; it must be uint1, from "
+                "pack(bits, uint1) or PackedTensor.from_bytes(data, uint1)"
+            )
+        tensor_info.check_packed_rows(name, rows)
+    (first, second), (a, b) = names(options), (list(rows.shape) for rows in given)
+    if len(a) != 2 or len(b) != 2 or a[1] != b[1] or a[1] >= _MAX_BITS:
+        raise ValueError(
+            f"{first} has shape {a} and {second} {b}; they must be [M, K] and [N, K], with K "
+            "below 2^29"
+        )
+    if not isinstance(options.metric, str) or options.metric not in SCORE_TYPES:
+        raise ValueError(f"metric must be one of {tuple(SCORE_TYPES)}, got {options.metric!r}")
+    checks.check_options(None, options.out_dtype, None, options.config)
+    if isinstance(options.out_dtype, PackedDtype):
+        raise TypeError(f"out_dtype is {options.out_dtype}; scores need a torch.dtype")
+
+
+def check_k(k: Any) -> None:
+    if not is_size(k):
+        raise TypeError(f"k must be an int, got {k!r}")
+    if not 0 <= k <= top_k.MAX_K:
+        raise ValueError(
+            f"k is {k}; it must be from 0 to {top_k.MAX_K}. For more, sort binary_scores"
+        )
+
+
+def result_type(options: Options) -> Any:
+    return type_rules.result_dtype(SCORE_TYPES[options.metric], False, None, options.out_dtype)
+
+
+def describe(given: Given, options: Options) -> dict[str, TensorInfo]:
+    return {
+        name: tensor_info.describe_rows(name, x)
+        for name, x in zip(names(options), given, strict=True)
+    }
+
+
+def _layout(rows: TensorInfo) -> Layout:
+    (count, bits), pitch = rows.shape, rows.strides[0]
+    return Layout(rows.dtype, count, bits, (0,), pitch, 1, zero_padded=True, packing=rows.packing)
+
+
+class BinaryCall(Call):
+    def __init__(self, given: Given, options: Options, gpu: Gpu | None = None) -> None:
+        infos = describe(given, options)
+        self._place(infos, gpu)
+        self.dtype = result_type(options)
+        m, n = (rows.shape[0] for rows in given)
+        self.shape = (m, n if options.k is None else min(options.k, n))
+        self._stored_dtype = self._staging.dtype(self.dtype)
+        self.staged = ["out"] * (self._stored_dtype != self.dtype)
+        if 0 in self.shape or self.is_meta or self.staged:
+            return
+
+        a, b = map(_layout, infos.values())
+        out, is_ratio = Layout.dense(self.dtype, (1,), m, n), options.metric == "tanimoto"
+        scores = type_rules.epilogue_dtype(infos, self.dtype, is_ratio, may_overflow=False)
+        problem = Problem(self._gpu, (1,), a, b, out, "ieee", scores, metric=options.metric)
+        if options.k is None:
+            self.product = TunedGemm(problem, options.config)
+            return
+        self._sizes = sizes = top_k.Sizes.of(n, self.shape[1])
+        turns = ceil_div(m, max(1, WORKSPACE_BYTES // sizes.workspace_bytes))
+        self._queries = ceil_div(m, turns)  # at a time
+        bests = Layout.dense(torch.int32, (1,), self._queries, sizes.pitch)
+        scan = problem._replace(
+            a=a._replace(rows=self._queries), out=bests, best_of=sizes.block_rows
+        )
+        self.product, self._finish = TunedGemm(scan, options.config), top_k.prepare(scan, sizes)
+
+    @classmethod
+    def known(cls, given: Given, options: Options) -> Self:
+        return known_call(lambda *_: cls(given, options), given, (1, 1, None), options)
+
+    def stage(self, given: Given, options: Options) -> tuple[Given, Options]:
+        return given, options._replace(out_dtype=self._stored_dtype)
+
+    def search(self, whole: Arguments, indices: torch.Tensor) -> None:
+        """`whole.out` takes the scores. The last turn repeats a few queries, to match the rest."""
+        count, (ones, row_ones) = self._queries, whole.sums
+        assert ones is not None
+        bests = ones.new_empty(count * self._sizes.pitch)
+        for start in range(0, self.shape[0], count):
+            first = min(start, self.shape[0] - count)
+            sums = ones[first : first + count].clone() if first else ones  # a copy is aligned
+            scan = Arguments(whole.a[first:], whole.b, bests, sums=(sums, row_ones))
+            self.product.run(scan)
+            self._finish(scan, whole.out[first:], indices[first:])

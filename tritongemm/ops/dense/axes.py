@@ -1,0 +1,31 @@
+"""Names each axis of a dense call's tensors, for the rules that map or shard along one."""
+
+from tritongemm.ops.dense.plan import INPUTS, Options, Tensors
+
+Axis = int | str  # "m", "n", "k", "group", or a batch axis counted from the last, which is -1
+Axes = tuple[Axis, ...]
+
+
+def with_batch(count: int, *matrix: str) -> Axes:
+    return (*range(-count, 0), *matrix)
+
+
+def name_axes(given: Tensors, options: Options) -> dict[str, Axes]:
+    """Of each input that is given, and of "out"."""
+    ranks = {name: len(x.shape) for name, x in zip(INPUTS, given, strict=False) if x is not None}
+    batch = max(2, ranks["a"], ranks["b"]) - 2
+    result = with_batch(batch, *"m" * (ranks["a"] > 1), *"n" * (ranks["b"] > 1))
+    whole = {"a": with_batch(batch, "m", "k"), "b": with_batch(batch, "k", "n"), "c": result}
+    if options.group_size:
+        whole |= dict.fromkeys(("b_scale", "b_zero"), ("group", "n"))
+    vectors = {"a": "k", "b": "k", "a_scale": "m"}
+
+    def axes_of(name: str, rank: int) -> Axes:
+        if rank == 1 and name in vectors:
+            return (vectors[name],)
+        axes = whole.get(name, with_batch(batch, "m", "n"))
+        if rank > len(axes):
+            raise ValueError(f"{name} has {rank} axes, and may have at most {len(axes)} here")
+        return axes[len(axes) - rank :]
+
+    return {name: axes_of(name, rank) for name, rank in ranks.items()} | {"out": result}

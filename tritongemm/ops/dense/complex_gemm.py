@@ -1,0 +1,62 @@
+"""A complex product as one real product of twice the K and twice the N.
+
+A row of a lies in memory as [re, im, re, im, ...], and so does one of the result. So only b is
+rebuilt, with `i * row` under each of its rows. Each part of the result then sums its own two
+products: the form with three in all would lose the smaller part's accuracy.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tritongemm.core.problem import EpilogueInputs
+from tritongemm.ops.common import unfused
+from tritongemm.ops.common.staging import without_repeats
+
+Tensor = torch.Tensor
+
+
+def _factors(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, bool]:
+    """Where a is much the smaller, the product is transposed, so that a is the one rebuilt."""
+    left, right = (without_repeats(x, end=-2) for x in unfused.as_matrices(a, b))
+    return (right.mT, left.mT, True) if 2 * left.numel() < right.numel() else (left, right, False)
+
+
+def _interleaved(matrices: Tensor) -> Tensor:
+    return torch.view_as_real(matrices.resolve_conj().resolve_neg()).flatten(-2)
+
+
+def real_operands(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    left, right, _ = _factors(a, b)
+    pairs = right.new_empty(*right.shape[:-1], 2, right.shape[-1])
+    rows = pairs[..., 0, :].copy_(right)
+    torch.complex(-rows.imag, rows.real, out=pairs[..., 1, :])
+    return _interleaved(left), _interleaved(pairs.flatten(-3, -2))
+
+
+def finish(
+    multiply_into: Callable[[Tensor], Any], given: Any, alpha: Any, beta: Any, out: Tensor
+) -> Tensor:
+    """`multiply_into` writes the product of the `real_operands`."""
+    if not out.numel():
+        return out
+    a, b = given[:2]
+    left, right, transposed = _factors(a, b)
+    terms = {name: x for name, x in zip(EpilogueInputs._fields, given[2:], strict=False) if x is not None}
+    batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    shape, plain = torch.Size((*batch, left.shape[-2], right.shape[-1])), not terms and alpha == 1
+    lazy = out.is_conj() or out.is_neg()
+    fits = out.is_contiguous() and (out.dtype, out.numel()) == (a.dtype, shape.numel()) and not lazy
+    if plain and fits and not transposed:
+        multiply_into(_interleaved(out.view(shape)))
+        return out
+
+    product = a.new_empty(shape)
+    multiply_into(_interleaved(product))
+    product, vectors = product.mT if transposed else product, (a.ndim == 1, b.ndim == 1)
+    if plain:
+        return out.copy_(unfused.without_vector_axes(product, vectors))
+    alpha, beta = complex(alpha), complex(beta)  # torch takes numpy's complex64 for a real number
+    product = product.to(unfused.widened(a.dtype, out.dtype, *(x.dtype for x in terms.values())))
+    return out.copy_(unfused.epilogue(product, vectors, alpha=alpha, beta=beta, **terms))

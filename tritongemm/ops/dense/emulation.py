@@ -1,0 +1,120 @@
+"""A float64 product as exact int8 ones, by the Ozaki scheme II, wherever the data allows it."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+
+from tritongemm.autotune import cost_model
+from tritongemm.autotune.selector import is_capturing
+from tritongemm.core import moduli
+from tritongemm.core.layout import Layout
+from tritongemm.core.problem import Arguments, Problem, EpilogueInputs
+from tritongemm.core.rounding import round_up
+from tritongemm.kernels.dispatch.tuned import TunedGemm
+from tritongemm.kernels.emulation import norms, recombine, residues
+from tritongemm.ops.dense import emulation_panels
+from tritongemm.ops.dense.emulation_panels import Panel
+
+Tensors = Sequence[torch.Tensor]
+Result = TypeVar("Result")
+# Of the call, both operands' squared norms, and a panel's three buffers.
+Step = Callable[[Arguments, Tensors, Tensors], Result]
+
+# Any part of K bounds |a| @ |b| from below, and a long K leaves bits to spare.
+_SAMPLED_SHARE, _SHORTEST_SAMPLE = 8, 2048
+
+
+class _ByteProduct:
+    """Turns panels of a and b into bytes, and multiplies them: with no moduli, their magnitudes."""
+
+    def __init__(self, problem: Problem, panel: Panel, bits: Sequence[int], count: int) -> None:
+        batch, dtype = (count or 1,), torch.uint8 if count else torch.int32
+        a, b = (Layout.dense(torch.int8, batch, lines, panel.k) for lines in (panel.m, panel.n))
+        self.out = Layout.dense(dtype, batch, panel.m, panel.n)
+        inner = Problem(problem.gpu, batch, a, b, self.out, "ieee", torch.int32, modular=count > 0)
+        self._problem, self._panel = problem, panel
+        self._spans = range(0, problem.k, panel.k) if count else range(1)
+        self._convert_a = residues.prepare(problem, problem.a, a, bits[0], count)
+        self._convert_b = residues.prepare(problem, problem.b, b, bits[1], count)
+        self._first = TunedGemm(inner, None)
+        self._later = TunedGemm(inner._replace(terms=EpilogueInputs(c=self.out)), None)
+
+    def panels(
+        self, call: Arguments, squares: Tensors, buffers: Tensors
+    ) -> Iterator[tuple[torch.Tensor, int, int, int]]:
+        """Each one's product, which the next overwrites; then its matrix and its corner."""
+        a, b, product = *buffers[:2], buffers[2].view(self.out.dtype)
+        for matrix, left, top in self._panel.corners(self._problem):
+            for k in self._spans:
+                if top == 0 or len(self._spans) > 1:
+                    self._convert_b((call.b, squares[1], b), matrix, left, k)
+                self._convert_a((call.a, squares[0], a), matrix, top, k)
+                so_far = (None, None, None, product if k else None)
+                (self._later if k else self._first).run(Arguments(a, b, product, so_far))
+            yield product, matrix, top, left
+
+
+def _guard(problem: Problem, panel: Panel) -> Step[int | None]:
+    """Finds the fewest moduli that keep the bound. That waits for the GPU."""
+    sample = round_up(max(_SHORTEST_SAMPLE, problem.k // _SAMPLED_SHARE), residues.BLOCK.value)
+    bits = moduli.magnitude_bits(problem.k)
+    magnitudes = _ByteProduct(problem, panel._replace(k=min(panel.k, sample)), (bits, bits), 0)
+
+    def run(call: Arguments, squares: Tensors, buffers: Tensors) -> int | None:
+        products = magnitudes.panels(call, squares, buffers)
+        minima = [product[: panel.m * panel.n].min() for product, *_ in products]
+        every = torch.cat(list(squares))
+        in_range = (every == 0) | (every == every.clamp(*moduli.SQUARED_NORMS))  # NaN is not
+        least = torch.stack(minima).min() * in_range.all()
+        return moduli.count_needed(problem.k, least.item())
+
+    return run
+
+
+def _multiplier(problem: Problem, panel: Panel, count: int) -> Step[None]:
+    basis = moduli.basis(count)
+    modular = _ByteProduct(problem, panel, (basis.a_bits, basis.b_bits), count)
+    finish = recombine.prepare(problem, modular.out, count)
+
+    def run(call: Arguments, squares: Tensors, buffers: Tensors) -> None:
+        for product, *corner in modular.panels(call, squares, buffers):
+            finish(call, (product, *squares), *corner)
+
+    return run
+
+
+class Emulation:
+    """Stands in for a native product, which it runs wherever it cannot do better."""
+
+    def __init__(self, native: TunedGemm, most_moduli: int) -> None:
+        problem = native.problem
+        assert problem
+        self.problem, self.choice, self.most_moduli = problem, native.choice, most_moduli
+        self._native = native
+        self._norms = norms.prepare(problem, problem.a), norms.prepare(problem, problem.b)
+        self._guard = functools.cache(functools.partial(_guard, problem))
+        self._multiplier = functools.cache(functools.partial(_multiplier, problem))
+
+    def run(self, call: Arguments) -> None:
+        if is_capturing() or not self._emulate(call):
+            self._native.run(call)
+
+    def _emulate(self, call: Arguments) -> bool:
+        """Unless it gives True, it has written nothing."""
+        squares = self._norms[0](call.a), self._norms[1](call.b)
+        if not (room := emulation_panels.allocate(self.problem, self.most_moduli, call.out.device)):
+            return False
+        panel, buffers = room
+        count = self._guard(panel)(call, squares, buffers)
+        if count is None or count > self.most_moduli:
+            return False
+        self._multiplier(panel, count)(call, squares, buffers)
+        return True
+
+
+def emulating(native: TunedGemm) -> TunedGemm | Emulation:
+    """The product itself, if it is too small to gain."""
+    most = cost_model.most_moduli(native.problem) if native.problem else 0
+    return Emulation(native, most) if most >= moduli.FEWEST else native

@@ -1,0 +1,187 @@
+"""Derivatives of `gemm`. Their products are `gemm` again, so they can be differentiated in turn."""
+
+import functools
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from tritongemm.formats.tensor import plain
+from tritongemm.ops.common import unfused
+from tritongemm.ops.common.autograd import Gradients, Recorded
+from tritongemm.ops.common.type_rules import is_integer_operand
+from tritongemm.ops.dense.plan import INPUTS, Options
+from tritongemm.ops.dense.sharding import can_merge_rows
+
+Tensor = torch.Tensor
+
+_LINEAR = ("a", "b", "a_scale", "b_scale")  # up to the activation, the result is linear in each
+_FACTORS = {*_LINEAR, "b_zero"}
+
+
+def needed(options: Options, wanted: Collection[str]) -> Collection[str]:
+    if options.activation not in (None, "relu"):
+        return INPUTS
+    others = {other for name in _FACTORS.intersection(wanted) for other in _FACTORS - {name}}
+    return others | {"out"} if options.activation else others
+
+
+def _wide(call: Recorded) -> torch.dtype:
+    return unfused.widened(*[form.dtype for form in call.forms.values()])
+
+
+def _matmul(
+    call: Recorded, a: Tensor, b: Tensor, b_scale: Tensor | None = None, **options: Any
+) -> Tensor:
+    chosen = Options(alpha=call.options.alpha, precision=call.options.precision, **options)
+    given = {"a": a, "b": b, "b_scale": b_scale}
+    return call.multiply((*map(given.get, INPUTS), None), chosen)
+
+
+def _before_activation(call: Recorded, values: Mapping[str, Any]) -> Tensor:
+    options = call.options._replace(activation=None, out_dtype=_wide(call), config=None)
+    return call.multiply((*map(values.get, INPUTS), None), options)
+
+
+def _product_with(call: Recorded, **changes: Tensor | None) -> Tensor:
+    """Of the factors alone, with some of them replaced."""
+    return _before_activation(call, {name: call.values[name] for name in _FACTORS} | changes)
+
+
+def _through_activation(call: Recorded, change: Tensor) -> Tensor:
+    """Times the slope. A smooth activation's input is computed again, rather than kept."""
+    name = call.options.activation
+    if name is None:
+        return change
+    if name == "relu":
+        return torch.ops.aten.threshold_backward(change, call.values["out"].to(change.dtype), 0)
+    x, change = _before_activation(call, call.values), change.to(_wide(call))
+    if name == "silu":  # aten's own backward has no derivative
+        return change * (sigmoid := x.sigmoid()) * (1 + x * (1 - sigmoid))
+    return torch.ops.aten.gelu_backward(change, x, approximate="none" if name == "gelu" else "tanh")
+
+
+def _matrix_shapes(call: Recorded) -> tuple[tuple[int, ...], ...]:
+    """Of a, b and the result, with the axes that a vector lacks."""
+    a, b = call.forms["a"].shape, call.forms["b"].shape
+    left, right = (1, *a) if len(a) == 1 else a, (*b, 1) if len(b) == 1 else b
+    return left, right, (*torch.broadcast_shapes(left[:-2], right[:-2]), left[-2], right[-1])
+
+
+def _summed_for(call: Recorded, name: str, grad: Tensor) -> Tensor:
+    """Over the axes that a term is broadcast along, in the wider of the two types."""
+    shape, dtype, _ = call.forms[name]
+    laid: tuple[int, ...] = (*shape, 1) if name == "a_scale" and len(shape) == 1 else shape
+    laid = (1,) * (grad.ndim - len(laid)) + tuple(laid)
+    if axes := [axis for axis, size in enumerate(laid) if size == 1]:
+        grad = grad.sum(axes, dtype=max(grad.dtype, dtype, key=lambda each: each.itemsize))
+    return grad.reshape(shape)
+
+
+def _b_gradient(call: Recorded, grad: Tensor, **options: Any) -> Tensor:
+    left_shape, right_shape, _ = _matrix_shapes(call)
+    a = call.values["a"].reshape(left_shape)
+    if len(right_shape) == 2 and can_merge_rows(a) and can_merge_rows(grad):
+        rows = math.prod(left_shape[:-1])  # one long K, rather than a gradient for each matrix
+        a, grad = a.reshape(rows, a.shape[-1]), grad.reshape(rows, grad.shape[-1])
+    if call.forms["b"].is_column_major:  # in b's own layout, or autograd would copy it
+        transposed = _matmul(call, grad.transpose(-1, -2), a, **options)
+        return transposed.transpose(-1, -2).sum_to_size(right_shape)
+    return _matmul(call, a.mT, grad, **options).sum_to_size(right_shape)
+
+
+def _constant_weights(call: Recorded, value: int) -> Tensor:
+    return call.values["a"].new_full((), value, dtype=torch.int8).expand(call.forms["b"].shape)
+
+
+def _group_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
+    """Of scales and zero points by group, from that of the decoded weights."""
+    of_weights, size = _b_gradient(call, grad, out_dtype=_wide(call)), call.options.group_size
+    b, scale, zero = (call.values[name] for name in ("b", "b_scale", "b_zero"))
+
+    def by_group(x: Tensor) -> Tensor:
+        return F.pad(x, (0, 0, 0, -x.shape[0] % size)).unflatten(0, (-1, size)).sum(1)
+
+    grads = {}
+    if "b_scale" in wanted:
+        unscaled = unfused.dequantized(plain(b), _wide(call), None, zero, size)
+        grads["b_scale"] = by_group(of_weights * unscaled)
+    if "b_zero" in wanted:
+        grads["b_zero"] = -by_group(of_weights) * (1 if scale is None else scale)
+    return grads
+
+
+def _scale_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
+    grads = {}
+    for name in ("a_scale",) if call.options.group_size else ("a_scale", "b_scale", "b_zero"):
+        if name in wanted:
+            changes = {"b": _constant_weights(call, -1)} if name == "b_zero" else {}
+            slope = _product_with(call, **changes, **{name: None}).reshape(grad.shape)
+            grads[name] = _summed_for(call, name, grad * slope)
+    return grads
+
+
+def _operand_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
+    """And those of the terms by group, which lie inside the product."""
+    grads, wide, (shape, dtype, _) = {}, _wide(call), call.forms["a"]
+    left_shape, right_shape, _ = _matrix_shapes(call)
+    a_scale, b_scale, b_zero = (call.values[name] for name in ("a_scale", "b_scale", "b_zero"))
+    quantized = is_integer_operand(call.forms["b"].dtype)
+    # The small scales of quantized weights would flush the gradient, so they stay with b.
+    scales = {"a_scale": a_scale, "b_scale": None if quantized else b_scale}
+    if any(scale is not None for scale in scales.values()):
+        grad = unfused.epilogue(grad.to(wide), (False, False), **scales)
+    grad = grad.to(dtype)
+    if "a" in wanted:
+        b = plain(call.values["b"]).reshape(right_shape)
+        if quantized:
+            dequantized = unfused.dequantized(b, wide, b_scale, b_zero, call.options.group_size)
+            product = _matmul(call, grad, *unfused.narrowed(dequantized.mT, dtype, b_scale))
+        else:
+            product = _matmul(call, grad, b.mT)
+        grads["a"] = product.sum_to_size(left_shape).reshape(shape)
+    if "b" in wanted:
+        grads["b"] = _b_gradient(call, grad).reshape(call.forms["b"].shape)
+    if "b_scale" in wanted or "b_zero" in wanted:
+        grads |= _group_gradients(call, grad, wanted)
+    return grads
+
+
+def _transposed(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
+    """The Jacobian's transpose times `grad`."""
+    grads = {}
+    grad = _through_activation(call, grad.to(_wide(call)) if grad.itemsize == 1 else grad)
+    if "c" in wanted:
+        summed, beta = _summed_for(call, "c", grad), call.options.beta
+        grads["c"] = summed if beta == 1 else summed * beta
+    grad = grad.reshape(_matrix_shapes(call)[-1])
+    if "bias" in wanted:
+        grads["bias"] = _summed_for(call, "bias", grad)
+    grads |= _scale_gradients(call, grad, wanted)
+    if rest := set(wanted) - grads.keys():
+        grads |= _operand_gradients(call, grad, rest)
+    return grads
+
+
+def gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
+    if not grad.is_complex():
+        return _transposed(call, grad, wanted)
+    return {  # the Jacobian's adjoint
+        name: x.conj_physical() if call.forms[name].dtype.is_complex else x.real
+        for name, x in _transposed(call, grad.conj_physical(), wanted).items()
+    }
+
+
+def tangent(call: Recorded, tangents: Mapping[str, Tensor]) -> Tensor:
+    shape, dtype, _ = call.forms["out"]
+    parts = [_product_with(call, **{name: tangents[name]}) for name in _LINEAR if name in tangents]
+    if "b_zero" in tangents:
+        parts.append(_product_with(call, b=_constant_weights(call, 0), b_zero=tangents["b_zero"]))
+    if "bias" in tangents:
+        parts.append(tangents["bias"].expand(_matrix_shapes(call)[-1]).reshape(shape))
+    if "c" in tangents:
+        parts.append(call.options.beta * tangents["c"].expand(shape))
+    total = functools.reduce(torch.add, (part.to(_wide(call)) for part in parts))
+    return _through_activation(call, total).to(dtype)

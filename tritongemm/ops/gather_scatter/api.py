@@ -1,0 +1,175 @@
+"""`gather_scatter_gemm`, `gather_k_gemm` and `sort_groups`."""
+
+from collections.abc import Sequence
+
+import torch
+
+from tritongemm.autotune.selector import is_capturing
+from tritongemm.core.argument_checks import as_int, dense_tensor
+from tritongemm.core.tile_config import TileConfig
+from tritongemm.kernels.dispatch.tuned import run_on
+from tritongemm.kernels.gather_scatter.sorting import sort_ids
+from tritongemm.ops.common import autocast, checks, tensor_info
+from tritongemm.ops.gather_scatter import index_checks
+from tritongemm.ops.gather_scatter import operation as indexed_operator
+from tritongemm.ops.gather_scatter.plan import Given, IndexedCall, Options, arguments_of
+from tritongemm.runtime.operators import is_plain, traceable
+
+
+def gather_scatter_gemm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    c: torch.Tensor | None = None,
+    *,
+    a_rows: torch.Tensor | None = None,
+    b_cols: torch.Tensor | None = None,
+    out_rows: torch.Tensor | None = None,
+    out_cols: torch.Tensor | None = None,
+    offsets: torch.Tensor | None = None,
+    row_weights: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    alpha: float = 1,
+    beta: float = 1,
+    out_shape: Sequence[int] | None = None,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    unique: bool = False,
+    check_indices: bool = True,
+    precision: str | None = None,
+    config: TileConfig | None = None,
+) -> torch.Tensor:
+    """Gather, multiply and scatter, with no gathered copy and no dense product in between.
+
+    Product row i is `row_weights[i] * (alpha * a[a_rows[i]] @ b[:, b_cols] + bias)`, and its
+    element j goes to `(out_rows[i], out_cols[j])`. A destination that is hit becomes `beta * c`
+    plus the sum of all that hit it. Any other is `c`'s, else keeps `out`'s value, else is zero.
+    Types, `precision` and `config` are as for `gemm`, with real floats or int8.
+
+    Args:
+        a_rows, b_cols, out_rows, out_cols: int32 or int64; None is the identity. -1 reads as
+            zeros and drops a write. An `a_rows` of shape `[M, V]` joins V rows into one.
+        offsets: `[G]`, where each group of product rows ends. `b` is then `[G, K, N]`, and rows
+            past the last offset hit nothing.
+        bias: `[N]`, or with `offsets` also `[G, N]`.
+        out_shape: the result's, where it is scattered and neither `out` nor `c` is given.
+        unique: promises that no destination is hit twice, which is faster.
+        check_indices: raise `IndexError` for a bad index or offset, which waits for the GPU.
+            Unchecked, a bad index acts as -1, and offsets count as their running maximum.
+
+    Example:
+        >>> a = torch.tensor([[1.0], [2.0], [3.0]], device="cuda")
+        >>> b = torch.tensor([[1.0, 10.0]], device="cuda")
+        >>> sources, targets = torch.tensor([[2, 0], [1, 1]], device="cuda")
+        >>> y = tg.gather_scatter_gemm(a, b, a_rows=sources, out_rows=targets, out_shape=(2, 2))
+        >>> y.tolist()
+        [[0.0, 0.0], [4.0, 40.0]]
+    """
+    a, b = autocast.operands(a, b, out, precision)
+    given = Given(
+        a, b, c, bias, row_weights, None, a_rows, b_cols, None, None, offsets,
+        out_rows, out_cols, out,
+    )  # fmt: skip
+    shape = index_checks.as_shape(out_shape)
+    flags = (bool(unique), False, False, bool(check_indices))
+    return _multiply(given, Options(alpha, beta, precision, out_dtype, config, shape, *flags))
+
+
+def gather_k_gemm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *,
+    a_cols: torch.Tensor | None = None,
+    b_rows: torch.Tensor | None = None,
+    offsets: torch.Tensor | None = None,
+    k_weights: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    check_indices: bool = True,
+    precision: str | None = None,
+    config: TileConfig | None = None,
+) -> torch.Tensor:
+    """`(a[:, a_cols] * k_weights) @ b[b_rows]`, with the indices read inside the kernel.
+
+    Indices, types and the other arguments follow `gather_scatter_gemm`.
+
+    Args:
+        offsets: `[G]`, where each span of the contraction ends. The result is then `[G, M, N]`,
+            and zero for an empty span.
+        k_weights: `[K]`. A weighted float is rounded to `a`'s dtype before it is multiplied.
+
+    Example:
+        >>> a = torch.tensor([[1.0, 2.0, 3.0]], device="cuda")
+        >>> picked = torch.tensor([2, 0], device="cuda")
+        >>> tg.gather_k_gemm(a, a.T, a_cols=picked, b_rows=picked).tolist()
+        [[10.0]]
+    """
+    a, b = autocast.operands(a, b, None, precision)
+    given = Given(a, b, k_weights=k_weights, a_cols=a_cols, b_rows=b_rows, offsets=offsets)
+    options = Options(
+        1, 1, precision, out_dtype, config, along_k=True, check_indices=bool(check_indices)
+    )
+    return _multiply(given, options)
+
+
+def sort_groups(ids: torch.Tensor, num_groups: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The stable order of the flattened `ids`, and each group's end in it, both int32.
+
+    It never waits for the GPU. Ids outside `[0, num_groups)` come last, past the last offset.
+
+    Example:
+        >>> order, offsets = tg.sort_groups(torch.tensor([2, 0, 2, 0], device="cuda"), 3)
+        >>> order.tolist(), offsets.tolist()
+        ([1, 3, 0, 2], [2, 2, 4])
+    """
+    dense_tensor("ids", ids)
+    index_checks.check_dtype("ids", ids)
+    index_checks.check_group_count(num_groups)
+    return _sort_groups(ids, as_int(num_groups))
+
+
+def _sort(ids: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    tensor_info.common_device({"ids": tensor_info.describe("ids", ids)})
+    if ids.numel() >= 2**31:
+        raise ValueError(f"ids has {ids.numel():,} elements; int32 positions need fewer than 2^31")
+    return sort_ids(ids.flatten(), count)
+
+
+def _fake_sort(ids: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    return ids.new_empty(ids.numel(), dtype=torch.int32), ids.new_empty(count, dtype=torch.int32)
+
+
+def _multiply(given: Given, options: Options) -> torch.Tensor:
+    if is_plain(given):
+        return _run(given, options)
+    return indexed_operator.dispatch(_OPERATION, given, options)
+
+
+def _run(given: Given, options: Options) -> torch.Tensor:
+    call, out = IndexedCall.known(given, options), given.out
+    if call.is_meta:
+        return indexed_operator.dispatch(_OPERATION, given, options)
+    if call.in_integers:
+        checks.check_integer_scalars(options.alpha, 0 if given.c is None else options.beta)
+    if recording := call.requires_grad and torch.is_grad_enabled():
+        checks.refuse_out_with_gradients(out)
+    if out is not None:
+        call.guard.check(given, out)
+    if options.check_indices and not is_capturing():
+        index_checks.check_values({name: getattr(given, name) for name in call.limits}, call.limits)
+    if recording:
+        return _OPERATION.record(given, options._replace(check_indices=False))
+
+    if out is not None:
+        torch.autograd.graph.increment_version(out)
+    if call.staged:
+        result = _run(*call.stage(given, options))
+        if out is None:
+            return result.to(call.dtype)
+        return out.copy_(result) if "out" in call.staged else out
+    if out is None:
+        out = torch.empty(call.shape, dtype=call.dtype, device=call.device)
+    run_on(call.device, call.run, arguments_of(given, options, out))
+    return out
+
+
+_sort_groups = traceable("sort_groups", _sort, _fake_sort)
+_OPERATION = indexed_operator.register(_multiply, _run)

@@ -1,0 +1,133 @@
+"""How far a right result may lie from the reference."""
+
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch
+
+from tritongemm.core.packing import PackedDtype
+from tritongemm.ops.common.unfused import ACTIVATIONS, as_matrices, pool2d
+from tritongemm.testing.reference import conv2d, gemm, apply_quantization, widen
+
+# Rounding errors allowed per element, in units of eps * (|A| @ |B|); reference BLAS's threshold.
+TOLERANCE = 16
+_TF32_ERROR = 2 * 2**-11  # both factors are rounded to ten bits
+# The arguments that say where values go, and take no part in the arithmetic.
+_PLACEMENTS = (
+    "a_rows", "b_cols", "a_cols", "b_rows", "out_rows", "out_cols", "offsets", "out_shape", "out",
+    "stride", "padding",
+)  # fmt: skip
+
+
+def _magnitude(term: Any) -> Any:
+    return widen(term).abs() if isinstance(term, torch.Tensor) else term and abs(term)
+
+
+def _is_float(term: Any) -> bool:
+    return term.is_floating_point() if isinstance(term, torch.Tensor) else isinstance(term, float)
+
+
+def judge(
+    dtype: torch.dtype | PackedDtype,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    c: torch.Tensor | None = None,
+    *,
+    operation: Callable[..., torch.Tensor] = gemm,
+    activation: str | None = None,
+    precision: str | None = None,
+    pool: tuple[Any, ...] = (None,),
+    **terms: Any,
+) -> Callable[[torch.Tensor], float]:
+    """`error_ratio` for any number of results of this type, from one reference product.
+
+    Operands and results are plain tensors, so unpack any that are packed. `pool` is for `pool2d`.
+    """
+    terms |= {} if c is None else {"c": c}
+    exact = ACTIVATIONS[activation](operation(a, b, **terms))
+    values = {name: term for name, term in terms.items() if name not in _PLACEMENTS}
+    floats = activation not in (None, "relu") or any(map(_is_float, (a, *values.values())))
+    floats |= pool[0] == "avg" or a.is_complex()
+    eps = torch.finfo(torch.float64 if a.real.dtype == torch.float64 else torch.float32).eps
+    relative = floats * TOLERANCE * eps + (precision == "tf32") * _TF32_ERROR
+    if terms.get("k_weights") is not None and a.is_floating_point():
+        relative += torch.finfo(a.dtype).eps / 2  # a weighted value is rounded to a's dtype
+    if terms.get("b_zero") is not None or terms.get("group_size"):
+        relative += torch.finfo(a.dtype).eps / 2  # and so is a decoded weight
+        matrices = apply_quantization(as_matrices(a, b)[1], terms).abs()
+        b = matrices.clamp(min=torch.finfo(a.dtype).smallest_normal)
+    magnitudes = terms | {name: _magnitude(values[name]) for name in values.keys() & terms.keys()}
+    allowed = relative * operation(_magnitude(a), _magnitude(b), **magnitudes).abs().view_as(exact)
+    if activation not in (None, "relu"):
+        allowed *= 1.13  # GELU's and SiLU's steepest slope
+    exact, allowed = pool2d(exact, *pool), pool2d(allowed, *pool)
+
+    if isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex):
+        limits = torch.finfo(dtype)
+        rounding = limits.eps / 2 * (exact.abs() + allowed).clamp(min=limits.smallest_normal)
+        allowed += rounding + eps * exact.abs() * (not floats)  # integers round through float32
+        also_right = torch.where(exact.abs() + allowed > limits.max, exact * torch.inf, exact)
+    elif dtype == PackedDtype(1, signed=True):
+        exact, also_right = (torch.where(exact + e >= 0, 1.0, -1.0) for e in (-allowed, allowed))
+        allowed = torch.zeros_like(allowed)
+    else:
+        bounds = torch.iinfo(dtype) if isinstance(dtype, torch.dtype) else dtype
+        also_right = exact = exact.clamp(bounds.min, bounds.max)
+        allowed += 0.5 * floats
+
+    def worst_ratio(got: torch.Tensor) -> float:
+        if got.shape != exact.shape:
+            raise ValueError(f"the result has shape {list(got.shape)}, not {list(exact.shape)}")
+        got = widen(got)
+        ratios = torch.where((got == exact) | (got == also_right), 0, (got - exact).abs() / allowed)
+        return ratios.nan_to_num(torch.inf, torch.inf).max().item() if ratios.numel() else 0.0
+
+    return worst_ratio
+
+
+def judge_conv2d(
+    dtype: torch.dtype | PackedDtype,
+    x: torch.Tensor,
+    w: torch.Tensor,
+    *,
+    scale: torch.Tensor | float | None = None,
+    residual: torch.Tensor | None = None,
+    residual_scale: float = 1,
+    pool: str | None = None,
+    pool_size: Any = 2,
+    pool_stride: Any = 2,
+    pool_padding: Any = 0,
+    **terms: Any,
+) -> Callable[[torch.Tensor], float]:
+    """`judge`, with the arguments of `tritongemm.conv2d`."""
+    terms["b_scale" if scale is None or isinstance(scale, torch.Tensor) else "alpha"] = scale
+    terms |= {} if residual is None else {"beta": residual_scale}
+    pooling = (pool, pool_size, pool_stride, pool_padding)
+    return judge(dtype, x, w, residual, operation=conv2d, pool=pooling, **terms)
+
+
+def error_ratio(got: torch.Tensor, *operands: Any, **options: Any) -> float:
+    """The worst element's error over its allowance, for finite inputs: right results give <= 1.
+
+    The allowance is `TOLERANCE * eps` of the terms' magnitudes, plus the result's own rounding.
+    Where every term and the result are integers there is none.
+    """
+    return judge(got.dtype, *operands, **options)(got)
+
+
+def bound_ratios(got: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Each error in a float64 `a @ b`, over `K * (2^-53 * |a| @ |b| + 2^-1074)`.
+
+    The arithmetic is exact, and slow: pass a few rows and columns. All must be finite.
+    """
+    step = 2**1074  # every float64 is a whole number of its reciprocal
+
+    def whole(x: torch.Tensor) -> np.ndarray:
+        return np.frompyfunc(lambda value: int(Fraction(value) * step), 1, 1)(x.cpu().numpy())
+
+    left, right = whole(a), whole(b)
+    errors = abs(whole(got) * step - left @ right) * 2**53
+    bounds = a.shape[-1] * (abs(left) @ abs(right) + step * 2**53)
+    return torch.from_numpy((np.minimum(errors, bounds << 1000) / bounds).astype(float))

@@ -1,0 +1,130 @@
+"""Each operation on torch's own products, to check results by. No operation may import this."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from tritongemm.ops.common.unfused import as_matrices, dequantized, epilogue, places, take
+
+
+def widen(x: torch.Tensor) -> torch.Tensor:
+    return x.to(torch.complex128 if x.is_complex() else torch.float64)
+
+
+def apply_quantization(b: torch.Tensor, terms: dict[str, Any]) -> torch.Tensor:
+    """Moves the terms that come before the product from `terms` into b."""
+    zero, group_size = terms.pop("b_zero", None), terms.pop("group_size", None)
+    scale = terms.pop("b_scale", None) if group_size else None
+    b = widen(b)
+    return dequantized(b, b.dtype, scale, zero, group_size)
+
+
+def gemm(
+    a: torch.Tensor, b: torch.Tensor, c: torch.Tensor | None = None, **terms: Any
+) -> torch.Tensor:
+    """`tritongemm.gemm` in float64 or complex128, before its cast. Exact for integers."""
+    left, right = as_matrices(widen(a), b)
+    product = torch.matmul(left, apply_quantization(right, terms))
+    return epilogue(product, (a.ndim == 1, b.ndim == 1), c, **terms)
+
+
+def _spans(offsets: torch.Tensor | None, size: int) -> list[slice]:
+    ends = [size] if offsets is None else offsets.tolist()
+    bounds = itertools.accumulate([0, *(min(end, size) for end in ends)], max)
+    return list(itertools.starmap(slice, itertools.pairwise(bounds)))
+
+
+def gather_scatter_gemm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    c: torch.Tensor | None = None,
+    *,
+    a_rows: torch.Tensor | None = None,
+    b_cols: torch.Tensor | None = None,
+    out_rows: torch.Tensor | None = None,
+    out_cols: torch.Tensor | None = None,
+    offsets: torch.Tensor | None = None,
+    row_weights: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    alpha: float = 1,
+    beta: float = 1,
+    out_shape: Sequence[int] | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`tritongemm.gather_scatter_gemm` in float64, unchecked. `out` is only read."""
+    left = take(a.double(), 0, None if a_rows is None else a_rows.flatten())
+    if a_rows is not None:
+        left = left.reshape(len(a_rows), b.shape[-2])
+    right = take((b if b.ndim == 3 else b[None]).double(), -1, b_cols)
+    m, n = len(left), right.shape[-1]
+    biases = (right.new_zeros(()) if bias is None else bias.double()).expand(len(right), n)
+    parts = zip(_spans(offsets, m), right, biases, strict=True)
+    product = torch.cat([left.new_zeros(0, n), *(alpha * left[s] @ x + y for s, x, y in parts)])
+    if row_weights is not None:
+        product = product * row_weights[: len(product), None].double()
+
+    missed = next((x.double() for x in (c, out) if x is not None), product.new_zeros(()))
+    height, width = next((x.shape for x in (out, c) if x is not None), out_shape or (m, n))
+    rows, columns = (
+        places(torch.arange(size, device=a.device) if index is None else index, limit)
+        for index, size, limit in ((out_rows, m, height), (out_cols, n, width))
+    )
+    rows = rows[: len(product)]
+    sums = product.new_zeros(height + 1, n).index_add(0, rows, product)
+    sums = product.new_zeros(height + 1, width + 1).index_add(1, columns, sums)[:-1, :-1]
+    hit = (
+        rows.bincount(minlength=height + 1)[:-1, None] * columns.bincount(minlength=width + 1)[:-1]
+    )
+    return torch.where(hit > 0, sums if c is None or beta == 0 else sums + beta * missed, missed)
+
+
+def gather_k_gemm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *,
+    a_cols: torch.Tensor | None = None,
+    b_rows: torch.Tensor | None = None,
+    offsets: torch.Tensor | None = None,
+    k_weights: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`tritongemm.gather_k_gemm` in float64, unchecked."""
+    left, right = take(a.double(), 1, a_cols), take(b.double(), 0, b_rows)
+    if k_weights is not None:
+        left = left * k_weights.double()
+    products = [left[:, span] @ right[span] for span in _spans(offsets, len(right))]
+    if offsets is None:
+        return products[0]
+    return torch.stack(products) if products else left.new_zeros(0, len(left), right.shape[1])
+
+
+def conv2d(
+    x: torch.Tensor,
+    w: torch.Tensor,
+    c: torch.Tensor | None = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    **terms: Any,
+) -> torch.Tensor:
+    """`tritongemm.conv2d` in float64, up to its pool. `terms` have `gemm`'s names."""
+    images, filters = (each.double().permute(0, 3, 1, 2) for each in (x, w))
+    product = F.conv2d(images, filters, stride=stride, padding=padding).round()
+    return epilogue(product.permute(0, 2, 3, 1), (False, False), c, **terms)
+
+
+def binary_scores(a: torch.Tensor, b: torch.Tensor, metric: str = "hamming") -> torch.Tensor:
+    """`tritongemm.binary_scores` of plain zeros and ones."""
+    shared = (a.double() @ b.double().T).int()
+    either = a.sum(1, keepdim=True, dtype=torch.int32) + b.sum(1, dtype=torch.int32) - shared
+    return either - shared if metric == "hamming" else shared / either.clamp(min=1)
+
+
+def binary_topk(
+    queries: torch.Tensor, database: torch.Tensor, k: int, metric: str = "hamming"
+) -> tuple[torch.Tensor, torch.Tensor]:
+    scores = binary_scores(queries, database, metric)
+    ordered, indices = scores.sort(dim=1, descending=metric == "tanimoto", stable=True)
+    return ordered[:, :k], indices[:, :k]
