@@ -11,8 +11,8 @@ import triton
 
 import tritongemm as tg
 from tritongemm.bench.cases import Case
-from tritongemm.bench.dense import judge_rows
-from tritongemm.kernels.dispatch.spaces import tuner
+from tritongemm.bench.measurement import judge_rows
+from tritongemm.kernels.dispatch.spaces import SELECTOR
 
 # Each product, and the first M. From there M counts up to the product's own.
 ROWS = [
@@ -26,8 +26,8 @@ ROWS = [
 
 
 def first_calls(case: Case, first_m: int) -> str:
-    compiled, turns, timer = [], [], tuner.timer
-    tuner.timer = lambda *arguments: turns.append(1) or timer(*arguments)
+    compiled, turns, timer = [], [], SELECTOR.timer
+    SELECTOR.timer = lambda *arguments: turns.append(1) or timer(*arguments)
     a, b = case.operands("cuda")
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(TRITON_CACHE_DIR=folder, TRITONGEMM_CACHE_DIR=folder)

@@ -50,8 +50,8 @@ def loop_table() -> str:
     fields, rows = ("block_m", "block_n", "block_k", "num_warps", "num_stages"), []
     for name, loop in whole_gemm.KERNELS.items():
         problem = next(filter(loop.serves, map(large, ("fp16", "fp64", "int4-fp16"))))
-        path = "widen" if problem.decoding else None
-        demands = whole_gemm.demands(problem, TileConfig(128, 128, 64, loop=name, path=path))
+        path = "widen" if problem.quantization else None
+        demands = whole_gemm.resource_needs(problem, TileConfig(128, 128, 64, loop=name, path=path))
         ranges = ("{} to {}".format(*getattr(demands, field)) for field in fields)
         rows.append((f"`{name}`", loop.needs, *ranges))
     return table(("loop", "needs", *(f"`{field}`" for field in fields)), rows)

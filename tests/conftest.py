@@ -4,6 +4,8 @@ from collections import Counter
 import pytest
 import torch
 
+from tritongemm.kernels.dispatch.spaces import SELECTOR
+
 pytest.register_assert_rewrite(
     "tests.support", "tests.quantized", "tests.layers", "tests.binary.calls"
 )
@@ -86,14 +88,12 @@ def cold_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def timings(monkeypatch, cold_cache):
     """One entry for each turn that a tile is timed. Without a GPU, all tiles are equally fast."""
-    from tritongemm.kernels.dispatch.spaces import TUNERS, tuner
 
-    seen, real = [], tuner.timer
+    seen, real = [], SELECTOR.timer
 
     def counted(call, hopeless_ms):
         seen.append(call)
         return real(call, hopeless_ms) if real else 1.0
 
-    for each in TUNERS:
-        monkeypatch.setattr(each, "timer", counted)
+    monkeypatch.setattr(SELECTOR, "timer", counted)
     return seen

@@ -12,7 +12,7 @@ import torch
 
 import tritongemm as tg
 from tritongemm.core.hardware import INTERPRETED, gpu_of
-from tritongemm.kernels.dispatch.spaces import TUNERS
+from tritongemm.kernels.dispatch.spaces import SELECTOR
 from tritongemm.ops.common.plan_cache import cached_plans
 from tritongemm.ops.explain.lookup import problem_of
 from tritongemm.testing import accuracy, reference
@@ -144,8 +144,7 @@ def problem_on(arch, case):
 def forget_tiles():
     """As in a new process."""
     cached_plans.clear()
-    for tuner in TUNERS:
-        tuner.forget()
+    SELECTOR.forget()
 
 
 @contextlib.contextmanager

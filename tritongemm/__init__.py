@@ -1,10 +1,13 @@
 """Matrix products for PyTorch, as Triton kernels."""
 
+import sys as _sys
+
 from tritongemm import integrations, nn
 from tritongemm.core.packing import PACKED_DTYPES as _PACKED_DTYPES
+from tritongemm.core.packing import PackedDtype
 from tritongemm.core.tile_config import TileConfig
+from tritongemm.formats.pickled_names import publish as _publish
 from tritongemm.formats.tensor import PackedTensor, pack
-from tritongemm.formats.tensor import _blank_packed_tensor as _blank_packed_tensor
 from tritongemm.ops.binary.api import binary_scores, binary_topk
 from tritongemm.ops.conv.api import conv2d
 from tritongemm.ops.dense.api import gemm, matmul
@@ -15,9 +18,12 @@ uint1, uint2, uint3, uint4, uint5, uint6, uint7 = (_PACKED_DTYPES[f"uint{n}"] fo
 int1, int2, int3, int4, int5, int6, int7 = (_PACKED_DTYPES[f"int{n}"] for n in range(1, 8))
 
 __all__ = [
-    "PackedTensor", "Plan", "TileConfig", "binary_scores", "binary_topk", "conv2d", "explain",
-    "gather_k_gemm", "gather_scatter_gemm", "gemm",
+    "PackedDtype", "PackedTensor", "Plan", "TileConfig", "binary_scores", "binary_topk", "conv2d",
+    "explain", "gather_k_gemm", "gather_scatter_gemm", "gemm",
     "int1", "int2", "int3", "int4", "int5", "int6", "int7",
     "integrations", "matmul", "nn", "pack", "sort_groups", "tile_configs",
     "uint1", "uint2", "uint3", "uint4", "uint5", "uint6", "uint7",
 ]  # fmt: skip
+
+
+_publish(_sys.modules[__name__], nn)

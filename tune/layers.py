@@ -18,7 +18,7 @@ from tritongemm.bench.cases import random
 from tritongemm.bench.precompile import precompile
 from tritongemm.core.problem import Problem
 from tritongemm.formats.tensor import plain
-from tritongemm.kernels.dispatch.spaces import tuner_for
+from tritongemm.kernels.dispatch.spaces import SELECTOR
 from tritongemm.ops.explain.lookup import problem_of
 
 Call = tuple[Any, Any, dict[str, Any]]  # the two operands, and the other arguments
@@ -89,19 +89,21 @@ def agree(got: Any, expected: Any) -> bool:
 
 def fastest(layer: Layer, problem: Problem) -> cache.Entry:
     """Timed as graphs, since the host can take longer over a whole call than the GPU does."""
-    tuner, draws = tuner_for(problem), [layer.draw("cuda") for _ in range(DRAWS)]
+    draws = [layer.draw("cuda") for _ in range(DRAWS)]
     calls = {
         tile: [partial(layer.operation, a, b, config=tile, **named) for a, b, named in draws]
-        for tile in tuner.whole_space(problem, WITHIN)
+        for tile in SELECTOR.whole_space(problem, WITHIN)
     }
     expected = calls[likeliest := next(iter(calls))][0]()
     if wrong := [str(tile) for tile, (call, *_) in calls.items() if not agree(call(), expected)]:
-        raise SystemExit(f"{tuner.key(problem)}: {likeliest} disagrees with {', '.join(wrong)}")
-    heat = timing.race({tile: each[:1] for tile, each in calls.items()}, ROUNDS)
-    finalists = [likeliest, *sorted(heat, key=heat.__getitem__)[:FINALISTS]]
-    times = timing.race({tile: calls[tile] for tile in finalists}, timing.ROUNDS)
+        raise SystemExit(f"{SELECTOR.key(problem)}: {likeliest} disagrees with {', '.join(wrong)}")
+    first_round = timing.time_in_graphs({tile: each[:1] for tile, each in calls.items()}, ROUNDS)
+    finalists = [likeliest, *sorted(first_round, key=first_round.__getitem__)[:FINALISTS]]
+    times = timing.time_in_graphs({tile: calls[tile] for tile in finalists}, timing.ROUNDS)
     best = min(times, key=times.__getitem__)
-    print(f"{tuner.key(problem)}: {best}, gain {times[likeliest] / times[best]:.2f} over the model")
+    print(
+        f"{SELECTOR.key(problem)}: {best}, gain {times[likeliest] / times[best]:.2f} over the model"
+    )
     return cache.Entry(best, True, times[best])
 
 
@@ -115,10 +117,10 @@ def main() -> None:
     jobs = {}
     for layer in layers():
         problem = layer.problem("native")
-        tuner, file = tuner_for(problem), cache.tile_file(given.output, problem.gpu)
-        if given.force or not ((entry := tuner.stored(problem, file)) and entry.full):
-            jobs[tuner.key(problem)] = layer, problem
-    spaces = {p: tuner_for(p).whole_space(p, WITHIN) for _, p in jobs.values()}
+        file = cache.tile_file(given.output, problem.gpu)
+        if given.force or not ((entry := SELECTOR.stored(problem, file)) and entry.full):
+            jobs[SELECTOR.key(problem)] = layer, problem
+    spaces = {p: SELECTOR.whole_space(p, WITHIN) for _, p in jobs.values()}
     sum(precompile((problem, tile) for problem, tiles in spaces.items() for tile in tiles))
     for key, job in jobs.items():
         file.merge({key: fastest(*job)})

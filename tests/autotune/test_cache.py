@@ -13,7 +13,7 @@ from tritongemm.autotune import cache, keys
 from tritongemm.bench.cases import Case
 from tritongemm.cli.shape_list import read_shape_list
 from tritongemm.core.tile_config import parse_tile
-from tritongemm.kernels.dispatch.spaces import tuner, tuner_for
+from tritongemm.kernels.dispatch.spaces import SELECTOR
 from tritongemm.ops.explain.lookup import problem_of
 
 TILE = parse_tile("pointer 16x16x16 w1 s2")
@@ -169,18 +169,18 @@ def test_the_shipped_table_has_a_legal_tile_for_each_listed_shape(name, kinds):
     for row in read_shape_list(ROOT / f"tune/shapes/{name}.csv").rows:
         for kind in kinds:
             case = Case(kind, row["m"], row["n"], row["k"], row.get("layout", "nn"))
-            assert tuner.choose(problem_on("sm_90", case)).source == "shipped", case
+            assert SELECTOR.choose(problem_on("sm_90", case)).source == "shipped", case
 
 
 @pytest.mark.filterwarnings("error")
 def test_the_shipped_table_has_a_legal_tile_for_each_packed_shape():
     for row in read_shape_list(ROOT / "tune/shapes/packed.csv").rows:
         case = Case(row["dtype"], row["m"], row["n"], row["k"], "nt", out_type=row.get("out_dtype"))
-        assert tuner.choose(problem_on("sm_90", case)).source == "shipped", case
+        assert SELECTOR.choose(problem_on("sm_90", case)).source == "shipped", case
 
 
 @pytest.mark.filterwarnings("error")
 def test_the_shipped_table_has_a_legal_tile_for_each_layer():
     problems = [x.problem("sm_90") for x in runpy.run_path(ROOT / "tune/layers.py")["layers"]()]
-    assert {tuner_for(p).space.name for p in problems} == {"convolution", "scores", "indexed"}
-    assert {tuner_for(p).choose(p).source for p in problems} == {"shipped"}
+    assert {SELECTOR.space.name for p in problems} == {"convolution", "scores", "indexed"}
+    assert {SELECTOR.choose(p).source for p in problems} == {"shipped"}

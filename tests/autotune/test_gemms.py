@@ -23,10 +23,10 @@ from tests.support import (
     run_python,
 )
 from tritongemm.autotune import cache, timer
-from tritongemm.autotune.space import MAX_CANDIDATES
+from tritongemm.autotune.shortlist import MAX_CANDIDATES
 from tritongemm.bench.cases import Case
 from tritongemm.kernels.dispatch import whole_gemm
-from tritongemm.kernels.dispatch.spaces import tuner
+from tritongemm.kernels.dispatch.spaces import SELECTOR
 from tritongemm.testing import accuracy
 
 HALF = torch.float16
@@ -56,7 +56,7 @@ def test_with_no_memory_for_timing_the_product_runs_and_a_later_call_tunes(timin
 
     a, c = ones(SIDE, SIDE), ones(SIDE, SIDE)
     with monkeypatch.context() as patch:
-        patch.setattr(tuner, "timer", short_of_memory)
+        patch.setattr(SELECTOR, "timer", short_of_memory)
         assert (tg.gemm(a, a, c, out=c) == SIDE + 1).all()
     assert tg.explain(a, a).source == "model"
     assert (tg.gemm(a, a, c, out=c) == 2 * SIDE + 1).all()
@@ -65,7 +65,7 @@ def test_with_no_memory_for_timing_the_product_runs_and_a_later_call_tunes(timin
 
 def test_a_cached_tile_is_the_one_that_runs(cache_folder, cold_cache, monkeypatch):
     a, tile = ones(32, 32), tg.TileConfig(16, 16, 16, split_k=2, loop="pointer")
-    key = tuner.key(problem_on("native", Case("fp32", 32, 32, 32)))
+    key = SELECTOR.key(problem_on("native", Case("fp32", 32, 32, 32)))
     cache.tile_file(cache_folder, GPU).merge({key: cache.Entry(tile, full=False)})
     prepared, prepare = [], whole_gemm.prepare
     monkeypatch.setattr(whole_gemm, "prepare", lambda p, t: prepared.append(t) or prepare(p, t))
@@ -84,12 +84,12 @@ def test_an_unknown_mode_is_refused_before_anything_is_written(cold_cache, monke
 
 def test_sizes_from_1_to_512_share_a_few_keys():
     problems = (problem_on("sm_90", Case("fp16", m, 256, 256)) for m in range(1, 513))
-    assert len(set(map(tuner.key, problems))) == 10
+    assert len(set(map(SELECTOR.key, problems))) == 10
 
 
 def test_decoding_a_few_tokens_has_a_key_of_its_own():
     cases = (Case("int4-fp16", m, 256, 256, "nt") for m in (1, 8, 9, 16))
-    keys = [tuner.key(problem_on("sm_90", case)) for case in cases]
+    keys = [SELECTOR.key(problem_on("sm_90", case)) for case in cases]
     assert [key.split()[-1] for key in keys] == ["8x256x256"] * 2 + ["16x256x256"] * 2
 
 
@@ -99,9 +99,9 @@ def test_a_smaller_gpu_beside_an_h100s_cache(cache_folder, renamed, recwarn):
     large, small = (problem_on(arch, case) for arch in ("sm_90", "sm_89"))
     entry = cache.Entry(tg.TileConfig(128, 256, 64, num_warps=8, loop="pointer"), full=True)
     cache.tile_file(cache_folder, (small if renamed else large).gpu).merge(
-        {tuner.key(large): entry}
+        {SELECTOR.key(large): entry}
     )
-    tile, source, _ = tuner.choose(small)
+    tile, source, _ = SELECTOR.choose(small)
     assert tile.num_stages * (tile.block_m + tile.block_n) * tile.block_k * 2 <= 101_376
     assert source == "model"
     assert ["sm_89 has 101,376" in str(w.message) for w in recwarn] == [True] * renamed

@@ -14,6 +14,7 @@ from tritongemm import TileConfig
 from tritongemm.autotune import cache, selector, timer
 from tritongemm.autotune.space import Space
 from tritongemm.core.hardware import Gpu
+from tritongemm.kernels.dispatch.spaces import SELECTOR
 
 pytestmark = pytest.mark.usefixtures("cold_cache")
 TILES = [TileConfig(16, 16, 16, num_stages=stages, loop="pointer") for stages in range(2, 14)]
@@ -48,12 +49,12 @@ class Bench:
             prepare=prepare,
             updated=lambda _, total: total,
         )
-        self.tuner = selector.Tuner(space)
-        self.tuner.timer = timer
+        self.selector = selector.Tuner(space)
+        self.selector.timer = timer
 
     def tune(self, problem=Toy(), **options):  # noqa: B008
         total = torch.zeros(1)
-        choice = self.tuner.tune(problem, total, **options)
+        choice = self.selector.tune(problem, total, **options)
         assert total == 0, "timing must leave no trace in a tensor that is updated"
         return choice.tile, choice.source
 
@@ -82,14 +83,14 @@ def test_a_tile_that_does_not_fit_once_compiled_drops_out():
         raise triton.OutOfResources(2, 1, "shared memory")
 
     bench = Bench()
-    space = bench.tuner.space
-    bench.tuner.space = space._replace(
+    space = bench.selector.space
+    bench.selector.space = space._replace(
         prepare=lambda problem, tile: (
             too_large if tile == TILES[0] else space.prepare(problem, tile)
         )
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(selector, "compile_in_parallel", list)  # the toy has nothing to compile
+        patch.setattr(SELECTOR, "compile_in_parallel", list)  # the toy has nothing to compile
         assert bench.tune() == (BEST_OF_FOUR, "timed")
 
 
@@ -97,7 +98,7 @@ def test_each_gpu_has_its_own_entries():
     bench = Bench()
     bench.tune()
     for other in (GPU._replace(sm_count=7), GPU._replace(capability=86)):
-        assert bench.tuner.choose(Toy(gpu=other)).source == "model"
+        assert bench.selector.choose(Toy(gpu=other)).source == "model"
 
 
 def test_full_times_every_tile_and_a_slow_one_only_once(monkeypatch):
@@ -131,7 +132,7 @@ def test_deterministic_mode_takes_only_entries_that_someone_asked_for(cache_fold
 def test_nothing_is_timed_under_capture(monkeypatch):
     bench = Bench()
     with monkeypatch.context() as patch:
-        patch.setattr(selector, "is_capturing", lambda: True)
+        patch.setattr(SELECTOR, "is_capturing", lambda: True)
         assert bench.tune() == (TILES[0], "model")
     assert not bench.ran
     assert bench.tune() == (BEST_OF_FOUR, "timed")
@@ -146,11 +147,11 @@ def test_a_race_that_ends_during_a_lookup_counts_as_timed():
     bench = Bench()
 
     def after_a_race(*arguments):
-        del bench.tuner.stored
+        del bench.selector.stored
         bench.tune(Toy(1))
-        return bench.tuner.stored(*arguments)
+        return bench.selector.stored(*arguments)
 
-    bench.tuner.stored = after_a_race
+    bench.selector.stored = after_a_race
     assert bench.tune(Toy(1)) == (BEST_OF_FOUR, "timed")
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from tests.support import run_python, skip_if_the_interpreter_cannot_run
 from tritongemm.bench.cases import Case
-from tritongemm.bench.dense import Measurement
-from tritongemm.bench.quantized import measure_quantizing, measure_weights_only
+from tritongemm.bench.measurement import Measurement
+from tritongemm.bench.quantized import measure_quantizing, measure_weight_only
 from tritongemm.cli import bench, main
 from tritongemm.cli.demo import DEMO_KINDS
 
@@ -91,7 +91,7 @@ def test_bench_times_a_case_of_ones_own(tmp_path, capsys):
 
 @pytest.mark.gpu
 def test_bench_checks_quantized_layers():
-    weights_only = measure_weights_only(Case("uint4-bf16", 5, 1024, 4000, "nt"), rounds=2)
+    weights_only = measure_weight_only(Case("uint4-bf16", 5, 1024, 4000, "nt"), rounds=2)
     quantizing = Case("int8", 300, 1024, 2048, "nt", out_type="fp16", quantizes=True)
     for found in (weights_only, measure_quantizing(quantizing, rounds=2)):
         assert list(found.peers) == ["torch"]

@@ -8,7 +8,7 @@ from tests.support import DEVICE, ROOT, run_python
 from tritongemm.bench import exhaustive, timing
 from tritongemm.bench.cases import Case
 from tritongemm.cli import main, tune
-from tritongemm.kernels.dispatch.spaces import tuner
+from tritongemm.kernels.dispatch.spaces import SELECTOR
 
 SHAPES = ["16x16x32", "32x16x32"]
 
@@ -23,13 +23,13 @@ def plan_of(shape):
 
 def replace_runners(monkeypatch, replacement):
     """`replacement(tile, run, arguments)` runs wherever a tile would."""
-    prepare = tuner.space.prepare
+    prepare = SELECTOR.space.prepare
 
     def replaced(problem, tile):
         run = prepare(problem, tile)
         return lambda arguments: replacement(tile, run, arguments)
 
-    monkeypatch.setattr(tuner, "space", tuner.space._replace(prepare=replaced))
+    monkeypatch.setattr(SELECTOR, "space", SELECTOR.space._replace(prepare=replaced))
 
 
 def test_the_fastest_right_tile_is_kept(cold_cache, monkeypatch, capsys, tmp_path):
@@ -48,7 +48,7 @@ def test_the_fastest_right_tile_is_kept(cold_cache, monkeypatch, capsys, tmp_pat
         return {idle: 0.1, best: 1.0}.get(ran[-1], 1.5)
 
     replace_runners(monkeypatch, run_tile)
-    monkeypatch.setattr(tuner, "timer", timer)
+    monkeypatch.setattr(SELECTOR, "timer", timer)
     assert run(SHAPES[0], "--json", tmp_path / "times.json") == 1
     printed = capsys.readouterr().out
     assert f"{best}, 1,000.0 µs, gain 1.50 over {first} (model)" in printed
@@ -67,7 +67,7 @@ def test_graphs_decide_between_close_tiles_of_a_short_product(cold_cache, monkey
         return {in_streams: 0.010, in_graphs: 0.011}.get(ran[-1], 0.020)
 
     replace_runners(monkeypatch, lambda tile, run, given: ran.append(tile) or run(given))
-    monkeypatch.setattr(tuner, "timer", timer)
+    monkeypatch.setattr(SELECTOR, "timer", timer)
     monkeypatch.setattr(exhaustive, "input_sets", lambda case, *_: [case.operands(DEVICE)])
     monkeypatch.setattr(timing, "race", lambda calls, _: {t: microseconds[t] for t in calls})
     assert run(SHAPES[0]) == 0
@@ -93,7 +93,7 @@ def test_packed_products_are_checked_and_kept(timings):
 def test_weights_only_products_are_checked_and_kept(timings):
     assert main(["tune", "9x16x64", "--dtype", "uint4-bf16"]) == 0
     case = Case("uint4-bf16", 9, 16, 64, "nt")
-    assert tg.explain(*case.operands(DEVICE), **case.decoding(DEVICE)).source == "user"
+    assert tg.explain(*case.operands(DEVICE), **case.quantization(DEVICE)).source == "user"
 
 
 def test_it_resumes_after_an_interrupt(timings, monkeypatch, capsys):

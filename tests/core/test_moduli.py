@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from tests.support import DEVICE
-from tritongemm.core.moduli import FEWEST, LONGEST_SPAN, MODULI, basis
+from tritongemm.core.moduli import FEWEST, MAX_PANEL_K, MODULI, basis
 from tritongemm.device.modular import residues_of
 
 every_count = pytest.mark.parametrize("count", range(FEWEST, len(MODULI) + 1))
@@ -41,7 +41,7 @@ def reduce_rows(sums, residues, WIDTH: tl.constexpr):
 
 
 def test_the_epilogue_reduces_any_sum_of_one_span():
-    most = 128 * 128 * LONGEST_SPAN
+    most = 128 * 128 * MAX_PANEL_K
     sums = torch.randint(-most, most, (4096,), dtype=torch.int32, device=DEVICE)
     near = torch.arange(-256, 256, device=DEVICE)
     sums[:1536] = torch.cat([near, most + near, 256 - most + near])  # the last span's is added

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import ROOT, run_python
 from tritongemm.bench.cases import Case
-from tritongemm.bench.dense import Measurement
+from tritongemm.bench.measurement import Measurement
 from tritongemm.cli import bench
 
 

@@ -16,19 +16,20 @@ from triton.backends.nvidia.compiler import CUDABackend
 import tritongemm as tg
 from tests.kernel_cache import forget_kernels
 from tritongemm.autotune import cost_model
-from tritongemm.autotune.space import shortlist
+from tritongemm.autotune.shortlist import estimate_all, shortlist
 from tritongemm.core import moduli
 from tritongemm.core.hardware import GPUS
 from tritongemm.core.layout import Layout
 from tritongemm.formats import conversions, on_device, tensor
 from tritongemm.kernels.conv import patch_sums
 from tritongemm.kernels.convert import quantize
-from tritongemm.kernels.dispatch.spaces import TUNERS, tuner
+from tritongemm.kernels.dispatch.spaces import SELECTOR
 from tritongemm.ops.common import plan as call
 from tritongemm.ops.common import plan_cache, tensor_info
 from tritongemm.ops.dense import emulation
 from tritongemm.ops.explain.lookup import problem_of
-from tritongemm.runtime.launch import OfflineDriver, compile_in_parallel, compile_only
+from tritongemm.runtime.launch import compile_in_parallel, compile_only
+from tritongemm.runtime.triton_internals import compile_for
 
 
 class Binary(NamedTuple):
@@ -74,14 +75,13 @@ def _empty(dtype, rows, columns, letter):
 
 
 def _use(capability):
-    triton.runtime.driver.set_active(OfflineDriver(capability))
+    compile_for(capability)
     tensor_info.INTERPRETED = True  # admits CPU tensors, whose memory is never touched
     for module in (call, on_device):
         module.gpu_of = lambda device: GPUS[capability]
     plan_cache.cached_plans.clear()
     on_device._prepared.cache_clear()
-    for each in TUNERS:
-        each.timer = None
+    SELECTOR.timer = None
 
 
 def _product(capability, case, config=None, terms=(), **options):
@@ -106,7 +106,7 @@ def gather_scatter_binaries(capability, operation, arguments, holds=False, in_or
     _use(capability)
     torch.use_deterministic_algorithms(in_order)
     with pytest.MonkeyPatch.context() as patch, compile_only() as compiled:
-        patch.setattr(cost_model, "holding_pays", lambda *_: holds)
+        patch.setattr(cost_model, "materializing_pays", lambda *_: holds)
         operation(**arguments, check_indices=False)
     torch.use_deterministic_algorithms(False)
     return [_inspect(binary) for _, binary in compiled]
@@ -204,9 +204,9 @@ def kernels_for_few_rows(capability, case):
         for m in range(1, 513):
             operands = case._replace(m=m).operands("meta")
             problem = problem_of(*operands, arch=f"sm_{capability}", **case.options)
-            if tuner.key(problem) not in timed:
-                timed.add(tuner.key(problem))
-                tiles = shortlist(tuner.space, problem)
+            if SELECTOR.key(problem) not in timed:
+                timed.add(SELECTOR.key(problem))
+                tiles = shortlist(SELECTOR.space, problem, estimate_all(SELECTOR.space, problem))
             elif m % 64:
                 continue
             for tile in tiles:

@@ -1,1 +1,1 @@
-"""Tiles, and how one is chosen."""
+"""Choosing a tile: the hooks of `@triton.autotune`, the cache, the cost model and the timer."""

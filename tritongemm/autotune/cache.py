@@ -1,4 +1,4 @@
-"""Tuned tiles on disk: a JSON file for each model of GPU. docs/tuning.md gives the format."""
+"""The tune cache on disk: a JSON file for each model of GPU. docs/tuning.md gives the format."""
 
 import contextlib
 import functools
@@ -60,7 +60,7 @@ def _entry(written: Any) -> Entry:
 
 
 class TileFile:
-    """One file. Whatever is wrong with it costs one warning, and reads as a miss."""
+    """One file of the cache. Whatever is wrong with it gives one warning, and reads as a miss."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -123,7 +123,7 @@ class TileFile:
             draft.replace(path)
 
     def _has_full_search(self, key: str, entries: Mapping[str, Any]) -> bool:
-        """Another process may have done better meanwhile."""
+        """Whether the file has a valid entry from a full search, as another process may have added."""
         with contextlib.suppress(ValueError):
             return key not in self._warned and _entry(entries.get(key)).full
         return False

@@ -1,10 +1,12 @@
-"""A rough cost model. It has only to put the best tile among the few that get timed."""
+"""Estimates a GEMM's clocks with a given tile, for the autotuner's pruning hook.
+
+It is rough. It only has to put the best tile among the few that get timed.
+"""
 
 import math
 
-import torch
-
 from tritongemm.autotune.rules import ResourceNeeds
+from tritongemm.core.dtypes import OPERAND_TYPES
 from tritongemm.core.hardware import INTERPRETER, WARP_THREADS, Gpu
 from tritongemm.core.layout import CACHE_LINE_BYTES, Layout
 from tritongemm.core.moduli import MODULI
@@ -12,27 +14,27 @@ from tritongemm.core.problem import Problem
 from tritongemm.core.rounding import ceil_div
 from tritongemm.core.tile_config import WEIGHT_ONLY_KERNELS, TileConfig
 
-# In clocks, or bytes a clock. Fitted to `tune --json` of some 550 products on an H100.
+# In clocks, or bytes a clock. Fitted to `tune --json` of some 550 GEMMs on an H100.
 LAUNCH = 2500
 _SUM_LAUNCH = 2000  # split-K's second kernel, which starts early
 _TILE = 21
-_FILL = 920  # of an empty pipeline
-_DESCRIPTORS = 1000  # a TMA loop's start
-_STEP = 18
-_POINTER_STEP = 140
+_FILL = 920  # filling an empty pipeline
+_DESCRIPTORS = 1000  # fetching a TMA kernel's descriptors
+_K_TILE = 18
+_POINTER_K_TILE = 140
 _LOAD_LATENCY = 270
 _SM_BYTES = 180
 _L2_BYTES_PER_SM = 70
 _REQUEST_BYTES = 33
-_STRADDLE_BYTES = 100  # more, where lines do not start on those of L2
+_STRADDLE_BYTES = 100  # extra, where rows do not start on L2's cache lines
 _SINGLE_BYTES = 10  # for each element that is loaded alone
 _SINGLE_LATENCY = 2000
-_CLUSTER = 1000  # its start and its end
-_TEAM_STEP = 35
+_CLUSTER = 1000  # synchronising a cluster at its start and its end
+_PING_PONG_K_TILE = 35
 _STORE_BYTES = 49
 _EXPOSED_STORE_BYTES = 32
 _ZERO_FILL_BYTES = 48  # TMA is slower past a matrix's edge than within it
-_SCORES = 12  # a clock. A search also scores the rows of a tile that lie past M
+_SCORES = 12  # per clock. A search also scores the rows of a tile that lie past M
 _FRAGMENT_BYTES = 74  # from shared memory to registers
 _HIDING_WARPS = 2.0
 _OTHER_REGISTERS = 80  # of a thread, beside its accumulator
@@ -43,13 +45,13 @@ _WARP_SHARE = 0.5  # of the rate of a group's MMA, where the GPU has one
 _EMULATION = 40  # times slower than int8
 _POINTER_WIDENING = 10  # values a clock, from nibbles or from each plane
 _WARP_WIDENING = 28
-_DECODING = 44  # weights a clock, from nibbles or bytes
-_PLANE_DECODING = 0.3  # what each plane adds to that time
-_DECODING_WARPS = 2.2  # that it takes to decode and multiply at once
-_DECODING_STEP = 220
-_COPY_BYTES = 90  # that warps ask for themselves
-_REGISTER_OPERAND_ROWS = 31  # a wgmma that reads registers costs as much as these more
-_ROUNDED_OPERAND = 2.5  # times slower: rounding takes a group MMA's b out of shared memory and back
+_DEQUANTIZING = 44  # weights a clock, from nibbles or bytes
+_PLANE_DEQUANTIZING = 0.3  # what each plane adds to that time
+_DEQUANTIZING_WARPS = 2.2  # it takes this many to overlap dequantizing and MMAs
+_DEQUANTIZING_K_TILE = 220
+_COPY_BYTES = 90  # by cp.async
+_REGISTER_OPERAND_ROWS = 31  # a wgmma that reads registers costs this many extra rows
+_ROUNDED_OPERAND = 2.5  # times slower, since rounding to TF32 takes b through registers
 _SCHEDULERS = 4
 _GROUPED_SHARE = 0.75  # of the tensor cores' rate
 _ATOMIC_SHARE = 0.65  # of memory's bandwidth, once atomics miss L2
@@ -58,21 +60,19 @@ _LONG_ROW_BYTES = 1024  # with shorter rows, the sort costs what it saves
 _SUSTAINED_INT8 = 0.7  # of the tensor cores' rate, at the power limit
 _SUSTAINED_FLOAT64 = 0.9
 _GUARD = 500_000  # an emulated matrix's launches, and the wait for its guard
-_MODULUS_STEPS = 3  # float64 operations for each residue, of an operand or of the result
-_INTERPRETED_STEP = 2000  # its time goes into steps, whatever their size
+_MODULUS_OPERATIONS = 3  # float64 operations for each residue, of an operand or of the result
+_INTERPRETED_K_TILE = 2000  # the interpreter pays for each k-tile, whatever its size
 
 
 def _rate(problem: Problem, tile: TileConfig) -> float:
+    """Multiply-adds per clock and SM."""
     rates = problem.gpu.rates
     if not problem.a.dtype.is_floating_point:
         by_path = {} if tile.loop == "pointer" else {"planes": rates.bit, "int4": rates.int4}
         rate = by_path.get(str(tile.path), rates.int8) or rates.int8 / _EMULATION
         return rate * (_WARP_SHARE if tile.loop == "mma_sync" and problem.gpu.group_mma else 1)
-    by_precision = {"ieee": rates.float32, "tf32": rates.tf32, "tf32x3": rates.tf32 / 3}
-    return {
-        torch.float32: by_precision[problem.precision],
-        torch.float64: rates.float64,
-    }.get(problem.a.dtype, rates.half)
+    by_precision = {"tf32": rates.tf32, "tf32x3": rates.tf32 / 3}
+    return by_precision.get(problem.precision, getattr(rates, OPERAND_TYPES[problem.a.dtype].rate))
 
 
 def _is_aligned(operand: Layout) -> bool:
@@ -80,12 +80,12 @@ def _is_aligned(operand: Layout) -> bool:
 
 
 def loads_singly(problem: Problem) -> bool:
-    """An operand comes element by element, and Triton does not load such a one steps ahead."""
+    """Whether an operand is loaded element by element. Triton does not pipeline such loads."""
     return any(x.dtype.itemsize < 4 and not _is_aligned(x) for x in (problem.a, problem.b))
 
 
 def _block_bytes(operand: Layout, bits: int, block_outer: int, block_k: int) -> float:
-    """What a step's load costs. Short runs waste L2 requests, and unaligned ones far more."""
+    """The cost of loading one k-tile. Short runs waste L2 requests, and unaligned ones far more."""
     size, outer = bits / 8, min(block_outer, operand.rows)
     run = size * (outer if operand.row_stride == 1 else block_k)
     pitch = max(operand.row_stride, operand.column_stride) * operand.dtype.itemsize
@@ -95,26 +95,26 @@ def _block_bytes(operand: Layout, bits: int, block_outer: int, block_k: int) -> 
 
 
 def _soft_max(*limits: float) -> float:
-    """Limits that lie close together slow each other."""
+    """A maximum that grows when limits are close together, since they then slow each other."""
     return sum(limit**2.5 for limit in limits) ** 0.4
 
 
-def residents(gpu: Gpu, tile: TileConfig, demands: ResourceNeeds) -> int:
-    """Programs that fit one SM together, and so hide each other's waits."""
-    accumulator = tile.height * tile.width * demands.accumulator_bytes // 4
+def residents(gpu: Gpu, tile: TileConfig, needs: ResourceNeeds) -> int:
+    """The occupancy: how many programs fit on one SM and hide each other's waits."""
+    accumulator = tile.height * tile.width * needs.accumulator_bytes // 4
     registers = accumulator + _OTHER_REGISTERS * WARP_THREADS * tile.num_warps
-    return max(1, min(gpu.shared_bytes // demands.shared_bytes, gpu.registers // registers))
+    return max(1, min(gpu.shared_bytes // needs.shared_bytes, gpu.registers // registers))
 
 
 def _widening_clocks(problem: Problem, tile: TileConfig, together: int) -> float:
-    """One step's unpacking in registers."""
+    """The time to unpack one k-tile to int8 in registers."""
     sides = zip(
         (problem.a, problem.b), problem.bits_in_a_pass, (tile.height, tile.width), strict=True
     )
     packed = [(x.packing.order, bits, lines) for x, bits, lines in sides if x.packing]
     if tile.loop == "pointer":
         words = sum(lines * (bits if order == "planes" else 1) for order, bits, lines in packed)
-        words += tile.width * bool(problem.decoding)
+        words += tile.width * bool(problem.b.quantization)
         return words * tile.block_k / _POINTER_WIDENING
     if tile.path == "widen":  # each warp widens its own fragments
         values = len(packed) * math.sqrt(tile.height * tile.width * tile.num_warps) * tile.block_k
@@ -122,28 +122,32 @@ def _widening_clocks(problem: Problem, tile: TileConfig, together: int) -> float
     return 0
 
 
-def _decoding_clocks(problem: Problem, tile: TileConfig, demands: ResourceNeeds, together: int) -> float:
-    """One step of a weights loop. Each warp decodes and multiplies by turns."""
+def _dequantizing_clocks(
+    problem: Problem, tile: TileConfig, needs: ResourceNeeds, together: int
+) -> float:
+    """One k-tile of a weight-only kernel. Each warp dequantizes and multiplies by turns."""
     values, planes = tile.width * tile.block_k, problem.b.packing.planes if problem.b.packing else 1
-    decoding = values / _DECODING * (1 + _PLANE_DECODING * planes * (planes > 1))
-    if not demands.residents:  # its warps also fetch
-        decoding += (values / 2 + 2 * tile.height * tile.block_k) / _COPY_BYTES
-    products = values * (tile.height + _REGISTER_OPERAND_ROWS) / problem.gpu.rates.half
-    if problem.gpu.group_mma and demands.instruction.startswith("mma.sync"):
-        products = values * tile.height / problem.gpu.rates.half / _WARP_SHARE
-    by_turns = (decoding + products) * _DECODING_WARPS / (tile.num_warps * together)
-    return _soft_max(decoding, products, by_turns) + _DECODING_STEP / together
+    dequantizing = values / _DEQUANTIZING * (1 + _PLANE_DEQUANTIZING * planes * (planes > 1))
+    if not needs.residents:  # with no producer warp, the same warps issue the copies
+        dequantizing += (values / 2 + 2 * tile.height * tile.block_k) / _COPY_BYTES
+    mmas = values * (tile.height + _REGISTER_OPERAND_ROWS) / problem.gpu.rates.half
+    if problem.gpu.group_mma and needs.instruction.startswith("mma.sync"):
+        mmas = values * tile.height / problem.gpu.rates.half / _WARP_SHARE
+    by_turns = (dequantizing + mmas) * _DEQUANTIZING_WARPS / (tile.num_warps * together)
+    return _soft_max(dequantizing, mmas, by_turns) + _DEQUANTIZING_K_TILE / together
 
 
-def _multiply_clocks(problem: Problem, tile: TileConfig, demands: ResourceNeeds, together: int) -> float:
-    """One step's arithmetic."""
+def _multiply_clocks(
+    problem: Problem, tile: TileConfig, needs: ResourceNeeds, together: int
+) -> float:
+    """The arithmetic of one k-tile."""
     columns = tile.width + _PANEL_COLUMNS * bool(tile.extra_n)
     peak = tile.height * columns * tile.block_k / _rate(problem, tile)
     if tile.loop in WEIGHT_ONLY_KERNELS:
-        return _decoding_clocks(problem, tile, demands, together)
+        return _dequantizing_clocks(problem, tile, needs, together)
     if tile.loop == "wgmma":
-        return peak + (_STEP if tile.teams == 1 else _TEAM_STEP)
-    if demands.instruction.startswith(("fma", "mma.sync")) or problem.precision == "tf32x3":
+        return peak + (_K_TILE if tile.teams == 1 else _PING_PONG_K_TILE)
+    if needs.instruction.startswith(("fma", "mma.sync")) or problem.precision == "tf32x3":
         # Operands pass through registers, and it takes several warps to hide their loads.
         fragments = math.sqrt(tile.height * tile.width * tile.num_warps) * tile.block_k
         bits = max(*problem.bits_in_a_pass, 8 * (tile.loop == "pointer"))
@@ -152,30 +156,30 @@ def _multiply_clocks(problem: Problem, tile: TileConfig, demands: ResourceNeeds,
     elif tile.loop == "pointer" and problem.precision == "tf32":
         peak *= _ROUNDED_OPERAND
     peak += _widening_clocks(problem, tile, together)
-    return peak + (_POINTER_STEP if tile.loop == "pointer" else _STEP) / together
+    return peak + (_POINTER_K_TILE if tile.loop == "pointer" else _K_TILE) / together
 
 
-def clocks(problem: Problem, taken: Problem, tile: TileConfig, demands: ResourceNeeds) -> float:
-    """The time of a product whose loop reads the operands of `taken`."""
-    gpu, persistent = problem.gpu, demands.residents > 0
+def clocks(problem: Problem, read: Problem, tile: TileConfig, needs: ResourceNeeds) -> float:
+    """The time of the whole GEMM. `read` is the problem after any copies of its operands."""
+    gpu, persistent = problem.gpu, needs.residents > 0
     tiles = problem.count_tiles(tile.height, tile.width, tile.cluster) * tile.split_k
     idle = -tiles % gpu.sm_count / gpu.sm_count
     waves = ceil_div(tiles, gpu.sm_count) - _IDLE_GAIN * idle * (tiles > gpu.sm_count)
-    together = min(math.ceil(waves), demands.residents or residents(gpu, tile, demands))
+    together = min(math.ceil(waves), needs.residents or residents(gpu, tile, needs))
 
-    a_bits, b_bits = taken.bits_in_a_pass
-    loaded = _block_bytes(taken.a, a_bits, tile.height, tile.block_k)
-    loaded += _block_bytes(taken.b, b_bits, tile.width, tile.block_k) / tile.cluster
+    a_bits, b_bits = read.bits_in_a_pass
+    loaded = _block_bytes(read.a, a_bits, tile.height, tile.block_k)
+    loaded += _block_bytes(read.b, b_bits, tile.width, tile.block_k) / tile.cluster
     past_m, past_n = max(0, tile.height - problem.m), max(0, tile.width - problem.n)
     zero_fill = (past_m + past_n) * tile.block_k * a_bits / 8 / _ZERO_FILL_BYTES
     sm_bytes = min(_SM_BYTES, _L2_BYTES_PER_SM * gpu.sm_count / min(tiles, gpu.sm_count))
-    latency = _SINGLE_LATENCY if loads_singly(taken) else _LOAD_LATENCY / (tile.num_stages - 1)
-    step = _soft_max(
-        _multiply_clocks(taken, tile, demands, together),
+    latency = _SINGLE_LATENCY if loads_singly(read) else _LOAD_LATENCY / (tile.num_stages - 1)
+    per_k_tile = _soft_max(
+        _multiply_clocks(read, tile, needs, together),
         loaded / sm_bytes + zero_fill * persistent,
         latency / together,
     )
-    step += _INTERPRETED_STEP * (gpu == INTERPRETER)
+    per_k_tile += _INTERPRETED_K_TILE * (gpu == INTERPRETER)
     out_size = problem.accumulator.itemsize if tile.split_k > 1 else problem.out.bits / 8
     stored = min(tile.height, problem.m) * min(tile.width, problem.n) * out_size
     stored /= problem.best_of or 1
@@ -184,39 +188,40 @@ def clocks(problem: Problem, taken: Problem, tile: TileConfig, demands: Resource
         between_tiles += past_m * tile.width / _SCORES
     if not persistent:  # the pipeline starts empty, and nothing overlaps the stores
         between_tiles += (_FILL + stored / _EXPOSED_STORE_BYTES) / together
-    steps = taken.count_k_tiles(tile.block_k * tile.split_k) * math.prod(taken.planes)
-    on_chip = waves * (steps * step + between_tiles)
-    if tile.teams > 1:  # only the last epilogue is not behind the other team's steps
-        on_chip = waves * max(steps * step, between_tiles) + between_tiles
+    k_tiles = read.count_k_tiles(tile.block_k * tile.split_k) * math.prod(read.planes)
+    on_chip = waves * (k_tiles * per_k_tile + between_tiles)
+    if tile.teams > 1:  # ping-pong hides every epilogue but the last
+        on_chip = waves * max(k_tiles * per_k_tile, between_tiles) + between_tiles
     on_chip += _DESCRIPTORS * persistent + _CLUSTER * (tile.cluster > 1)
 
-    moved = sum(x.count_bytes(problem.batch) for x in (taken.a, taken.b, problem.out))
+    moved = sum(x.count_bytes(problem.batch) for x in (read.a, read.b, problem.out))
     total = LAUNCH + _soft_max(on_chip, moved / gpu.memory_bytes_per_clock)
     if tile.split_k > 1:
         total += _SUM_LAUNCH + _PARTIAL_TRIPS * tiles * stored / gpu.memory_bytes_per_clock
-    if taken.conv and taken.sums[0]:
-        total += LAUNCH  # the windows' sums
-    for source, target in zip(problem.read, taken.read, strict=True):
-        if source and target and source != target:
+    a_sums, _ = read.sums
+    if read.conv and a_sums:
+        total += LAUNCH  # for the sums of the im2col patches
+    targets = read.inputs
+    for name, source in problem.inputs.items():
+        if (target := targets.get(name, source)) != source:
             copied = source.count_bytes(problem.batch) + target.count_bytes(problem.batch)
             total += LAUNCH + copied / gpu.memory_bytes_per_clock
     return total
 
 
 def materializing_pays(problem: Problem, product_size: int) -> bool:
-    """Storing a product and then summing its rows, against adding them to sums that outgrow L2."""
-    gpu, (*_, targets, columns), sum_size = (
-        problem.gpu,
-        problem.indices,
-        problem.accumulator.itemsize,
-    )
+    """Whether storing the product and summing its rows beats atomics whose sums outgrow L2."""
+    gpu, sum_size = problem.gpu, problem.accumulator.itemsize
+    targets, columns = problem.indices.out_rows, problem.indices.out_columns
     if not targets or columns or problem.n * sum_size < _LONG_ROW_BYTES or problem.needs_int64:
         return False
     elements, sums = problem.m * problem.n, targets.limit * problem.n * sum_size
     if not gpu.l2_bytes / 2 < sums < elements * sum_size:
         return False
     rate = _GROUPED_SHARE * gpu.sm_count * _rate(problem, TileConfig(128, 128, 64))
-    multiplying = elements * problem.k / rate * gpu.memory_bytes_per_clock  # all in bytes' time
+    multiplying = (
+        elements * problem.k / rate * gpu.memory_bytes_per_clock
+    )  # all times count in bytes
     operands = sum(x.count_bytes(problem.batch) for x in (problem.a, problem.b))
     missed = 2 * elements * sum_size * (1 - gpu.l2_bytes / 2 / sums)
     adding = max(multiplying, (operands + missed) / _ATOMIC_SHARE) + 2 * sums
@@ -225,14 +230,14 @@ def materializing_pays(problem: Problem, product_size: int) -> bool:
 
 
 def most_moduli(problem: Problem) -> int:
-    """With more, emulating this float64 product would be slower than the native kernel."""
+    """The most moduli with which emulating this float64 GEMM still beats the native kernel."""
     gpu, m, n, k = problem.gpu, problem.m, problem.n, problem.k
     if problem.needs_int64:
         return 0
     float64, int8 = (gpu.sm_count * rate for rate in (gpu.rates.float64, gpu.rates.int8))
     elements, bandwidth = (m + n) * k + m * n, gpu.memory_bytes_per_clock
     each = m * n * k / int8 / _SUSTAINED_INT8
-    each += elements * max(2 / bandwidth, _MODULUS_STEPS / float64)
+    each += elements * max(2 / bandwidth, _MODULUS_OPERATIONS / float64)
     spare = m * n * k / float64 / _SUSTAINED_FLOAT64
     spare -= _GUARD + elements * 2 * problem.a.dtype.itemsize / bandwidth
     return min(len(MODULI), int(spare / each)) if spare > 0 else 0

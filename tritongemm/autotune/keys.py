@@ -1,12 +1,13 @@
-"""The words of a tuning key. Stored caches hold them, so a change needs a new format version."""
+"""The keys of the tune cache. Users' files hold them, so a change needs a new format version."""
 
 import math
 
 from triton import next_power_of_2
 
+from tritongemm.core.dtypes import type_name
 from tritongemm.core.hardware import MMA_SYNC
 from tritongemm.core.layout import CACHE_LINE_BYTES, VECTOR_BYTES, Layout
-from tritongemm.core.problem import Problem, type_name
+from tritongemm.core.problem import Problem
 from tritongemm.core.rounding import round_up
 
 
@@ -18,7 +19,7 @@ def side_bucket(size: int) -> int:
 
 
 def layout_word(layout: Layout) -> str:
-    """The type, then n for row-major or t for transposed, and the bytes that lines align to."""
+    """The type, then n for row-major or t for transposed, and the bytes that rows align to."""
     name = type_name(layout.packing.dtype if layout.packing else layout.dtype)
     if layout.repeats:
         return f"{name}:broadcast"
@@ -36,18 +37,17 @@ def _operand_words(problem: Problem) -> list[str]:
     words = [f"{name}={layout_word(layout)}" for name, layout in layouts.items()]
     if problem.precision != "ieee":
         words.append(problem.precision)
-    if decoding := problem.decoding:
-        words += [f"group={decoding.group_size}"] * bool(decoding.group_size)
-        words += ["zero"] * bool(decoding.zero)
+    if quantization := problem.b.quantization:
+        words += [f"group={quantization.group_size}"] * bool(quantization.group_size)
+        words += ["zero"] * bool(quantization.zero)
     return words
 
 
 def dense_key(problem: Problem) -> str:
-    """Products with one key are alike enough to share a tile."""
     words = _operand_words(problem)
     if (matrices := math.prod(problem.batch)) > 1:
         words.append(f"batch={round_up(matrices, max(1, next_power_of_2(matrices) // 8))}")
-    thin = problem.decoding and problem.m <= MMA_SYNC.n  # runs half of a tile's rows
+    thin = problem.b.quantization and problem.m <= MMA_SYNC.n  # these run with half a tile
     rows = MMA_SYNC.n if thin else side_bucket(problem.m)
     sizes = rows, side_bucket(problem.n), next_power_of_2(problem.k)
     return " ".join([*words, "x".join(map(str, sizes))])
@@ -70,11 +70,13 @@ def scores_key(problem: Problem) -> str:
 
 def gather_scatter_key(problem: Problem) -> str:
     """The length of an index changes from call to call, so it rounds up to a power of two."""
-    a, b, ends, weights, out_rows, out_columns = problem.indices
+    indices = problem.indices
+    a, b, ends = indices.a, indices.b, indices.offsets
+    out_rows, out_columns = indices.out_rows, indices.out_columns
     words = _operand_words(problem)
     words += [f"joined={a.width}" if a.width else "a_cols" if a.along_k else "a_rows"] if a else []
     words += ["b_rows" if b.along_k else "b_cols"] if b else []
-    present = {"k_weights": weights, "out_rows": out_rows, "out_cols": out_columns}
+    present = {"k_weights": indices.k_weights, "out_rows": out_rows, "out_cols": out_columns}
     words += [name for name, used in {**present, "adds": problem.atomic_add}.items() if used]
     if ends:
         words.append(f"{'spans' if ends.along_k else 'groups'}={next_power_of_2(problem.batch[0])}")
@@ -83,3 +85,14 @@ def gather_scatter_key(problem: Problem) -> str:
         for x, scattered in ((problem.a, out_rows), (problem.b, out_columns))
     )
     return " ".join([*words, f"{m}x{n}x{next_power_of_2(problem.k)}"])
+
+
+def cache_key(problem: Problem) -> str:
+    """The name of this problem's entry. Problems with one key are alike enough to share a tile."""
+    if problem.conv:
+        return f"convolution {convolution_key(problem)}"
+    if problem.metric:
+        return f"scores {scores_key(problem)}"
+    if problem.is_gather_scatter:
+        return f"indexed {gather_scatter_key(problem)}"
+    return f"dense {dense_key(problem)}"

@@ -1,6 +1,6 @@
-"""The rules for tiles. They make the tuning space, check `config=`, and fill docs/tiles.md.
+"""The rules for a legal tile. They bound the tuning space, check `config=` and fill docs/tiles.md.
 
-A kernel states what a tile demands. The rules hold that against the GPU's row in `hardware.py`.
+A kernel states its `ResourceNeeds` for a tile, and the rules compare those with the GPU.
 """
 
 import itertools
@@ -22,7 +22,7 @@ Bounds = tuple[int, int]  # the least and the most
 
 
 class ResourceNeeds(NamedTuple):
-    """What one kernel allows and needs, with one tile."""
+    """The ranges that a kernel allows, and the resources that it needs with one tile."""
 
     instruction: str
     block_m: Bounds
@@ -39,8 +39,8 @@ class ResourceNeeds(NamedTuple):
     workspace_bytes: int = 0
     teams: Bounds = (1, 1)
     cluster: Bounds = (1, 1)
-    accumulator_registers: int = 0  # the most in a thread, if not half of them
-    residents: int = 0  # of a persistent loop: the programs that share an SM, for tile after tile
+    accumulator_registers: int = 0  # the most per thread; 0 means half of its registers
+    residents: int = 0  # the programs on each SM if the kernel is persistent, else 0
 
 
 def _within(name: str, value: int, low: int, high: int) -> Iterator[str]:
@@ -55,34 +55,34 @@ def _powers_of_two(_: Gpu, tile: TileConfig, __: ResourceNeeds) -> Iterator[str]
             yield f"{name} is {value} and must be a power of two, such as {below} or {2 * below}"
 
 
-def _instruction_shape(_: Gpu, tile: TileConfig, demands: ResourceNeeds) -> Iterator[str]:
+def _instruction_shape(_: Gpu, tile: TileConfig, needs: ResourceNeeds) -> Iterator[str]:
     for name in ("block_m", "block_n", "block_k", "num_warps"):
-        for fault in _within(name, getattr(tile, name), *getattr(demands, name)):
-            yield f"{fault} for {demands.instruction}"
+        for fault in _within(name, getattr(tile, name), *getattr(needs, name)):
+            yield f"{fault} for {needs.instruction}"
     for name in ("extra_m", "extra_n"):
-        if (value := getattr(tile, name)) not in (allowed := (0, *getattr(demands, name))):
+        if (value := getattr(tile, name)) not in (allowed := (0, *getattr(needs, name))):
             yield f"{name} is {value} and must be {' or '.join(map(str, allowed))} for this block"
 
 
-def _shared_memory(gpu: Gpu, tile: TileConfig, demands: ResourceNeeds) -> Iterator[str]:
-    yield from _within("num_stages", tile.num_stages, *demands.num_stages)
-    if demands.shared_bytes > gpu.shared_bytes:
-        yield f"it needs {demands.shared_bytes:,} bytes and {gpu.name} has {gpu.shared_bytes:,}"
+def _shared_memory(gpu: Gpu, tile: TileConfig, needs: ResourceNeeds) -> Iterator[str]:
+    yield from _within("num_stages", tile.num_stages, *needs.num_stages)
+    if needs.shared_bytes > gpu.shared_bytes:
+        yield f"it needs {needs.shared_bytes:,} bytes and {gpu.name} has {gpu.shared_bytes:,}"
 
 
-def _registers(gpu: Gpu, tile: TileConfig, demands: ResourceNeeds) -> Iterator[str]:
+def _registers(gpu: Gpu, tile: TileConfig, needs: ResourceNeeds) -> Iterator[str]:
     threads = WARP_THREADS * tile.num_warps
-    needed = tile.block_m * tile.width * demands.accumulator_bytes // 4 // threads
+    needed = tile.block_m * tile.width * needs.accumulator_bytes // 4 // threads
     half = min(THREAD_REGISTERS, gpu.registers // threads) // 2
-    if needed > (allowed := demands.accumulator_registers or half):
+    if needed > (allowed := needs.accumulator_registers or half):
         yield (
             f"with {tile.num_warps} warps the accumulator needs {needed} registers a thread, "
             f"and may have {allowed}"
         )
 
 
-def _alignment(_: Gpu, __: TileConfig, demands: ResourceNeeds) -> Iterator[str]:
-    if (out := demands.stored_by_tma) is None:
+def _alignment(_: Gpu, __: TileConfig, needs: ResourceNeeds) -> Iterator[str]:
+    if (out := needs.stored_by_tma) is None:
         return
     if out.dtype.itemsize == 8:
         yield "extra_m must be 0 for a float64 or int64 result"
@@ -94,15 +94,15 @@ def _alignment(_: Gpu, __: TileConfig, demands: ResourceNeeds) -> Iterator[str]:
         )
 
 
-def _split_k(_: Gpu, tile: TileConfig, demands: ResourceNeeds) -> Iterator[str]:
-    yield from _within("split_k", tile.split_k, *demands.split_k)
-    if (needed := demands.workspace_bytes) > MAX_WORKSPACE_BYTES:
+def _split_k(_: Gpu, tile: TileConfig, needs: ResourceNeeds) -> Iterator[str]:
+    yield from _within("split_k", tile.split_k, *needs.split_k)
+    if (needed := needs.workspace_bytes) > MAX_WORKSPACE_BYTES:
         yield f"the partial sums need {needed:,} bytes and may have {MAX_WORKSPACE_BYTES:,}"
 
 
-def _sharing(_: Gpu, tile: TileConfig, demands: ResourceNeeds) -> Iterator[str]:
-    yield from _within("teams", tile.teams, *demands.teams)
-    yield from _within("cluster", tile.cluster, *demands.cluster)
+def _sharing(_: Gpu, tile: TileConfig, needs: ResourceNeeds) -> Iterator[str]:
+    yield from _within("teams", tile.teams, *needs.teams)
+    yield from _within("cluster", tile.cluster, *needs.cluster)
 
 
 class Rule(NamedTuple):
@@ -120,13 +120,13 @@ RULES = (
     Rule(
         "instruction shape",
         _instruction_shape,
-        "Blocks and warps lie in the loop's ranges, which make them whole instructions.",
+        "Blocks and warps lie in the kernel's ranges, which make them whole instructions.",
     ),
     Rule(
         "shared memory",
         _shared_memory,
-        "`num_stages` is in the loop's range. That many stages, each `(height + width) * block_k` "
-        "elements, fit the GPU beside the loop's own buffers.",
+        "`num_stages` is in the kernel's range. That many stages, each `(height + width) * block_k` "
+        "elements, fit the GPU beside the kernel's own buffers.",
     ),
     Rule(
         "registers",
@@ -151,16 +151,16 @@ RULES = (
     Rule(
         "sharing",
         _sharing,
-        "`teams` and `cluster` are 1, or 2 in `wgmma` without indices or a filter. Teams have 4 "
-        "warps each. A cluster needs 64 bytes of K, and a `block_n` and any `extra_n` from 64.",
+        "`teams` and `cluster` are 1, or 2 in `wgmma` without indices or a filter. Ping-pong "
+        "needs 4 warps. A cluster needs 64 bytes of K, and a `block_n` and any `extra_n` from 64.",
     ),
 )
 
 
-def broken_rules(gpu: Gpu, tile: TileConfig, demands: ResourceNeeds) -> Iterator[str]:
+def broken_rules(gpu: Gpu, tile: TileConfig, needs: ResourceNeeds) -> Iterator[str]:
     """Each broken rule's name, with its numbers."""
     for rule in RULES:
-        for fault in rule.faults(gpu, tile, demands):
+        for fault in rule.faults(gpu, tile, needs):
             yield f"{rule.name}: {fault}"
 
 
@@ -173,7 +173,7 @@ def deepest(tile: TileConfig, is_legal: Callable[[TileConfig], bool]) -> TileCon
 def nearest_legal(
     tile: TileConfig, routes: Sequence[Route], is_legal: Callable[[TileConfig], bool]
 ) -> TileConfig:
-    """Gives up stages first, then warps, the step along K, and last the tile's sides or route."""
+    """The closest legal tile. It gives up stages first, then warps, `block_k`, and last the rest."""
 
     def near(wanted: int, weight: float, values: Sequence[int]) -> list[tuple[float, int]]:
         return [(weight * abs(math.log2(value / wanted)), value) for value in values]
@@ -197,4 +197,4 @@ def nearest_legal(
             splits = range(min(tile.split_k, MAX_SPLITS), 0, -1)
             split = next(filter(is_legal, (replace(least, split_k=count) for count in splits)))
             return deepest(replace(split, num_stages=tile.num_stages), is_legal) or split
-    raise AssertionError("the portable loop's smallest tile is always legal")
+    raise AssertionError("the portable kernel's smallest tile is always legal")

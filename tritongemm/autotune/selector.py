@@ -1,34 +1,39 @@
-"""The one tuner: the user's cache, then the shipped table, then the cost model's best few.
+"""Chooses a kernel and a tile for a problem, above the kernels' own autotuners.
 
-It also sees to what Triton's autotuner does not: threads, products in place, and graph capture.
+It compares kernels by the time of the whole GEMM, with operand copies and the split-K reduction. It
+also handles what Triton's autotuner does not: threads, in-place outputs, graph capture,
+deterministic mode, and a cache that outlives Triton releases.
 """
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
+import triton
 
-from tritongemm.autotune import cache, timer
-from tritongemm.autotune.space import Space, ranked, shortlist
+from tritongemm.autotune import cache
+from tritongemm.autotune.hooks import Request, SizedConfig, Source, prune_all, time_round
+from tritongemm.autotune.shortlist import estimate_all, estimates_of, shortlist
+from tritongemm.autotune.space import Space
+from tritongemm.autotune.timer import Runners, Timer, benchmark, time_on_gpu
 from tritongemm.core.hardware import INTERPRETED, Gpu
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.runtime.launch import compile_in_parallel
 
-Source = Literal["user", "shipped", "model", "timed"]
 MODES = ("auto", "full", "off")
-
-_one_race_at_a_time = threading.Lock()
+_timing_lock = threading.RLock()  # concurrent timings would disturb each other
 
 
 class Choice(NamedTuple):
     tile: TileConfig
     source: Source
-    to_time: tuple[TileConfig, ...] = ()  # while there are any, `tile` is only a stopgap
+    to_time: tuple[TileConfig, ...] = ()  # if any are left to time, `tile` is provisional
 
 
 def tune_mode() -> str:
@@ -54,12 +59,20 @@ def _restoring(tensor: torch.Tensor | None) -> Iterator[None]:
         tensor.copy_(saved)
 
 
-class Tuner:
-    """Chooses tiles for the kernel that `space` declares. Without a `timer` it times nothing."""
+def _fits(run: Callable[[Any], None], arguments: Any) -> bool:
+    try:
+        run(arguments)
+    except triton.OutOfResources:  # the rules can only estimate what Triton allocates
+        return False
+    return True
+
+
+class Selector:
+    """Chooses between the kernels of a `Space`. Without a `timer` it times nothing."""
 
     def __init__(self, space: Space) -> None:
         self.space = space
-        self.timer: timer.Timer | None = None if INTERPRETED else timer.time_on_gpu
+        self.timer: Timer | None = None if INTERPRETED else time_on_gpu
         self._timed: dict[tuple[Gpu, str], cache.Entry] = {}
 
     def forget(self) -> None:
@@ -67,19 +80,19 @@ class Tuner:
 
     def key(self, problem: Any) -> str:
         """The entry's name in the file of the problem's GPU."""
-        return f"{self.space.name} {self.space.key(problem)}"
+        return self.space.key(problem)
 
     def whole_space(self, problem: Any, within: float = math.inf) -> list[TileConfig]:
         """Likeliest first, up to `within` times the best estimate."""
-        estimates = self.space.estimates(problem)
+        estimates = estimate_all(self.space, problem)
         limit = within * min(estimates.values())
-        return [tile for tile in ranked(estimates) if estimates[tile] <= limit]
+        return [tile for tile, clocks in estimates.items() if clocks <= limit]
 
     def stored(self, problem: Any, file: cache.TileFile) -> cache.Entry | None:
         return file.get(self.key(problem), functools.partial(self.space.broken_rules, problem))
 
-    def _known(self, problem: Any) -> Iterator[tuple[cache.Entry | None, Source]]:
-        # A race fills `_timed` and then the file, so reading in the other order cannot miss it.
+    def _entries(self, problem: Any) -> Iterator[tuple[cache.Entry | None, Source]]:
+        # `tune` writes `_timed` and then the file, so reading in the other order cannot miss it.
         saved = self.stored(problem, cache.tile_file(cache.user_folder(), problem.gpu))
         entry = self._timed.get((problem.gpu, self.key(problem)))
         if entry and not any(self.space.broken_rules(problem, entry.tile)):
@@ -87,15 +100,23 @@ class Tuner:
         yield saved, "user"
         yield self.stored(problem, cache.tile_file(cache.SHIPPED_FOLDER, problem.gpu)), "shipped"
 
-    def choose(self, problem: Any, deterministic: bool = False) -> Choice:
-        """The best tile that is known without running anything."""
-        for entry, source in self._known(problem):
+    def _look_up(self, problem: Any, deterministic: bool) -> SizedConfig | None:
+        for entry, source in self._entries(problem):
             # Any process adds first-call entries at any time, which would change a result's bits.
             if entry and (entry.full or not deterministic):
-                return Choice(entry.tile, source)
-        tiles, mode = shortlist(self.space, problem), tune_mode()
+                return SizedConfig(entry.tile, source)
+        return None
+
+    def choose(self, problem: Any, deterministic: bool = False) -> Choice:
+        """The best tile that is known without running anything."""
+        look_up = functools.partial(self._look_up, problem, deterministic)
+        configs = prune_all(Request(self.space, problem, look_up))
+        if configs[0].source != "model":
+            return Choice(configs[0].tile, configs[0].source)
+        estimates, mode = estimates_of(configs), tune_mode()
+        tiles = shortlist(self.space, problem, estimates)
         if mode == "full":
-            tiles = list(dict.fromkeys([*tiles, *self.whole_space(problem)]))
+            tiles = list(dict.fromkeys([*tiles, *estimates]))
         timing = self.timer and mode != "off" and not deterministic and len(tiles) > 1
         return Choice(tiles[0], "model", tuple(tiles) if timing else ())
 
@@ -104,16 +125,16 @@ class Tuner:
         choice = self.choose(problem, deterministic)
         if not choice.to_time or is_capturing():
             return choice
-        with _one_race_at_a_time:
-            choice = self.choose(problem)  # the race that this thread waited for may have told
+        with _timing_lock:
+            choice = self.choose(problem)  # the thread that held the lock may have tuned this key
             if not choice.to_time:
                 return choice
             runners = {tile: self.space.prepare(problem, tile) for tile in choice.to_time}
             updated, times = self.space.updated(problem, arguments), {}
-            # Timing takes memory that the product itself does not need.
+            # Timing takes memory that the GEMM itself does not need.
             with contextlib.suppress(torch.OutOfMemoryError), _restoring(updated):
                 compile_in_parallel(functools.partial(run, arguments) for run in runners.values())
-                times = self.race(problem, runners, [arguments])
+                times = self.benchmark(problem, runners, [arguments])
             if not times:
                 return choice
             key, tile = self.key(problem), next(iter(times))
@@ -122,8 +143,13 @@ class Tuner:
         cache.tile_file(cache.user_folder(), problem.gpu).merge_or_warn({key: entry})
         return Choice(tile, "timed")
 
-    def race(
-        self, problem: Any, runners: dict[TileConfig, Callable[[Any], None]], sets: list[Any]
+    def benchmark(
+        self, problem: Any, runners: Runners, argument_sets: Sequence[Any]
     ) -> dict[TileConfig, float]:
+        """Milliseconds for each tile that fits the GPU, the winner first."""
         assert self.timer
-        return timer.race(self.key(problem), runners, sets, self.timer)
+        tiles = [tile for tile, run in runners.items() if _fits(run, argument_sets[0])]
+        in_turn = itertools.cycle(argument_sets)
+        request = Request(self.space, problem, launch=lambda tile: runners[tile](next(in_turn)))
+        with _timing_lock:
+            return benchmark(tiles, functools.partial(time_round, request, self.timer))

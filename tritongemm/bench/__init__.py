@@ -1,0 +1,1 @@
+"""The benchmark: its cases, its peers and its timing. `tritongemm tune` times with it too."""

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from tritongemm.bench import timing
-from tritongemm.bench.dense import MAX_INPUT_SETS, Measurement, count_input_sets, peak_bytes
+from tritongemm.bench.measurement import MAX_INPUT_SETS, Measurement, count_input_sets, peak_bytes
 from tritongemm.core.packing import PACKED_DTYPES
 from tritongemm.formats.tensor import PackedTensor, pack, plain
 from tritongemm.ops.binary.api import binary_topk
@@ -87,7 +87,7 @@ def measure_convolution(case: Convolution, rounds: int = timing.ROUNDS) -> Measu
         calls["ours"].append(functools.partial(ours, x, w))
         calls["cuDNN"].append(functools.partial(F.conv2d, half_x, half_w, padding=1))
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-        times = timing.race(calls, rounds)
+        times = timing.time_in_graphs(calls, rounds)
 
     got, some = ours(x, w), _spread_over(images)
     error = accuracy.judge_conv2d(got.dtype, plain(x)[some], plain(w), **options)(plain(got)[some])
@@ -124,7 +124,7 @@ def measure_search(case: Search, rounds: int = timing.ROUNDS) -> Measurement:
         calls["ours"].append(functools.partial(binary_topk, queries, database, case.k))
         chunks = _signs(data[0], _CHUNK_QUERIES), _signs(data[1], _CHUNK_ROWS)
         calls["torch"].append(functools.partial(_torch_search, *chunks, case.k))
-    times = timing.race(calls, rounds)
+    times = timing.time_in_graphs(calls, rounds)
     memory = {name: peak_bytes(each[0]) for name, each in calls.items()}
     error = 0.0 if _is_exact(calls["ours"][-1](), data[0], data[1], case.k) else float("inf")
     tile = str(explain(queries, database, of=binary_topk, k=case.k).config)

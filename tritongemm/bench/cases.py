@@ -1,24 +1,30 @@
-"""The products that the commands run."""
+"""`Case`: a dense GEMM by its types and sizes, as the commands name it."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from tritongemm.core.dtypes import OPERAND_TYPES
 from tritongemm.core.packing import PACKED_DTYPES, PackedDtype
 from tritongemm.core.rounding import ceil_div
 from tritongemm.formats.tensor import PackedTensor, pack
+from tritongemm.ops.common import type_rules
 from tritongemm.ops.common.tensor_info import Dtype, Operand
 from tritongemm.ops.common.type_rules import is_integer_operand
 
-TYPES = {
-    "fp16": (torch.float16, None),
-    "bf16": (torch.bfloat16, None),
-    "fp32": (torch.float32, "ieee"),
-    "tf32": (torch.float32, "tf32"),
-    "tf32x3": (torch.float32, "tf32x3"),
-    "fp64": (torch.float64, None),
-    "int8": (torch.int8, None),
-}
+
+def _plain_types() -> Iterator[tuple[str, tuple[torch.dtype, str | None]]]:
+    """Each operand type but uint8, and float32 once for each of its precisions."""
+    for dtype, operand in OPERAND_TYPES.items():
+        if dtype is torch.float32:
+            for precision in operand.precisions:
+                yield operand.name if precision == "ieee" else precision, (dtype, precision)
+        elif dtype is not torch.uint8:
+            yield operand.name, (dtype, None)
+
+
+TYPES = dict(_plain_types())
 # Each of these is made of other kinds' products, so it has no tiles of its own.
 _COMPOSED = {"fp64 emulated": (torch.float64, "emulated"), "complex128": (torch.complex128, None)}
 _PLAIN = TYPES | _COMPOSED
@@ -59,7 +65,8 @@ def random(dtype: Dtype, *shape: int, device: str) -> Operand:
         codes = torch.randint(2**dtype.bits, shape, dtype=torch.int8, device=device)
         return pack(codes.mul_(dtype.step).add_(dtype.min), dtype, check_range=False)
     if not is_integer_operand(dtype):
-        return torch.randn(shape, dtype=dtype, device=device)
+        drawn = dtype if dtype.itemsize > 1 else torch.float16
+        return torch.randn(shape, dtype=drawn, device=device).to(dtype)
     low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
     return torch.randint(low, high + 1, shape, dtype=dtype, device=device)
 
@@ -100,13 +107,17 @@ class Case(NamedTuple):
 
     @property
     def out_dtype(self) -> Dtype:
-        default = torch.int32 if is_integer_operand(self.dtype) else self.dtype
+        default = type_rules.result_dtype(self.dtype, False, None, None)
         return OUT_TYPES[self.out_type] if self.out_type else default
 
     @property
     def options(self) -> dict[str, Any]:
         """For a call that is only described."""
-        return {"precision": self.precision, "out_dtype": self.out_dtype, **self.decoding("meta")}
+        return {
+            "precision": self.precision,
+            "out_dtype": self.out_dtype,
+            **self.quantization("meta"),
+        }
 
     @property
     def operations(self) -> int:
@@ -128,7 +139,7 @@ class Case(NamedTuple):
         fused += f", scaled by 2^±{self.imbalance}" * bool(self.imbalance)
         return f"{self.type}{out} {batch}{self.m}x{self.n}x{self.k} {self.layout}{fused}"
 
-    def decoding(self, device: str) -> dict[str, Any]:
+    def quantization(self, device: str) -> dict[str, Any]:
         """The arguments that turn b into floats."""
         if not self.is_weight_only:
             return {}
@@ -154,73 +165,3 @@ class Case(NamedTuple):
             scales = a.new_empty(self.k).uniform_(-self.imbalance, self.imbalance).exp2()
             a, b = a.mul_(scales), b.div_(scales[:, None])
         return a, b
-
-
-def _large(kind: str) -> list[Case]:
-    return [
-        Case(kind, 2048, 2048, 2048),
-        *(Case(kind, 4096, 4096, 4096, layout) for layout in LAYOUTS),
-        Case(kind, 8192, 8192, 8192),
-        Case(kind, 4096, 14336, 4096),
-        Case(kind, 4096, 4096, 14336),
-        Case(kind, 8192, 8192, 512),
-        Case(kind, 1024, 1024, 128, batch=64),
-        Case(kind, 4096, 14336, 4096, bias_gelu=True),
-    ]
-
-
-_SKINNY = (
-    (1, 8192, 8192),
-    (16, 4096, 4096),
-    (16, 14336, 4096),
-    (128, 4096, 4096),
-    (512, 512, 512),
-    (1024, 1024, 1024),
-    (64, 64, 262144),
-)
-_ODD = ((4095, 4097, 4099), (4096, 50257, 768), (1001, 1001, 1001))
-_INT8 = ((4096, 4096, 4096), (8192, 8192, 8192), (4096, 14336, 4096), (32, 8192, 8192))
-_CUBE = (8192, 8192, 8192)
-_LAYERS = ((28672, 8192), (4096, 4096))
-
-# Each suite has groups of cases, and each group is summed up by itself.
-DENSE_SUITES: dict[str, dict[str, list[Case]]] = {
-    "large": {"large": _large("fp16") + _large("bf16")},
-    "skinny": {"skinny": [Case("fp16", *s, layout) for s in _SKINNY for layout in ("nn", "nt")]},
-    "odd": {"odd": [Case("fp16", *shape) for shape in _ODD]},
-    "int8": {
-        "int8, B as [N, K]": [Case("int8", *shape, "nt") for shape in _INT8],
-        "int8, B row-major": [Case("int8", *shape) for shape in _INT8],
-    },
-    "packed": {
-        "1-bit": [
-            *(Case("uint1", *_CUBE, "nt", out_type=out) for out in (None, "int16", "uint1")),
-            *(Case(kind, 8192, 8192, 65536, "nt") for kind in ("uint1", "int1")),
-        ],
-        "several planes": [
-            Case(kind, 8192, 8192, 32768, "nt") for kind in ("w1a2", "w2a2", "w1a4")
-        ],
-        "int4": [Case("int4", *shape, "nt") for shape in (_CUBE, (16, 28672, 8192))],
-        "w1a2, small": [Case("w1a2", 64, side, side, "nt") for side in range(128, 1025, 128)],
-    },
-    "weights": {
-        "int4 weights": [
-            Case("int4-fp16", m, n, k, "nt") for n, k in _LAYERS for m in (1, 16, 64, 256, 4096)
-        ],
-        "W8A8": [Case("int8", 4096, *nk, "nt", out_type="fp16", quantizes=True) for nk in _LAYERS],
-    },
-    "fp64": {
-        "fp64": [Case("fp64", side, side, side) for side in (2048, 4096, 8192)],
-        # A graph would capture the native kernel.
-        "emulated": [Case("fp64 emulated", n, n, n, graphed=False) for n in (8192, 16384)],
-        "emulation refused": [Case("fp64 emulated", *_CUBE, graphed=False, imbalance=200)],
-        "complex": [Case("complex128", 4096, 4096, 4096)],
-    },
-    "fp32": {
-        kind: [Case(kind, 4096, 4096, 4096, layout) for layout in ("nn", "nt")]
-        for kind in ("fp32", "tf32", "tf32x3")
-    },
-    "launch": {
-        "launch": [Case("fp16", side, side, side, graphed=False) for side in (96, 256, 512)]
-    },
-}

@@ -1,4 +1,4 @@
-"""The full search for one product: check every tile, then time those that are right."""
+"""The exhaustive search of `tritongemm tune`: check every tile, then time those that are right."""
 
 import functools
 import textwrap
@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tritongemm.autotune.timer import CALLS_IN_A_SAMPLE, Runners, standings
+from tritongemm.autotune.timer import CALLS_IN_A_SAMPLE, Runners, ranking
 from tritongemm.bench import timing
 from tritongemm.bench.cases import Case
-from tritongemm.bench.dense import input_sets, judge_rows
+from tritongemm.bench.measurement import input_sets, judge_rows
 from tritongemm.core.hardware import INTERPRETED
-from tritongemm.core.problem import Arguments, Problem
+from tritongemm.core.problem import Arguments, OperandTensors, Problem
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.formats.tensor import data_and_sums, from_words
-from tritongemm.kernels.dispatch.spaces import tuner
+from tritongemm.kernels.dispatch.spaces import SELECTOR
 from tritongemm.ops.common.staging import Staging
 from tritongemm.ops.common.tensor_info import Operand
 
@@ -22,15 +22,14 @@ _SHORT_MICROSECONDS = 100
 _CLOSE = 1.25  # times the best
 
 
-class Search(NamedTuple):
+class Timings(NamedTuple):
     microseconds: dict[TileConfig, float]  # the winner first
     rejected: dict[TileConfig, str]  # with the reason
 
 
 def _arguments(a: Operand, b: Operand, out: torch.Tensor, terms: dict[str, Any]) -> Arguments:
-    (a_data, a_sums), (b_data, b_sums) = data_and_sums(a), data_and_sums(b)
-    decoding = terms.get("b_scale"), terms.get("b_zero")
-    return Arguments(a_data, b_data, out, sums=(a_sums, b_sums), decoding=decoding)
+    weights = OperandTensors(*data_and_sums(b), terms.get("b_scale"), terms.get("b_zero"))
+    return Arguments(OperandTensors(*data_and_sums(a)), weights, out)
 
 
 def _in_graphs(
@@ -40,15 +39,15 @@ def _in_graphs(
     first, limit = next(iter(runners)), _CLOSE * min(microseconds.values())
     close = [tile for tile, time in microseconds.items() if time <= limit or tile == first]
     calls = {tile: [functools.partial(runners[tile], each) for each in sets] for tile in close}
-    return standings(timing.race(calls, timing.ROUNDS), microseconds)
+    return ranking(timing.time_in_graphs(calls, timing.ROUNDS), microseconds)
 
 
-def search(case: Case, problem: Problem, tiles: list[TileConfig]) -> Search:
+def search(case: Case, problem: Problem, tiles: list[TileConfig]) -> Timings:
     """The first tile is timed as closely as the winner, so that the two can be compared."""
     device = "cpu" if INTERPRETED else "cuda"
     readable = Staging.on(None).readable  # the interpreter widens bfloat16
     inputs = [(readable(a), readable(b)) for a, b in input_sets(case, device, CALLS_IN_A_SAMPLE)]
-    terms = {name: readable(term) for name, term in case.decoding(device).items()}
+    terms = {name: readable(term) for name, term in case.quantization(device).items()}
     a, b = inputs[0]
     packing = problem.out.packing
     shape = (*a.shape[:-1], packing.row_size(case.n) if packing else case.n)
@@ -61,7 +60,7 @@ def search(case: Case, problem: Problem, tiles: list[TileConfig]) -> Search:
     for tile in tiles:
         out.fill_(torch.nan if out.is_floating_point() else 77)  # or the last tile's result passes
         try:
-            run = tuner.space.prepare(problem, tile)
+            run = SELECTOR.space.prepare(problem, tile)
             run(sets[0])
         except torch.OutOfMemoryError:
             raise
@@ -73,8 +72,8 @@ def search(case: Case, problem: Problem, tiles: list[TileConfig]) -> Search:
             runners[tile] = run
         else:
             rejected[tile] = f"its result is wrong, by {error_ratio:.3g} times the allowed error"
-    times = {tile: 1000 * ms for tile, ms in tuner.race(problem, runners, sets).items()}
+    times = {tile: 1000 * ms for tile, ms in SELECTOR.benchmark(problem, runners, sets).items()}
     if times and min(times.values()) < _SHORT_MICROSECONDS:
         beyond_l2 = [_arguments(*operands, out, terms) for operands in input_sets(case)]
         times = _in_graphs(runners, beyond_l2, times)
-    return Search(times, rejected)
+    return Timings(times, rejected)

@@ -1,4 +1,4 @@
-"""Checks one indexed case, and times it and weighs its memory beside torch's."""
+"""Checks one gather-scatter case, and measures its time and memory beside torch's."""
 
 import functools
 import math
@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._functorch.config
 
 from tritongemm.bench import timing
-from tritongemm.bench.dense import Measurement, count_input_sets, peak_bytes
 from tritongemm.bench.gather_scatter_cases import GatherScatterCase, Workload
+from tritongemm.bench.measurement import Measurement, count_input_sets, peak_bytes
 from tritongemm.ops.explain.api import explain
+from tritongemm.runtime.torch_internals import keeping_saved_tensors
 from tritongemm.testing import accuracy, reference
 
 Form = Callable[..., torch.Tensor]
@@ -68,8 +68,8 @@ def measure_gather_scatter(case: GatherScatterCase, rounds: int = timing.ROUNDS)
             )
             calls.setdefault(name, []).append(call)
 
-    with torch._functorch.config.patch(donated_buffer=False):  # or a backward runs only once
-        times = timing.race(calls, rounds)
+    with keeping_saved_tensors():
+        times = timing.time_in_graphs(calls, rounds)
     memory = {name: peak_bytes(each[0]) for name, each in calls.items()}
     error = _error(first) if grad is None else _gradient_error(first, grad)
     tile = "" if case.backward else str(explain(**first.arguments).config)

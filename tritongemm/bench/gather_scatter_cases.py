@@ -1,4 +1,4 @@
-"""The indexed products that the benchmark runs, each with the ways to write it in plain torch.
+"""The benchmark's gather-scatter cases, each with the ways to write it in plain torch.
 
 Whatever follows from the indices alone, such as an inverse permutation, torch gets for free.
 """
@@ -181,7 +181,9 @@ def _graph_layer(nodes: int, edges: int, relations: int, channels: int) -> Workl
 
 
 def _sized(name: str, draw: Callable[..., Workload], m: int, n: int, k: int) -> GatherScatterCase:
-    return GatherScatterCase(name.format(f"{m}x{n}x{k}"), 2 * m * n * k, functools.partial(draw, m, n, k))
+    return GatherScatterCase(
+        name.format(f"{m}x{n}x{k}"), 2 * m * n * k, functools.partial(draw, m, n, k)
+    )
 
 
 def _moe(*sizes: int, backward: bool = False) -> list[GatherScatterCase]:

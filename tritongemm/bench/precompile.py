@@ -10,30 +10,44 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
 from typing import Any
 
 import torch
-import triton
 
 from tritongemm.core.layout import Layout
-from tritongemm.core.problem import Arguments, IndexLayout, Problem
+from tritongemm.core.problem import (
+    Arguments,
+    EpilogueInputs,
+    IndexInputs,
+    IndexLayout,
+    OperandTensors,
+    Problem,
+)
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.kernels.dispatch import whole_gemm
-from tritongemm.runtime.launch import OfflineDriver, compile_only
+from tritongemm.runtime.launch import compile_only
+from tritongemm.runtime.triton_internals import compile_for
 
 Job = tuple[Problem, TileConfig]
 
 
-def _blank_arguments(problem: Problem) -> Arguments:
-    def blanks(described: Iterable[Layout | IndexLayout | None]) -> Any:
-        return tuple(x and torch.empty(0, dtype=x.dtype, device="meta") for x in described)
+def _blank(described: Layout | IndexLayout | None) -> Any:
+    return described and torch.empty(0, dtype=described.dtype, device="meta")
 
-    out, a, b, *decoding = blanks((problem.out, *problem.read))
+
+def _blank_arguments(problem: Problem) -> Arguments:
+    """Compiling needs only each tensor's dtype."""
+    inputs = {name: _blank(layout) for name, layout in problem.inputs.items()}
     sums = torch.empty(0, dtype=torch.int32, device="meta")
-    terms, indices = blanks(problem.epilogue), blanks(problem.indices)
-    return Arguments(a, b, out, terms, sums=(sums, sums), indices=indices, decoding=tuple(decoding))
+    a, b = (
+        OperandTensors(inputs[name], sums, inputs.get(f"{name}_scale"), inputs.get(f"{name}_zero"))
+        for name in ("a", "b")
+    )
+    epilogue = EpilogueInputs._make(map(_blank, problem.epilogue))
+    indices = IndexInputs._make(map(_blank, problem.indices))
+    return Arguments(a, b, _blank(problem.out), epilogue, indices=indices)
 
 
 def _compile(jobs: list[Job]) -> int:
-    triton.runtime.driver.set_active(OfflineDriver(jobs[0][0].gpu.capability))
     for problem, tile in jobs:
+        compile_for(problem.gpu.capability)
         # A failure comes again when the tile is run, and is reported there.
         with compile_only(), contextlib.suppress(Exception):
             whole_gemm.prepare(problem, tile)(_blank_arguments(problem))

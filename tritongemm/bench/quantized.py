@@ -1,4 +1,4 @@
-"""Checks a product of quantized weights, and times it beside 16-bit torch and any other library."""
+"""Checks a GEMM with quantized weights, and times it beside 16-bit torch and other libraries."""
 
 import functools
 import importlib.util
@@ -9,7 +9,7 @@ import torch
 
 from tritongemm.bench import timing
 from tritongemm.bench.cases import TYPES, Case
-from tritongemm.bench.dense import Measurement, count_input_sets, input_sets, judge_rows
+from tritongemm.bench.measurement import Measurement, count_input_sets, input_sets, judge_rows
 from tritongemm.formats.tensor import plain
 from tritongemm.nn import QuantLinear
 from tritongemm.nn.quantization import quantize_rows
@@ -52,7 +52,7 @@ def _libraries(case: Case) -> dict[str, Callable[..., Layer]]:
     return {name: make for name, make in known.items() if suits and importlib.util.find_spec(name)}
 
 
-def _race(
+def _time_layers(
     inputs: list[torch.Tensor], layers: list[dict[str, Layer]], rounds: int
 ) -> tuple[float, dict[str, float]]:
     calls = {
@@ -60,23 +60,25 @@ def _race(
         for name in layers[0]
     }
     with torch.no_grad():
-        times = timing.race(calls, rounds)
+        times = timing.time_in_graphs(calls, rounds)
     return times.pop("ours"), times
 
 
-def measure_weights_only(case: Case, rounds: int = timing.ROUNDS) -> Measurement:
+def measure_weight_only(case: Case, rounds: int = timing.ROUNDS) -> Measurement:
     inputs, layers = [], []
     for a, b in input_sets(case):
-        terms = case.decoding("cuda")
+        terms = case.quantization("cuda")
         dequantized = unfused.dequantized(plain(b), a.dtype, **terms).T.contiguous()
         found: dict[str, Layer] = {
             "ours": functools.partial(gemm, b=b, out_dtype=case.out_dtype, **terms),
             "torch": functools.partial(torch.matmul, other=dequantized.T),
         }
-        found |= {name: make(case, b, terms, dequantized) for name, make in _libraries(case).items()}
+        found |= {
+            name: make(case, b, terms, dequantized) for name, make in _libraries(case).items()
+        }
         inputs.append(a)
         layers.append(found)
-    times = _race(inputs, layers, rounds)
+    times = _time_layers(inputs, layers, rounds)
     got = found["ours"](a)
     tile = explain(a, b, out_dtype=case.out_dtype, **terms).config
     return Measurement(case, str(tile), judge_rows(got.dtype, a, b, **terms)(got), *times)
@@ -91,7 +93,7 @@ def measure_quantizing(case: Case, rounds: int = timing.ROUNDS) -> Measurement:
         ours = QuantLinear.from_linear(linear, case.dtypes[1], activation_dtype=case.dtype)
         inputs.append(torch.randn(case.m, case.k, device="cuda", dtype=half))
         layers.append(dict[str, Layer](ours=ours, torch=linear))
-    times = _race(inputs, layers, rounds)
+    times = _time_layers(inputs, layers, rounds)
 
     x, got = inputs[-1], ours(inputs[-1])
     values, row_scale = quantize_rows(x, 8)

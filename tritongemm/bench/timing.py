@@ -1,4 +1,4 @@
-"""Times contenders side by side."""
+"""Times several implementations of one case side by side, in alternating rounds."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from tritongemm.autotune.timer import Candidate, time_alternating
 
 Calls = Sequence[Callable[[], object]]
 
-ROUNDS = 8  # even, so that on a slowing card no contender's median comes later than another's
+ROUNDS = 8  # even, so that a card that slows down affects every candidate's median alike
 _GRAPH_MICROSECONDS = 1000  # long enough that launching the graph is noise
 _GRAPH_CALLS = 3
 
@@ -41,11 +41,13 @@ def _replay_microseconds(graph: torch.cuda.CUDAGraph) -> float:
 def _time_alternating(
     timers: Mapping[Candidate, Callable[[], float]], rounds: int
 ) -> dict[Candidate, float]:
-    return time_alternating(list(timers), lambda names: {name: timers[name]() for name in names}, rounds)
+    return time_alternating(
+        list(timers), lambda names: {name: timers[name]() for name in names}, rounds
+    )
 
 
-def race(candidates: Mapping[Candidate, Calls], rounds: int) -> dict[Candidate, float]:
-    """Median microseconds a call, as CUDA graphs. A contender is one call on each input set."""
+def time_in_graphs(candidates: Mapping[Candidate, Calls], rounds: int) -> dict[Candidate, float]:
+    """Median microseconds a call, in CUDA graphs. Each candidate has one call for each input set."""
     pool = torch.cuda.graph_pool_handle()
 
     def timer(calls: Calls) -> Callable[[], float]:

@@ -1,11 +1,10 @@
-"""Time products beside their fastest peers, and check the results."""
+"""Time GEMMs beside their fastest peers, and check the results."""
 
 import argparse
 import json
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 import triton
@@ -14,31 +13,14 @@ from rich.markup import escape
 from rich.progress import Progress
 from rich.table import Column, Table
 
-from tritongemm.bench.binary import (
-    BINARY_SUITES,
-    Convolution,
-    Search,
-    measure_convolution,
-    measure_search,
-)
-from tritongemm.bench.cases import DENSE_SUITES, Case
-from tritongemm.bench.dense import AnyCase, Measurement, measure
-from tritongemm.bench.gather_scatter import measure_gather_scatter
-from tritongemm.bench.gather_scatter_cases import GATHER_SCATTER_SUITES, GatherScatterCase
-from tritongemm.bench.quantized import measure_quantizing, measure_weights_only
+from tritongemm.bench.cases import Case
+from tritongemm.bench.measurement import Measurement
+from tritongemm.bench.suites import SUITES, Groups, measure_case
 from tritongemm.bench.timing import ROUNDS
 from tritongemm.cli import options
 from tritongemm.core.hardware import INTERPRETED
 
 Results = dict[str, list[Measurement]]
-Groups = Mapping[str, Sequence[AnyCase]]
-
-SUITES: dict[str, Groups] = {**DENSE_SUITES, **GATHER_SCATTER_SUITES, **BINARY_SUITES}
-_MEASURES: dict[type, Callable[[Any, int], Measurement]] = {
-    GatherScatterCase: measure_gather_scatter,
-    Convolution: measure_convolution,
-    Search: measure_search,
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -111,14 +93,6 @@ def table(group: str, measurements: list[Measurement]) -> Table:
     return result
 
 
-def _measure(case: AnyCase, rounds: int) -> Measurement:
-    if not isinstance(case, Case):
-        return _MEASURES[type(case)](case, rounds)
-    if case.is_weight_only:
-        return measure_weights_only(case, rounds)
-    return measure_quantizing(case, rounds) if case.quantizes else measure(case, rounds)
-
-
 def run(arguments: argparse.Namespace) -> int:
     groups = select(arguments)
     if INTERPRETED or not torch.cuda.is_available():
@@ -137,7 +111,7 @@ def run(arguments: argparse.Namespace) -> int:
             for case in cases:
                 progress.update(task, description=str(case))
                 try:
-                    results[group].append(_measure(case, arguments.rounds))
+                    results[group].append(measure_case(case, arguments.rounds))
                 except torch.OutOfMemoryError:
                     console.print(f"Skipped {case}: it does not fit in this GPU's memory.")
                     skipped = True

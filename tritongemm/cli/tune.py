@@ -15,14 +15,14 @@ from rich.progress import MofNCompleteColumn, Progress
 from tritongemm.autotune import cache
 from tritongemm.autotune.selector import Choice
 from tritongemm.bench.cases import Case
-from tritongemm.bench.exhaustive import Search, search
+from tritongemm.bench.exhaustive import Timings, search
 from tritongemm.bench.precompile import precompile
 from tritongemm.cli import options
 from tritongemm.cli.shape_list import read_shape_list
 from tritongemm.core.hardware import INTERPRETED, Gpu, gpu_named
 from tritongemm.core.problem import Problem
 from tritongemm.core.tile_config import TileConfig
-from tritongemm.kernels.dispatch.spaces import tuner
+from tritongemm.kernels.dispatch.spaces import SELECTOR
 from tritongemm.ops.explain.lookup import problem_of
 
 
@@ -30,7 +30,7 @@ class Job(NamedTuple):
     case: Case
     problem: Problem
     before: Choice
-    tiles: list[TileConfig]  # that of `before` first
+    tiles: list[TileConfig]  # starting with the tile of `before`
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -89,25 +89,25 @@ def _plan(
             continue
         problem = problem_of(*case.operands("meta"), arch="native", **case.options)
         assert problem, "no size is 0"
-        if (key := tuner.key(problem)) in jobs:
+        if (key := SELECTOR.key(problem)) in jobs:
             print(f"{case}: shares the entry of {jobs[key].case}")
-        elif not force and (entry := tuner.stored(problem, file)) and entry.full:
+        elif not force and (entry := SELECTOR.stored(problem, file)) and entry.full:
             done += 1
         else:
-            before = tuner.choose(problem)
-            tiles = list(dict.fromkeys([before.tile, *tuner.whole_space(problem, within)]))
+            before = SELECTOR.choose(problem)
+            tiles = list(dict.fromkeys([before.tile, *SELECTOR.whole_space(problem, within)]))
             jobs[key] = Job(case, problem, before, tiles)
     if done:
         print(f"Tuned already: {done} of {len(cases)} products. --force times them again.")
     return list(jobs.values())
 
 
-def _gain(job: Job, found: Search) -> float | None:
+def _gain(job: Job, found: Timings) -> float | None:
     before = found.microseconds.get(job.before.tile)
     return before and before / next(iter(found.microseconds.values()))
 
 
-def _lines(job: Job, found: Search, every_tile: bool) -> list[str]:
+def _lines(job: Job, found: Timings, every_tile: bool) -> list[str]:
     times = [f"{tile}, {time:,.1f} µs" for tile, time in found.microseconds.items()]
     first = f"{job.case}: {times[0] if times else 'no tile is right'}"
     if gain := _gain(job, found):
@@ -116,7 +116,7 @@ def _lines(job: Job, found: Search, every_tile: bool) -> list[str]:
     return [first, *rejected, *(f"  {line}" for line in times if every_tile)]
 
 
-def _record(job: Job, found: Search) -> dict[str, Any]:
+def _record(job: Job, found: Timings) -> dict[str, Any]:
     return {
         "case": job.case._asdict(),
         "before": {"tile": str(job.before.tile), "source": job.before.source},
@@ -144,7 +144,7 @@ def _tune(jobs: list[Job], file: cache.TileFile, arguments: argparse.Namespace) 
                 continue
             if found.microseconds:  # saved at once, so that an interrupt loses nothing
                 tile, time = next(iter(found.microseconds.items()))
-                file.merge({tuner.key(job.problem): cache.Entry(tile, True, time)})
+                file.merge({SELECTOR.key(job.problem): cache.Entry(tile, True, time)})
             lines = "\n".join(_lines(job, found, arguments.all))
             print(f"[{number}/{len(jobs)}] {lines}", flush=True)
             records.append(_record(job, found))
@@ -160,7 +160,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.dry_run:
         print(*cases, sep="\n")
         return 0
-    if not tuner.timer or not (INTERPRETED or torch.cuda.is_available()):
+    if not SELECTOR.timer or not (INTERPRETED or torch.cuda.is_available()):
         arguments.parser.error("timing needs an NVIDIA GPU, and TRITON_INTERPRET unset")
     try:
         gpu = gpu_named("native")

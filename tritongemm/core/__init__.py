@@ -1,0 +1,1 @@
+"""Plain data that every layer shares: problems, layouts, types, tiles and GPUs."""

@@ -1,4 +1,4 @@
-"""The checks on a single argument that every public function shares."""
+"""Checks on a single argument, shared by the operations and the packed formats."""
 
 import numbers
 from typing import Any
@@ -11,7 +11,7 @@ def is_size(value: Any) -> bool:
 
 
 def as_int(size: Any) -> Any:
-    """numpy's integers become Python's, and a traced one stays symbolic."""
+    """Converts numpy's integers to Python's. A traced size stays symbolic."""
     return size if isinstance(size, (int, torch.SymInt)) else int(size)
 
 

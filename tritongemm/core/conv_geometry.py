@@ -1,13 +1,13 @@
-"""The geometry of a filter, or a pool, that slides over images."""
+"""The geometry of a convolution's filter or of a pooling window, for im2col."""
 
 import math
 from typing import NamedTuple
 
 from tritongemm.core.rounding import round_up
 
-Pair = tuple[int, int]  # down, then across
+Pair = tuple[int, int]  # height, then width
 
-POOL_GROUP = 4  # pools whose corners share 16 rows of a product
+POOL_GROUP = 4  # this many 2x2 pools share 16 rows of the GEMM
 
 
 class ConvGeometry(NamedTuple):
@@ -16,7 +16,7 @@ class ConvGeometry(NamedTuple):
     size: Pair
     stride: Pair
     padding: Pair
-    pool: str | None = None  # of 2x2 positions, in the same kernel
+    pool: str | None = None  # "max" or "avg", for a 2x2 pool that the epilogue fuses
 
     @property
     def taps(self) -> int:
@@ -39,7 +39,7 @@ class ConvGeometry(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """Of the product."""
+        """The GEMM's M."""
         if not self.pool:
             return self.result_pixels
         return round_up(self.result_pixels, POOL_GROUP) * 4

@@ -1,4 +1,4 @@
-"""What each GPU has, as data."""
+"""Each GPU architecture as data: its memory, its MMA instructions and their rates."""
 
 import functools
 import re
@@ -16,7 +16,7 @@ THREAD_REGISTERS = 256
 
 
 class Rates(NamedTuple):
-    """Multiply-adds per clock and SM. They only rank tiles, so rough figures do."""
+    """Multiply-adds per clock and SM. They are only used to rank tiles, so they can be rough."""
 
     half: int
     int8: int
@@ -28,13 +28,13 @@ class Rates(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    """A multiply-add of matrices. A capital in its name is a size that the kernel chooses."""
+    """An MMA instruction. A capital letter in its name is a size that the kernel chooses."""
 
     name: str
-    m: int  # the least
+    m: int  # the smallest shape
     n: int
     k_bytes: int
-    warps: int = 1  # that issue it together
+    warps: int = 1  # how many issue it together
 
     def depth(self, bits: int) -> int:
         return 8 * self.k_bytes // bits
@@ -59,11 +59,11 @@ class Gpu(NamedTuple):
     memory_bytes: int
     memory_bytes_per_clock: int
     rates: Rates
-    group_mma: Instruction | None = None  # for a group of warps; every GPU has MMA_SYNC
+    group_mma: Instruction | None = None  # a warpgroup's MMA; every GPU also has MMA_SYNC
     fp64_mma: Instruction | None = None
     int8_group_mma: bool = True  # whether `group_mma` takes int8
     tma: bool = False
-    pdl: bool = False
+    pdl: bool = False  # programmatic dependent launch
     registers: int = 2**16  # of an SM
 
     @property
@@ -117,7 +117,7 @@ GPUS = {
     )
 }  # fmt: skip
 
-# Few SMs, so that small products still split K and persistent programs take several tiles.
+# Few SMs, so that small GEMMs still split K and persistent programs take several tiles.
 INTERPRETER = Gpu(0, 4, _GIB, _MIB, _GIB, 100, _CONSUMER, tma=True)
 
 

@@ -1,6 +1,7 @@
-"""Where matrices lie in memory."""
+"""`Layout`: the strides, alignment, packing and quantization of a batch of matrices."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,25 @@ from tritongemm.core.rounding import ceil_div
 VECTOR_BYTES = 16  # the widest load, and TMA's unit of alignment
 CACHE_LINE_BYTES = 128
 WORD_BYTES = 4
+
+
+class Quantization(NamedTuple):
+    """The floats that an operand's integers stand for: `(value - zero) * scale`.
+
+    Both tensors are `[the operand's rows, groups along K]`.
+    """
+
+    scale: "Layout | None"  # None with a single group, whose scale the epilogue applies
+    zero: "Layout | None"
+    group_size: int  # 0 for all of K
+
+    @property
+    def tensors(self) -> dict[str, "Layout"]:
+        return {name: x for name, x in (("scale", self.scale), ("zero", self.zero)) if x}
+
+    def map(self, change: Callable[["Layout"], "Layout"]) -> "Quantization":
+        scale, zero = (x and change(x) for x in (self.scale, self.zero))
+        return self._replace(scale=scale, zero=zero)
 
 
 class Layout(NamedTuple):
@@ -26,11 +46,12 @@ class Layout(NamedTuple):
     row_stride: int
     column_stride: int
     base_aligned: bool = True
-    zero_padded: bool = False  # zeros fill each line up to a whole vector
+    zero_padded: bool = False  # each row is padded with zeros to a whole 16 bytes
     packing: Packing | None = None
-    # An index or offsets pick the lines of this axis at run time, so no vector lies along it.
+    # Indices or offsets select along this axis at run time, so it cannot be loaded in vectors.
     indexed_rows: bool = False
     indexed_columns: bool = False
+    quantization: Quantization | None = None
 
     @classmethod
     def of(cls, matrix: torch.Tensor) -> "Layout":
@@ -49,8 +70,13 @@ class Layout(NamedTuple):
         return dense._replace(columns=columns, zero_padded=True, packing=packing)
 
     @property
+    def values(self) -> "Layout":
+        """The matrices alone, without their scales and zero points."""
+        return self._replace(quantization=None) if self.quantization else self
+
+    @property
     def stored(self) -> "Layout":
-        """The words or bytes of packed rows. Planes become a last batch axis."""
+        """The layout of the words that hold packed rows. Bit planes become a last batch axis."""
         if not self.packing:
             return self
         size = self.packing.plane_size(self.columns)
@@ -58,7 +84,7 @@ class Layout(NamedTuple):
         return self._replace(columns=size, batch_strides=strides, packing=None)
 
     def sums(self, batch: tuple[int, ...]) -> "Layout":
-        """Where the sums of these rows lie, as a column."""
+        """The layout of these rows' sums, as a column vector."""
         return Layout.dense(torch.int32, self.own_batch(batch), self.rows, 1)._replace(
             column_stride=0
         )
@@ -74,7 +100,7 @@ class Layout(NamedTuple):
 
     @property
     def per_element(self) -> int:
-        """The values that one element of the dtype holds."""
+        """How many values one element of the dtype holds."""
         return self.packing.per_word if self.packing else 1
 
     def own_batch(self, batch: tuple[int, ...]) -> tuple[int, ...]:
@@ -121,7 +147,7 @@ class Layout(NamedTuple):
 
     @property
     def repeats(self) -> bool:
-        """A row or a column is broadcast."""
+        """Whether a row or a column is broadcast."""
         return (self.rows > 1 and not self.row_stride) or (
             self.columns > 1 and not self.column_stride
         )

@@ -1,6 +1,6 @@
-"""The arithmetic of emulated float64. docs/fp64.md derives it.
+"""The arithmetic of emulated float64, which docs/fp64.md derives.
 
-A line is a row of a or a column of b. Its unit is a power of two, which its norm does not exceed.
+A line is a row of a or a column of b. Its unit is a power of two that its norm does not exceed.
 """
 
 import functools
@@ -11,14 +11,16 @@ from typing import NamedTuple
 MODULI = (256, 255, 253, 251, 247, 241, 239, 233, 229, 227, 223, 217, 211, 199, 197, 193, 191, 181)
 FEWEST = 14  # fewer can keep the bound, but err more than the native kernel does
 SQUARED_NORMS = (2.0**-900, 2.0**900)  # within these, no scaling overflows or underflows
-LONGEST_SPAN = 2**14  # of K, in one int8 product
+MAX_PANEL_K = 2**14  # the most of K that one int8 GEMM takes
 
-_RANGE = Fraction(49, 100)  # of the moduli's product, that a result may reach either way
+_RANGE = Fraction(49, 100)  # a result may reach this share of the moduli's product, either way
 _HEAD_STEP = Fraction(1, 2**38)  # heads are below 4, so sums of 18 bytes times heads are exact
 _MARGIN = 1.125  # covers the product of two roundings, and the tails' errors
 
 
 class Parts(NamedTuple):
+    """A constant as an exactly summable head, and the small rest."""
+
     head: float
     tail: float
 
@@ -29,7 +31,7 @@ class Parts(NamedTuple):
 
 
 class Basis(NamedTuple):
-    """The first few moduli. Its floats count in the product of two lines' units."""
+    """The constants for the first few moduli. Floats are in units of two lines' units multiplied."""
 
     a_bits: int  # a's integers count in 2^-a_bits of their line's unit
     b_bits: int

@@ -1,4 +1,4 @@
-"""The packed integer types, and the orders in which a row's bits can lie."""
+"""The packed integer types, from 1 to 7 bits, and their layouts in memory."""
 
 import dataclasses
 from typing import Literal
@@ -46,7 +46,7 @@ class PackedDtype:
 
     @property
     def sign_bit(self) -> int:
-        """Where a code differs from two's complement. The bit of an int1 is its code."""
+        """The bit in which a code differs from two's complement. It is 0 for 1-bit types."""
         return -self.min if self.bits > 1 else 0
 
     @property
@@ -95,11 +95,11 @@ class Packing:
 
     @property
     def per_word(self) -> int:
-        """Values of which one word holds a bit or more."""
+        """How many values have a bit in one word."""
         return WORD_BITS * self.planes // self.dtype.bits
 
     def plane_size(self, length: int) -> int:
-        """In words, or for a stream in bytes."""
+        """The length of one plane of a row: in words, or for a stream in bytes."""
         if self.is_stream:
             return ceil_div(length * self.dtype.bits, 8)
         return ceil_div(length, _VECTOR_WORDS * self.per_word) * _VECTOR_WORDS

@@ -1,60 +1,63 @@
-"""A product as the kernels see it. Its shape and its data are apart, so it is prepared once."""
+"""`Problem`, the one description of a GEMM that every kernel takes, and `Arguments`, its tensors.
+
+Each operation in `ops/` reduces its call to a `Problem`. A problem holds no tensor, so it is
+planned once and then run with any number of `Arguments`.
+"""
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
 from tritongemm.core.conv_geometry import ConvGeometry
+from tritongemm.core.dtypes import accumulator_of
 from tritongemm.core.hardware import Gpu
 from tritongemm.core.layout import VECTOR_BYTES, WORD_BYTES, Layout
-from tritongemm.core.packing import PackedDtype
 from tritongemm.core.rounding import ceil_div, round_up
 
-GROUP_MULTIPLE = 32  # of weights that share a scale, so that a group starts on a packed word
+GROUP_MULTIPLE = 32  # so that each quantization group starts on a packed word
 INT32_MAX = 2**31 - 1
-_MAX_SPLITS = 128  # that a long integer sum is split into. Whole k-tiles can add a few more
+_MAX_SPLITS = 128  # of a long integer sum. Rounding to whole k-tiles can add a few more
+T = TypeVar("T")
 
 
-class EpilogueInputs(NamedTuple):
-    """The epilogue's tensors, each laid over the result."""
+class EpilogueInputs(NamedTuple, Generic[T]):
+    """The tensors that the epilogue reads, or their layouts broadcast to the result."""
 
-    a_scale: Layout | None = None
-    b_scale: Layout | None = None
-    bias: Layout | None = None
-    c: Layout | None = None
+    a_scale: T | None = None
+    b_scale: T | None = None
+    bias: T | None = None
+    c: T | None = None
+    row_weights: T | None = None  # unlike `a_scale`, these multiply the bias too
 
 
 class IndexLayout(NamedTuple):
-    """A vector that a kernel reads: an index or offsets into `limit` lines, or weights."""
+    """Describes a vector of indices, group offsets or weights."""
 
     dtype: torch.dtype
-    strides: tuple[int, ...]  # a second is between the slots of a position
-    limit: int
+    strides: tuple[int, ...]  # two for a table `[M, V]` that joins V gathered rows into one
+    limit: int  # how many rows or columns it picks from
     along_k: bool = False
-    width: int = 0  # with slots, the length of the rows that they join
+    width: int = 0  # for such a table, the length of each gathered row
 
 
-class IndexLayouts(NamedTuple):
-    a: IndexLayout | None = None
-    b: IndexLayout | None = None
-    offsets: IndexLayout | None = None  # with them, the first batch axis counts groups
-    k_weights: IndexLayout | None = None
-    out_rows: IndexLayout | None = None
-    out_columns: IndexLayout | None = None
+class IndexInputs(NamedTuple, Generic[T]):
+    """The index tensors of a gather-scatter GEMM, or their layouts."""
 
-
-class Decoding(NamedTuple):
-    """How b's integers become floats. Each term has a row for each of N, and a column a group."""
-
-    scale: Layout | None  # with one group, the epilogue has it instead
-    zero: Layout | None
-    group_size: int  # 0 for all of K
+    a: T | None = None
+    b: T | None = None
+    offsets: T | None = None  # with offsets, the first batch axis counts groups
+    k_weights: T | None = None
+    out_rows: T | None = None
+    out_columns: T | None = None
 
 
 class Problem(NamedTuple):
-    """`out = epilogue(a @ b.T)`. With K along the columns of both, one loader serves both."""
+    """`out = epilogue(a @ b.T)` over a batch.
+
+    `a` is `[M, K]` and `b` is `[N, K]`, so that one loader serves both.
+    """
 
     gpu: Gpu
     batch: tuple[int, ...]  # never empty
@@ -63,20 +66,18 @@ class Problem(NamedTuple):
     out: Layout
     precision: str
     epilogue_dtype: torch.dtype
-    terms: EpilogueInputs = EpilogueInputs()
-    scaled: bool = False  # alpha is not 1
+    epilogue: EpilogueInputs[Layout] = EpilogueInputs()
+    has_alpha: bool = False  # alpha is not 1
     activation: str | None = None
-    splits: int = 1  # above 1, the last batch axis cuts K into this many spans
-    path: str | None = None  # a tile's, once the operands are in the form that it needs
-    indices: IndexLayouts = IndexLayouts()
-    scales_bias: bool = False  # a_scale comes after the bias
-    adds: bool = False  # to what out holds, atomically
-    decoding: Decoding | None = None  # of a weights-only product
-    conv: ConvGeometry | None = None  # of a convolution: a has a row a pixel, and b a row a tap
-    metric: str | None = None  # turns the ones that two rows share into their score
-    best_of: int = 0  # unless 0, out has the best score's key for each run of this many columns
-    modular: bool = False  # out has residues, by the modulus that the first batch axis counts
-    max_split_length: int = 0  # of K, that an int32 sum cannot overflow in; 0 if that is all of K
+    splits: int = 1  # above 1, the last batch axis counts this many K splits
+    path: str | None = None  # `TileConfig.path`, once the operands are in the form that it needs
+    indices: IndexInputs[IndexLayout] = IndexInputs()
+    atomic_add: bool = False  # the epilogue adds to `out` instead of storing
+    conv: ConvGeometry | None = None  # with one, `a` has a row per pixel and `b` a row per tap
+    metric: str | None = None  # turns the count of bits that two rows share into their score
+    best_of: int = 0  # unless 0, `out` gets only the best score of each run of this many columns
+    modular: bool = False  # `out` gets residues, and the first batch axis selects the modulus
+    max_split_length: int = 0  # the longest K that cannot overflow int32; 0 if all of K is safe
 
     @property
     def m(self) -> int:
@@ -94,7 +95,7 @@ class Problem(NamedTuple):
 
     @property
     def tap_length(self) -> int:
-        """A pixel's share of K: its channels, in whole vectors, or whole words if they are few."""
+        """How much of K one filter tap takes: its channels, padded to vectors or to words."""
         channels = max(1, self.a.columns)  # kernels divide by it, even where K is 0
         if self.has_packed_operand:
             return round_up(channels, 8 * VECTOR_BYTES if self.path == "planes" else 32)
@@ -106,7 +107,7 @@ class Problem(NamedTuple):
 
     @property
     def reduces(self) -> bool:
-        """The epilogue makes one element of several."""
+        """Whether the epilogue combines several elements into one."""
         return bool(self.out.packing or self.best_of or (self.conv and self.conv.pool))
 
     @property
@@ -115,7 +116,7 @@ class Problem(NamedTuple):
 
     @property
     def sums_in_int64(self) -> bool:
-        """The sum could overflow int32, and split-K cannot cut it into spans that do not."""
+        """Whether the sum could overflow int32 in a way that split-K cannot prevent."""
         if not self.max_split_length:
             return False
         splits = self.can_split and not self.indices.k_weights
@@ -123,7 +124,7 @@ class Problem(NamedTuple):
 
     @property
     def factor_dtype(self) -> torch.dtype:
-        """What the loop multiplies: a float weight turns an integer into float32."""
+        """The type that the MMA multiplies. A float weight turns int8 into float32."""
         weights = self.indices.k_weights
         widened = weights and weights.dtype.is_floating_point and self.a.dtype == torch.int8
         return torch.float32 if widened else self.a.dtype
@@ -151,30 +152,35 @@ class Problem(NamedTuple):
 
     @property
     def needs_path(self) -> bool:
-        return self.has_packed_operand or self.decoding is not None
+        return self.has_packed_operand or self.b.quantization is not None
 
     @property
-    def read(self) -> tuple[Layout | None, ...]:
-        """What a loop may need a copy of: a, b, and any scale and zero that decode b."""
-        return self.a, self.b, *(self.decoding or (None, None))[:2]
+    def inputs(self) -> dict[str, Layout]:
+        """What the main loop reads, by `gemm`'s names: operands, scales and zero points."""
+        found = {}
+        for name, operand in (("a", self.a), ("b", self.b)):
+            found[name] = operand.values
+            if quantization := operand.quantization:
+                found |= {f"{name}_{part}": x for part, x in quantization.tensors.items()}
+        return found
 
     @property
     def planes(self) -> tuple[int, int]:
-        """Of a and of b. The loop makes a pass over K for each pair."""
+        """The bit planes of a and of b. The main loop makes one pass over K for each pair."""
         return (self.a.bits, self.b.bits) if self.path == "planes" else (1, 1)
 
     @property
     def bits_in_a_pass(self) -> tuple[int, int]:
-        """What a pass over K loads of each value of a, and of b."""
+        """The bits of each value of a, and of b, that one pass over K loads."""
         return (1, 1) if self.path == "planes" else (self.a.bits, self.b.bits)
 
     @property
     def sums(self) -> tuple[Layout | None, Layout | None]:
-        """The row sums that the epilogue needs, each laid over the result."""
+        """The layouts of the row sums of a and of b, where the epilogue needs them."""
         if not self.metric and (self.path != "planes" or self.splits > 1):
             return None, None
         a, b = self.a.sums(self.batch), self.b.sums(self.batch).transposed
-        if self.metric:  # a row's own ones add the same to each of its Hamming distances
+        if self.metric:  # a query's own bit count does not change the order of its distances
             return None if self.best_of and self.metric == "hamming" else a, b
         if self.conv:
             a = a._replace(rows=self.m)
@@ -182,14 +188,14 @@ class Problem(NamedTuple):
         return a if self.b.integer_type.signed else None, b if self.a.integer_type.signed else None
 
     def count_tiles(self, block_m: int, block_n: int, cluster: int = 1) -> int:
-        """In whole clusters. With groups of rows only the GPU knows: this is the likely count."""
+        """Rounded up to whole clusters. For groups of rows it is an estimate."""
         down = math.prod(self.batch) * round_up(ceil_div(self.m, block_m), cluster)
-        if filled := min(self.row_groups, self.m):  # each ends in a tile that is half empty
+        if filled := min(self.row_groups, self.m):  # a group's last tile is half empty
             down = max(filled, ceil_div(self.m, block_m) + filled // 2)
         return down * ceil_div(self.n, block_n)
 
     def count_k_tiles(self, block_k: int) -> int:
-        """Along one span of K, of an average group."""
+        """The main loop's iterations in one K split of an average group."""
         return ceil_div(self.k, block_k * self.splits * (self.k_groups or 1))
 
     @property
@@ -197,44 +203,43 @@ class Problem(NamedTuple):
         return is_beyond_int32(self.m, self.n, self.k)
 
 
-class Arguments(NamedTuple):
-    """A problem's data. Kernels take only each tensor's address; the problem has the strides."""
+class OperandTensors(NamedTuple):
+    """An operand's data, and the tensors that say what it stands for."""
 
-    a: torch.Tensor
-    b: torch.Tensor
+    data: torch.Tensor
+    sums: torch.Tensor | None = None  # of each packed row
+    scale: torch.Tensor | None = None
+    zero: torch.Tensor | None = None
+
+
+class Arguments(NamedTuple):
+    """A problem's tensors. Kernels take only their addresses, since the problem has the strides."""
+
+    a: OperandTensors
+    b: OperandTensors
     out: torch.Tensor
-    terms: tuple[torch.Tensor | None, ...] = EpilogueInputs()  # type: ignore[assignment]
+    epilogue: EpilogueInputs[torch.Tensor] = EpilogueInputs()
     alpha: float = 1.0
     beta: float = 1.0
-    sums: tuple[torch.Tensor | None, torch.Tensor | None] = (None, None)  # of packed operands
-    indices: tuple[torch.Tensor | None, ...] = IndexLayouts()  # type: ignore[assignment]
-    decoding: tuple[torch.Tensor | None, ...] = (None, None)  # scale and zero
+    indices: IndexInputs[torch.Tensor] = IndexInputs()
 
 
 Runner = Callable[[Arguments], None]
 
 
 def is_beyond_int32(*sizes: int) -> bool:
-    """Indices, rounded up to whole tiles, may pass int32. Offsets are int64 regardless."""
+    """Whether indices, rounded up to whole tiles, need int64. Offsets always use it."""
     return max(sizes) >= 2**30
 
 
 def max_split_length(a: Layout, b: Layout, k: int, weights: IndexLayout | None = None) -> int:
-    """`Problem.longest_span`, for the operands as given. A copy into int8 forgets their range."""
+    """`Problem.max_split_length`. Pass the original operands: an int8 copy hides their range."""
     if a.dtype.is_floating_point or (weights and weights.dtype.is_floating_point):
         return 0
     types, weight = (a.integer_type, b.integer_type), 256**weights.dtype.itemsize if weights else 1
     largest = weight * math.prod(dtype.magnitude for dtype in types)
     if k * largest <= INT32_MAX:
         return 0
-    if a.packing or b.packing:  # a span of planes sums unsigned codes, which can be larger
+    if a.packing or b.packing:  # bit planes multiply unsigned codes, which can be larger
         largest = math.prod(2**dtype.bits - 1 for dtype in types)
     return max(1, INT32_MAX // largest)
-
-
-def accumulator_of(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int32)
-
-
-def type_name(dtype: torch.dtype | PackedDtype) -> str:
-    return str(dtype).rpartition(".")[2]

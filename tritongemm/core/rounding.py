@@ -1,4 +1,4 @@
-"""Sizes, rounded to whole steps."""
+"""Integer rounding of sizes."""
 
 
 def ceil_div(count: int, step: int) -> int:

@@ -1,4 +1,4 @@
-"""The tile that a kernel runs with."""
+"""`TileConfig`, which names a kernel and its tile, and the text form that caches store."""
 
 import dataclasses
 import re
@@ -17,6 +17,8 @@ _TEXT = re.compile(
 
 
 class Route(NamedTuple):
+    """A kernel, and for packed operands the way in which it multiplies them."""
+
     loop: str
     path: str | None = None
 
@@ -26,20 +28,20 @@ class TileConfig:
     """A tile to force with `config=`, which holds it to the rules in docs/tiles.md.
 
     Args:
-        block_m, block_n, block_k: elements per program and step, each a power of two.
+        block_m, block_n, block_k: the tile's size in elements, each a power of two.
         num_warps: the warps that multiply, a power of two.
-        num_stages: steps of K that are in flight in shared memory.
+        num_stages: k-tiles in the shared-memory pipeline.
         split_k: programs that share one tile's K. Their sums are added in a fixed order.
-        loop: `"pointer"`, `"tma"`, `"wgmma"`, `"mma_sync"`, `"weights"` or `"weights_tma"`. None
-            takes the first loop that suits the operands and can run the tile.
+        loop: the kernel: `"pointer"`, `"tma"`, `"wgmma"`, `"mma_sync"`, `"weights"` or
+            `"weights_tma"`. None takes the first that suits the operands and can run the tile.
         extra_m, extra_n: rows and columns beyond the block, each 0 or a smaller power of two.
-            They let the `"wgmma"` loop's tiles fill whole waves of SMs.
+            They let the `"wgmma"` kernel's tiles fill whole waves of SMs.
         path: how packed operands are multiplied: `"planes"`, `"int4"`, `"widen"` (into int8, in
             registers) or `"int8"` (by a copy). Weights for float activations take `"widen"`, or
             `"float"` (by a copy). None takes the best that can run the tile.
-        teams: with 2, a program of the `"wgmma"` loop has two sets of `num_warps`, which take its
-            tiles in turn. One multiplies while the other runs its epilogue.
-        cluster: with 2, two programs of the `"wgmma"` loop share each load of `b`.
+        teams: 2 is the `"wgmma"` kernel's ping-pong schedule. Two consumer warpgroups take tiles
+            in turn, so that one runs its main loop during the other's epilogue.
+        cluster: with 2, two programs of the `"wgmma"` kernel share each load of `b` by multicast.
 
     Example:
         >>> a = torch.ones(2, 2, dtype=torch.float16, device="cuda")
@@ -83,7 +85,7 @@ class TileConfig:
         return self.block_n + self.extra_n
 
     def departures(self, route: Route) -> int:
-        """How many of the loop and the path that this tile names the route does not take."""
+        """Counts where the route differs from the kernel and the path that this tile names."""
         return (self.loop not in (None, route.loop)) + (self.path not in (None, route.path))
 
     def __str__(self) -> str:
@@ -96,7 +98,7 @@ class TileConfig:
 
 
 def _block_and_extra(side: int) -> tuple[int, int]:
-    """A side that is no sum of two powers of two stays whole, for the rules to refuse."""
+    """Splits a side into two powers of two. Any other side stays whole and breaks a rule."""
     block = floor_power_of_2(side) if side.bit_count() == 2 else side
     return block, side - block
 

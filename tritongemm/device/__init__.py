@@ -1,1 +1,1 @@
-"""Building blocks that run on the GPU, shared by every kernel."""
+"""The device functions that kernels are built from: scheduler, loaders, epilogue and PTX."""

@@ -1,4 +1,4 @@
-"""One step of the portable loop: `tl.dot`, and what it takes for the types that it lacks."""
+"""The portable kernel's MMA: `tl.dot`, and workarounds for the types that it lacks."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ from tritongemm.device.ptx.scalar import nearest_tf32
 
 @triton.jit
 def _dot_bytes(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """`tl.dot` has no uint8, so this takes 128 from each and adds back what that comes to."""
+    """`tl.dot` has no uint8. So this subtracts 128 from such an operand, and corrects the sum."""
     lost = tl.zeros((a.shape[0], b.shape[1]), tl.int32)
     if a.dtype == tl.uint8:
         lost += 128 * tl.sum(b.to(tl.int32), 0, keep_dims=True)
@@ -41,7 +41,8 @@ def multiply_weighted(
     elif acc.dtype.is_floating():
         return multiply(weighted, b.to(acc.dtype), acc, PRECISION)
     else:
-        # A byte at a time. Triton would fold an addition into the dot, which saturates.
+        # This goes a byte at a time. It subtracts, because Triton would fold an addition into
+        # the dot, which saturates.
         rest = -weighted
         for shift in tl.static_range(0, BITS, 8):
             digit = rest.to(tl.int8)

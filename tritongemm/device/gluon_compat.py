@@ -1,4 +1,7 @@
-"""Gluon's names across Triton 3.6 to 3.9. Old names stay as stubs that raise: try new first."""
+"""Gluon functions that were renamed between Triton 3.6 and 3.9.
+
+The old names remain as stubs that raise, so the new ones are tried first.
+"""
 
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy

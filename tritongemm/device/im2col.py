@@ -1,7 +1,8 @@
-"""A filter that slides over images: which pixel each row of the product meets at each tap.
+"""Implicit im2col: which input pixel each row of the GEMM reads at each filter tap.
 
-Rows follow the result's pixels, unless a 2x2 pool is fused. Then row 16g + 8x + 2j + y is corner
-(y, x) of pool 4g + j. An MMA gives a lane rows 8 apart, so half of the pooling stays in its lane.
+Rows follow the output's pixels, unless a 2x2 pool is fused. Then row 16g + 8x + 2j + y is corner
+(y, x) of pool 4g + j. An MMA gives each lane rows that are 8 apart, so half of the pooling needs no
+shuffle.
 """
 
 from typing import NamedTuple
@@ -9,11 +10,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tritongemm.device.views import round_down, decode_size
+from tritongemm.device.views import decode_size, round_down
 
 
 class Im2col(NamedTuple):
-    """Its sizes are from `encode_size`."""
+    """A convolution's geometry. Its run-time sizes are from `encode_size`."""
 
     images: tl.tensor
     height: tl.tensor
@@ -27,16 +28,16 @@ class Im2col(NamedTuple):
     padding_above: tl.constexpr
     padding_left: tl.constexpr
     pooled: tl.constexpr
-    # For an operand, in the elements that its loop loads: a tap's share of K, and what exists.
+    # In the elements that the kernel loads: the padded length of a tap along K, and its real one.
     tap_length: tl.constexpr
     channels: tl.constexpr
     is_filter: tl.constexpr
-    is_im2col: tl.constexpr  # tells it from an `Index`
+    is_im2col: tl.constexpr  # always True; it tells this from an `Index`
 
 
 @triton.jit
 def _position(im2col: Im2col, rows: tl.tensor) -> tl.tuple:
-    """Image, y and x, before any pool."""
+    """The image, y and x of these rows' output pixels, before any pool."""
     rows = rows.to(tl.uint32)
     down, across = decode_size(im2col.down).to(tl.uint32), decode_size(im2col.across).to(tl.uint32)
     places = rows
@@ -57,7 +58,10 @@ def pixel_at(im2col: Im2col, rows: tl.tensor, tap: tl.tensor) -> tl.tuple:
     Only the last steps depend on the tap, so the compiler does the divisions once for a tile.
     """
     image, y, x = _position(im2col, rows)
-    height, width = decode_size(im2col.height).to(tl.uint32), decode_size(im2col.width).to(tl.uint32)
+    height, width = (
+        decode_size(im2col.height).to(tl.uint32),
+        decode_size(im2col.width).to(tl.uint32),
+    )
     top = y * im2col.stride_down - im2col.padding_above
     left = x * im2col.stride_across - im2col.padding_left
     corner = (image * height + top) * width + left
@@ -87,7 +91,7 @@ def tap_of(
 
 @triton.jit
 def unpooled(im2col: Im2col | None, rows: tl.tensor, count: tl.tensor) -> tl.tuple:
-    """These of `count` rows as pixels of the result before its pool, and how many that has."""
+    """Maps these of `count` rows to output pixels before the pool. Also gives the pixels' count."""
     if im2col is not None and im2col.pooled:
         image, y, x = _position(im2col, rows)
         down, across = decode_size(im2col.down), decode_size(im2col.across)
@@ -98,7 +102,11 @@ def unpooled(im2col: Im2col | None, rows: tl.tensor, count: tl.tensor) -> tl.tup
 
 @triton.jit
 def count_pools(im2col: Im2col) -> tl.tensor:
-    return decode_size(im2col.images) * (decode_size(im2col.down) // 2) * (decode_size(im2col.across) // 2)
+    return (
+        decode_size(im2col.images)
+        * (decode_size(im2col.down) // 2)
+        * (decode_size(im2col.across) // 2)
+    )
 
 
 @triton.jit
@@ -108,6 +116,7 @@ def larger(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def pool_rows(values: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """The fused 2x2 pool. It turns each 16 rows into 4."""
     GROUPS: tl.constexpr = values.shape[0] // 16
     left, right = values.reshape(GROUPS, 2, 4, 2, values.shape[1]).permute(0, 2, 3, 4, 1).split()
     if KIND == "avg":

@@ -1,8 +1,8 @@
-"""Indices that a kernel reads from memory.
+"""Gathering: indices that a kernel reads from memory.
 
-An index is taken as unsigned, so the one comparison that masks a matrix's edge also masks -1 and
-every other bad value. Gathering therefore changes a block's coordinates, and no loader. So does
-a convolution, whose `Im2col` works out the indices.
+An index is read as unsigned, so the comparison that masks a matrix's edge also masks -1 and every
+other bad value. Gathering therefore only changes a block's coordinates, and needs no loader of its
+own. A convolution works the same way, with indices that `im2col.py` computes.
 """
 
 from typing import NamedTuple
@@ -11,35 +11,26 @@ import triton
 import triton.language as tl
 
 from tritongemm.device.im2col import Im2col, tap_of
-from tritongemm.device.views import View, round_down, decode_size
+from tritongemm.device.views import decode_size, round_down
 
 
 class Index(NamedTuple):
+    """A vector of indices, or a table `[M, V]` of them that joins V gathered rows into one."""
+
     base: tl.tensor
     stride: tl.tensor
     slot_stride: tl.tensor
     encoded_limit: tl.tensor  # from `encode_size`
-    width: tl.constexpr  # unless 0, each position has several slots, for rows of this length
+    width: tl.constexpr  # for a table, the length of each gathered row; otherwise 0
     along_k: tl.constexpr
-    is_im2col: tl.constexpr  # tells it from a `Im2col`
-
-
-class Indices(NamedTuple):
-    """All that a loop reads besides its operands and its epilogue."""
-
-    a: Index | None  # or, for both, a `Im2col`
-    b: Index | None
-    row_offsets: Index | None
-    k_offsets: Index | None
-    k_weights: View | None
-    b_scale: View | None
-    b_zero: View | None
-    group_size: tl.constexpr  # of those two
-    grouped: tl.constexpr
+    is_im2col: tl.constexpr  # always False; an `Im2col` may stand wherever an `Index` does
 
 
 class Block(NamedTuple):
-    """An operand's elements at (`outer`, `k + depth`). They exist below the two sizes."""
+    """The coordinates of one k-tile of an operand: `(outer, k + depth)`, masked by the two sizes.
+
+    `outer` runs along M for a, and along N for b.
+    """
 
     outer: tl.tensor
     depth: tl.tensor
@@ -50,6 +41,7 @@ class Block(NamedTuple):
 
 @triton.jit
 def entries(index: Index, positions: tl.tensor) -> tl.tensor:
+    """Pointers to the index's entries at these positions."""
     return index.base + tl.cast(positions, tl.int64) * index.stride
 
 
@@ -61,7 +53,7 @@ def _read(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gather_index(index: Index | None, positions: tl.tensor, count: tl.tensor) -> tl.tuple:
-    """The lines that these of `count` positions stand for, and how many lines there are."""
+    """Looks up `positions`, of which `count` exist. Gives the indices and their upper bound."""
     if index is None:
         return positions, count
     else:
@@ -70,7 +62,7 @@ def gather_index(index: Index | None, positions: tl.tensor, count: tl.tensor) ->
 
 @triton.jit
 def last_end(ends: Index | None, groups: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """Where the last group ends, as the scheduler reads the offsets."""
+    """Where the last group ends. Like the scheduler, it takes the offsets' running maximum."""
     if ends is None:
         return size
     else:
@@ -90,7 +82,7 @@ def first_block(
     outer_size: tl.tensor,
     k_size: tl.tensor,
 ) -> Block:
-    """What a tile's steps share. An index that does not change along K is read here, once."""
+    """The coordinates that all k-tiles share. An index along M or N is read here, once per tile."""
     if index is not None and not index.is_im2col and not index.along_k and not index.width:
         outer, outer_size = gather_index(index, outer, outer_size)
     return Block(outer, depth, 0, outer_size, k_size)
@@ -98,7 +90,7 @@ def first_block(
 
 @triton.jit
 def _joined(index: Index, first: Block, k: tl.tensor) -> Block:
-    """Spelled so that Triton sees that a vector's elements share a slot, and are aligned."""
+    """For a table. Written so that Triton sees each vector as aligned and within one gathered row."""
     WIDTH: tl.constexpr = index.width
     along = k if WIDTH % first.depth.numel == 0 else k + first.depth
     slots = entries(index, first.outer) + (along // WIDTH).to(tl.int64) * index.slot_stride
@@ -109,15 +101,16 @@ def _joined(index: Index, first: Block, k: tl.tensor) -> Block:
 
 
 @triton.jit
-def _slid(im2col: Im2col, first: Block, k: tl.tensor) -> Block:
+def _im2col_block(im2col: Im2col, first: Block, k: tl.tensor) -> Block:
     outer, limit, start = tap_of(im2col, first.outer, first.outer_size, k, first.depth)
     return Block(outer, first.depth, k - start, limit, tl.cast(im2col.channels, tl.int32))
 
 
 @triton.jit
 def block_at(index: Index | None, first: Block, k: tl.tensor) -> Block:
+    """The coordinates of the k-tile that starts at `k`."""
     if index is not None and index.is_im2col:
-        return _slid(index, first, k)
+        return _im2col_block(index, first, k)
     elif index is not None and index.width:
         return _joined(index, first, k)
     elif index is not None and index.along_k:

@@ -1,6 +1,7 @@
-"""Operand loaders, which the loops take as compile-time parameters.
+"""Operand loaders, which the kernels take as compile-time parameters.
 
-Both operands are indexed (outer, K), where outer is M for A and N for B.
+A `load_*` function gives a k-tile in registers. A `copy_*` function starts an asynchronous copy of
+one into shared memory. Both operands are indexed (outer, K), where outer is M for A and N for B.
 """
 
 import triton
@@ -10,7 +11,8 @@ from triton.experimental.gluon import language as gl
 
 from tritongemm.device.gluon_compat import async_load, tma_load
 from tritongemm.device.indexing import Block
-from tritongemm.device.ptx.scalar import copy_vectors, opaque_copy
+from tritongemm.device.ptx.async_copies import copy_vectors
+from tritongemm.device.ptx.scalar import opaque_copy
 from tritongemm.device.subbyte.int8x4 import from_int8x4, read_nibbles, read_plane, read_planes
 from tritongemm.device.views import (
     TmaView,
@@ -33,14 +35,14 @@ def _strided(view: View, batch: tl.tuple, block: Block) -> tl.tuple:
 
 @triton.jit
 def load_strided(view: View, batch: tl.tuple, block: Block) -> tl.tensor:
-    """The block's elements, zero where there are none."""
+    """Loads the block, with zeros outside the matrix."""
     pointers, mask = _strided(view, batch, block)
     return tl.load(pointers, mask, other=0)
 
 
 @triton.jit
 def load_without_prefetch(view: View, batch: tl.tuple, block: Block) -> tl.tensor:
-    """`load_strided` for int8, whose fragments Triton then cannot load a step ahead."""
+    """`load_strided` for int8, in a way that stops Triton from prefetching its MMA fragments."""
     return opaque_copy(load_strided(view, batch, block))
 
 
@@ -55,37 +57,37 @@ def _load_packed(view: View, batch: tl.tuple, block: Block, READ: tl.constexpr) 
 
 @triton.jit
 def load_widened(view: View, batch: tl.tuple, block: Block) -> tl.tensor:
-    """`load_strided` for a packed operand, as int8. `batch` ends with a plane, which it ignores."""
+    """Loads a packed operand and unpacks it to int8. It ignores the plane that ends `batch`."""
     READ: tl.constexpr = read_planes if view.packing.order == "planes" else read_nibbles
     return _load_packed(view, batch[: len(batch) - 1], block, READ)
 
 
 @triton.jit
 def load_plane(view: View, batch: tl.tuple, block: Block) -> tl.tensor:
-    """The bits of the plane that `batch` ends with, as int8."""
+    """Loads the bit plane that ends `batch`, as int8 zeros and ones."""
     return _load_packed(view, batch, block, read_plane)
 
 
 @gluon.jit
-def allocate(COUNT: gl.constexpr, BUFFER: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Blocks for the fetches below to fill."""
+def allocate_buffers(COUNT: gl.constexpr, BUFFER: gl.constexpr) -> gl.shared_memory_descriptor:
+    """COUNT buffers in shared memory, for the copies below to fill."""
     return gl.allocate_shared_memory(
         BUFFER.dtype, [COUNT, 1, BUFFER.lines, BUFFER.length], BUFFER.layout
     )
 
 
 @gluon.jit
-def fetch_strided(
+def copy_strided(
     view: View, batch: tl.tuple, block: Block, buffer: gl.shared_memory_descriptor
 ) -> None:
-    """Start copying the elements of `load_strided` into shared memory."""
+    """Starts a `cp.async` of the block, with zeros outside the matrix."""
     pointers, mask = _strided(view, batch, block)
     async_load(buffer, pointers, mask)
 
 
 @gluon.jit
-def fetch_swizzled(view: View, batch: tl.tuple, block: Block, start: tl.tensor) -> None:
-    """`fetch_strided` to the swizzled lines at this address, unseen by Triton.
+def copy_swizzled(view: View, batch: tl.tuple, block: Block, start: tl.tensor) -> None:
+    """`copy_strided` as inline asm, into the swizzled buffer at address `start`.
 
     It takes fewer instructions for each address, and Triton puts no fence between it and TMA.
     """
@@ -100,36 +102,36 @@ def fetch_swizzled(view: View, batch: tl.tuple, block: Block, start: tl.tensor) 
 
 
 @triton.jit
-def load_tiled(tiled: TmaView, batch: tl.tuple, outer: tl.tensor, k: tl.tensor) -> tl.tensor:
-    """The block whose corner is (`outer`, `k`)."""
-    block = tiled.descriptor.load(coordinates(tiled, batch, outer, k))
+def load_tma(view: TmaView, batch: tl.tuple, outer: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """Loads the block whose corner is (`outer`, `k`) through TMA."""
+    block = view.descriptor.load(coordinates(view, batch, outer, k))
     block = block.reshape(block.shape[1], block.shape[2])
-    if tiled.transposed:
+    if view.transposed:
         block = block.T
     return block
 
 
 @gluon.jit
-def fetch_tiled(
-    tiled: TmaView,
+def copy_tma(
+    view: TmaView,
     batch: tl.tuple,
     outer: tl.tensor,
     k: tl.tensor,
     arrival: gl.shared_memory_descriptor,
     buffer: gl.shared_memory_descriptor,
 ) -> None:
-    """Start copying the same block into shared memory."""
-    tma_load(tiled.descriptor, coordinates(tiled, batch, outer, k), arrival, buffer)
+    """Starts a TMA copy of that block, which signals the barrier `arrival`."""
+    tma_load(view.descriptor, coordinates(view, batch, outer, k), arrival, buffer)
 
 
 @gluon.jit
-def fetch_tiled_bits(
-    tiled: TmaView,
+def copy_tma_bits(
+    view: TmaView,
     batch: tl.tuple,
     outer: tl.tensor,
     k: tl.tensor,
     arrival: gl.shared_memory_descriptor,
     buffer: gl.shared_memory_descriptor,
 ) -> None:
-    """`fetch_tiled` for the words of the plane that `batch` ends with."""
-    fetch_tiled(tiled, batch, outer, k // 32, arrival, buffer)
+    """`copy_tma` for the words of the plane that `batch` ends with."""
+    copy_tma(view, batch, outer, k // 32, arrival, buffer)

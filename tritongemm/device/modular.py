@@ -1,4 +1,4 @@
-"""What the kernels of emulated float64 share: lines' units, and residues."""
+"""Device functions that the kernels of emulated float64 share. `core/moduli.py` has the terms."""
 
 import triton
 import triton.language as tl
@@ -12,7 +12,7 @@ _COUNT = tl.constexpr(len(moduli.MODULI))
 
 @triton.jit
 def residues_of(sums: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """Sums within 2^28, by the modulus with this index."""
+    """Reduces sums of at most 2^28 in magnitude by the modulus with this index."""
     divisor = tl.cast(0, tl.uint32)
     for i in tl.static_range(_COUNT):
         divisor = tl.where(index == i, _MODULI[i], divisor)

@@ -1,7 +1,7 @@
-"""The barriers at which warps hand each other buffers in shared memory.
+"""The full and empty mbarriers by which a producer and its consumers share buffers.
 
-Gluon's own take one thread's arrival, in one program. Inline asm does the rest, and needs addresses
-that Gluon does not give. So its barriers lie in static memory, ahead of Triton's.
+Inline asm needs a barrier's address, which Gluon does not give. So the barriers that asm uses lie
+in static shared memory, ahead of Triton's allocations.
 """
 
 from typing import NamedTuple
@@ -10,14 +10,18 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from tritongemm.device.ptx import scalar
+from tritongemm.device.ptx.barriers import init_barrier, shared_memory_base, wait_barrier
 
-STATIC_BYTES = gl.constexpr(1024)  # any fewer would misalign the swizzled stages behind them
+STATIC_BYTES = gl.constexpr(1024)  # any less would misalign the swizzled stages that follow
 _BARRIER = gl.constexpr(8)
 
 
 class Barriers(NamedTuple):
-    """Two for each buffer. A new one counts as having completed phase 1, so buffers start empty."""
+    """A full and an empty barrier for each buffer.
+
+    A new barrier counts as having completed phase 1, so a producer that starts at that phase finds
+    every buffer empty.
+    """
 
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
@@ -43,22 +47,33 @@ def make_static_barriers(
     memory: gl.tensor, FIRST: gl.constexpr, BUFFERS: gl.constexpr, WRITERS: gl.constexpr,
     READERS: gl.constexpr,
 ) -> Barriers:  # fmt: skip
-    """As places for `locate_static`, after the barriers of FIRST other buffers."""
+    """Initialises barriers after those of FIRST other buffers. Gives indices for `locate_static`."""
     full, empty = 2 * FIRST, 2 * FIRST + BUFFERS
-    # Through `memory`, its only use: an unused declaration might be dropped.
+    # This is the only use of `memory`. Without one, its declaration might be dropped.
     for i in gl.static_range(BUFFERS):
-        scalar.init_barrier(barrier_at(memory, full + i), WRITERS)
-        scalar.init_barrier(barrier_at(memory, empty + i), READERS)
+        init_barrier(barrier_at(memory, full + i), WRITERS)
+        init_barrier(barrier_at(memory, empty + i), READERS)
     return Barriers(full, empty)
 
 
 @gluon.jit
 def locate_static(places: Barriers) -> Barriers:
-    """Their addresses. Each role finds them itself, or Triton 3.6 passes them in shared memory."""
-    memory = scalar.shared_memory_base() - STATIC_BYTES
+    """Turns indices into addresses.
+
+    Each warp role calls this itself. Triton 3.6 would pass an address that asm computed earlier
+    through shared memory.
+    """
+    memory = shared_memory_base() - STATIC_BYTES
     return Barriers(barrier_at(memory, places.full), barrier_at(memory, places.empty))
 
 
 @gluon.jit
-def await_static(barriers: gl.tensor, index: gl.tensor, phase: gl.tensor) -> None:
-    scalar.await_barrier(barrier_at(barriers, index), phase)
+def wait_static(barriers: gl.tensor, index: gl.tensor, phase: gl.tensor) -> None:
+    wait_barrier(barrier_at(barriers, index), phase)
+
+
+@gluon.jit
+def advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
+    """The next stage of a pipeline. The phase flips each time that the stages wrap around."""
+    wraps = stage == STAGES - 1
+    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)

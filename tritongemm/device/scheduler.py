@@ -1,7 +1,8 @@
-"""The tile scheduler: which part of the product a work item is.
+"""The tile scheduler, which every kernel shares. It maps a work item to a tile of the output.
 
-Offsets in memory may cut the rows, or K, into groups. The first batch axis then counts the groups,
-and each program walks through them once as its work items rise, so nothing is prepared for it.
+In a grouped GEMM, offsets in memory cut the rows, or K, into groups, and the first batch axis
+counts those. Each program walks through the offsets once as its work items rise, so the host
+prepares nothing and never waits for them.
 """
 
 from typing import NamedTuple
@@ -10,7 +11,9 @@ import triton
 import triton.language as tl
 
 from tritongemm.device.indexing import Index, entries
-from tritongemm.device.ptx.scalar import pdl_wait, prefetch
+from tritongemm.device.ptx.pdl import pdl_wait
+from tritongemm.device.ptx.scalar import prefetch
+from tritongemm.device.traits import constant
 
 RASTER_GROUP_ROWS = tl.constexpr(2048)
 _PREFETCHED_GROUPS = tl.constexpr(512)
@@ -18,24 +21,27 @@ _ENDS_IN_A_SECTOR = tl.constexpr(8)
 
 
 class Schedule(NamedTuple):
+    """The problem's sizes and the tile's, from which the scheduler numbers the work items."""
+
     batch: tl.tuple
-    span: tl.tensor  # if not 0, the last batch axis cuts K into spans of this many steps
     m: tl.tensor
     n: tl.tensor
     k: tl.tensor
-    planes: tl.tuple | None  # how many a and b have, if either has several
-    row_offsets: Index | None
-    k_offsets: Index | None
-    leg: tl.tuple  # this launch's first work item and its end; None unless `first_work` reads it
+    split_k_tiles: tl.tensor  # unless 0, the last batch axis counts K splits of this many k-tiles
     block_m: tl.constexpr
     block_n: tl.constexpr
     block_k: tl.constexpr
-    # This many work items in a row are tiles of one column. Any past the last row hold nothing.
+    planes: tl.tuple | None = constant(None)  # the bit planes of a and b, if either has several
+    row_offsets: Index | None = constant(None)
+    k_offsets: Index | None = constant(None)
+    chunk: tl.tuple = constant(None)  # for `first_work`: this launch's first work item and its end
+    # This many consecutive work items are tiles of one column. Any below the last row are empty.
     cluster: tl.constexpr = tl.constexpr(1)
-    teams: tl.constexpr = tl.constexpr(1)  # of a program's warps, which take its tiles in turn
 
 
 class Tile(NamedTuple):
+    """One work item: a tile's corner, and the part of K that it sums."""
+
     batch: tl.tuple  # one coordinate per batch axis
     row: tl.tensor
     column: tl.tensor
@@ -43,11 +49,11 @@ class Tile(NamedTuple):
     m: tl.tensor  # where its matrix or its group ends, along each axis
     n: tl.tensor
     k_end: tl.tensor
-    steps: tl.tensor  # along K. The last span of a split may run on into zeros
+    k_tiles: tl.tensor  # the last K split may run past `k_end`, where loads give zeros
 
 
 class Cursor(NamedTuple):
-    """A work item and its group. Without offsets, the whole product is one group."""
+    """A persistent program's current work item and its group. Without offsets there is one group."""
 
     work: tl.tensor
     group: tl.tensor
@@ -59,7 +65,7 @@ class Cursor(NamedTuple):
 
 @triton.jit
 def _divide(count: tl.tensor, size: tl.tensor) -> tl.tuple:
-    """Quotient and remainder. A small product waits on these, so it skips what it can."""
+    """Quotient and remainder. It skips the slow division if it can, which small GEMMs notice."""
     count, size = tl.cast(count, tl.uint32), tl.cast(size, tl.uint32)
     quotient = tl.cast(0, tl.uint32)
     if count >= size:
@@ -83,14 +89,16 @@ def _count_tiles(schedule: Schedule, rows: tl.tensor, batch: tl.tuple) -> tl.ten
 
 @triton.jit
 def count_work(schedule: Schedule) -> tl.tensor:
-    """Without offsets."""
+    """The number of work items, for a problem without groups."""
     return _count_tiles(schedule, schedule.m, schedule.batch)
 
 
 @triton.jit
 def count_k_tiles(schedule: Schedule) -> tl.tensor:
-    """Without offsets along K, all tiles have this many."""
-    return tl.where(schedule.span > 0, schedule.span, tl.cdiv(schedule.k, schedule.block_k))
+    """The main loop's iterations. All tiles have this many, unless K is cut into groups."""
+    return tl.where(
+        schedule.split_k_tiles > 0, schedule.split_k_tiles, tl.cdiv(schedule.k, schedule.block_k)
+    )
 
 
 @triton.jit
@@ -106,14 +114,14 @@ def batch_of(sizes: tl.tuple, matrix: tl.tensor) -> tl.tuple:
 def _corner(
     schedule: Schedule, rows: tl.tensor, batch_sizes: tl.tuple, work: tl.tensor
 ) -> tl.tuple:
-    """Walk each matrix in bands, column by column, so that tiles in flight share operands in L2."""
+    """Walks each raster group column by column, so that tiles in flight share operands in L2."""
     tiles_m = _tiles_down(schedule, rows)
     tiles_n = tl.cdiv(schedule.n, schedule.block_n)
     full_height = tl.minimum(tiles_m, _tiles_down(schedule, RASTER_GROUP_ROWS))
 
     matrix, index = _divide(work, tiles_m * tiles_n)
-    band, index = _divide(index, full_height * tiles_n)
-    top = band * full_height
+    raster_group, index = _divide(index, full_height * tiles_n)
+    top = raster_group * full_height
     across, down = _divide(index, tl.minimum(tiles_m - top, full_height))
 
     batch = batch_of(batch_sizes, matrix)
@@ -122,9 +130,9 @@ def _corner(
 
 @triton.jit
 def locate(schedule: Schedule, work: tl.tensor) -> Tile:
-    """Without offsets."""
+    """The tile of this work item, for a problem without groups."""
     batch, row, column = _corner(schedule, schedule.m, schedule.batch, work)
-    k = batch[len(batch) - 1].to(column.dtype) * schedule.span * schedule.block_k
+    k = batch[len(batch) - 1].to(column.dtype) * schedule.split_k_tiles * schedule.block_k
     return Tile(batch, row, column, k, schedule.m, schedule.n, schedule.k, count_k_tiles(schedule))
 
 
@@ -133,26 +141,31 @@ def locate_block(
     batch: tl.tuple, m: tl.tensor, n: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     work: tl.tensor,
 ) -> Tile:  # fmt: skip
-    """For a kernel that only passes over matrices."""
-    return locate(Schedule(batch, 0, m, n, 0, None, None, None, None, BLOCK_M, BLOCK_N, 1), work)
+    """`locate` for a kernel that only passes over matrices, and has no K."""
+    return locate(
+        Schedule(
+            batch=batch, m=m, n=n, k=0, split_k_tiles=0, block_m=BLOCK_M, block_n=BLOCK_N, block_k=1
+        ),
+        work,
+    )
 
 
 @triton.jit
 def part_at(tile: Tile, row: tl.tensor, column: tl.tensor) -> Tile:
-    """The part of a tile whose corner is this far from its own."""
+    """The subtile that starts this many rows and columns into the tile."""
     row, column = tile.row + row, tile.column + column
     return Tile(tile.batch, row, column, tile.k, tile.m, tile.n, tile.k_end, tile.k_tiles)
 
 
 @triton.jit
 def resized(tile: Tile, row: tl.tensor, column: tl.tensor, m: tl.tensor, n: tl.tensor) -> Tile:
-    """The tile's corner in another matrix."""
+    """The same work item at another corner, in a matrix of another size."""
     return Tile(tile.batch, row, column, tile.k, m, n, tile.k_end, tile.k_tiles)
 
 
 @triton.jit
 def _seek(schedule: Schedule, cursor: Cursor, ends: Index, size: tl.tensor) -> Cursor:
-    """On to the group of `cursor.work`. Offsets count as their running maximum, within `size`."""
+    """Advances to the group of `cursor.work`. Offsets count as their running maximum, up to `size`."""
     work, group, start, end, first_work, end_work = cursor
     while (work >= end_work) & (group < schedule.batch[0] - 1):
         group += 1
@@ -180,12 +193,14 @@ def first_work(schedule: Schedule, PDL: tl.constexpr) -> Cursor:
     """A persistent program's loop starts here, and runs while `work < end_work`."""
     none = tl.cast(0, tl.int32)
     if schedule.row_offsets is None and schedule.k_offsets is None:
-        return Cursor(schedule.leg[0] + tl.program_id(0), none, none, none, none, schedule.leg[1])
+        return Cursor(
+            schedule.chunk[0] + tl.program_id(0), none, none, none, none, schedule.chunk[1]
+        )
     else:
         pdl_wait(PDL)
         ends = schedule.k_offsets if schedule.row_offsets is None else schedule.row_offsets
         for group in range(0, tl.minimum(schedule.batch[0], _PREFETCHED_GROUPS), _ENDS_IN_A_SECTOR):
-            prefetch(entries(ends, group))  # or the walk would wait for each sector in turn
+            prefetch(entries(ends, group))  # `_seek` would otherwise wait for each sector in turn
         top = tl.cast(0, schedule.m.dtype)
         return _moved(schedule, Cursor(none, none - 1, top, top, none, none), tl.program_id(0))
 
@@ -202,30 +217,33 @@ def tile_at(schedule: Schedule, cursor: Cursor) -> Tile:
     else:
         start, end, n = cursor.start, cursor.end, schedule.n
         rows = schedule.m if schedule.row_offsets is None else end - start
-        spans, row, column = _corner(
+        splits, row, column = _corner(
             schedule, rows, schedule.batch[1:], cursor.work - cursor.first_work
         )
-        batch = (cursor.group,) + spans
+        batch = (cursor.group,) + splits
         if schedule.row_offsets is not None:
             k = tl.cast(0, end.dtype)
             return Tile(batch, start + row, column, k, end, n, schedule.k, count_k_tiles(schedule))
         else:
-            steps = tl.cdiv(end - start, schedule.block_k)
-            if len(spans) > 0:
-                steps = tl.cdiv(steps, schedule.batch[1])
-                start += spans[0] * steps * schedule.block_k
-            return Tile(batch, row, column, start, schedule.m, n, end, steps)
+            k_tiles = tl.cdiv(end - start, schedule.block_k)
+            if len(splits) > 0:
+                k_tiles = tl.cdiv(k_tiles, schedule.batch[1])
+                start += splits[0] * k_tiles * schedule.block_k
+            return Tile(batch, row, column, start, schedule.m, n, end, k_tiles)
 
 
 @triton.jit
 def for_each_tile(
-    RUN: tl.constexpr, data: tl.tuple, schedule: Schedule, options: tl.tuple, PDL: tl.constexpr
+    RUN: tl.constexpr, arguments: tl.tuple, schedule: Schedule, TRAITS: tl.constexpr
 ) -> None:
-    """`RUN(*data, schedule, tile, *options)`: for one tile, or with groups until none is left."""
+    """Calls `RUN(*arguments, schedule, tile, TRAITS)` for each tile of this program.
+
+    Without groups a program has one tile. With them it persists until none is left.
+    """
     if schedule.row_offsets is None and schedule.k_offsets is None:
-        RUN(*data, schedule, locate(schedule, tl.program_id(0)), *options)
+        RUN(*arguments, schedule, locate(schedule, tl.program_id(0)), TRAITS)
     else:
-        cursor = first_work(schedule, PDL)
+        cursor = first_work(schedule, TRAITS.pdl)
         while cursor.work < cursor.end_work:
-            RUN(*data, schedule, tile_at(schedule, cursor), *options)
+            RUN(*arguments, schedule, tile_at(schedule, cursor), TRAITS)
             cursor = next_work(schedule, cursor)

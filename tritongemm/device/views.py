@@ -1,4 +1,4 @@
-"""Addresses into strided matrices."""
+"""Batches of matrices as a kernel addresses them: by pointers and strides, or through TMA."""
 
 from typing import NamedTuple
 
@@ -9,10 +9,10 @@ from triton.experimental.gluon import language as gl
 
 
 class View(NamedTuple):
-    """A batch of matrices. An axis whose stride is a constexpr 0 is broadcast at no cost.
+    """A batch of strided matrices. An axis whose stride is a constexpr 0 is broadcast for free.
 
-    A run above 1 promises that this many elements along its axis are one aligned vector,
-    wholly in bounds or wholly out. Triton by itself sees only multiples of 16 elements.
+    A run above 1 promises that this many elements along its axis are one aligned vector, wholly in
+    bounds or wholly out. Triton by itself would see only multiples of 16 elements.
     """
 
     base: tl.tensor
@@ -21,7 +21,9 @@ class View(NamedTuple):
     column_stride: tl.tensor
     row_run: tl.constexpr
     column_run: tl.constexpr
-    packing: tl.constexpr  # unless 0, columns are words, and planes a last batch axis
+    packing: (
+        tl.constexpr
+    )  # a `Packing` or 0. Packed columns count words, and planes are a batch axis
 
 
 class TmaView(NamedTuple):
@@ -38,7 +40,7 @@ def _advances(stride: tl.tensor | int) -> bool:
 
 
 def encode_size(size: int) -> int:
-    """Inside a tuple, Triton would compile apart for 1 and for multiples of 16."""
+    """Hides a size from Triton, which would recompile for 1 and for multiples of 16 in a tuple."""
     return 2 * size + 3
 
 
@@ -54,7 +56,7 @@ def round_down(value: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def with_plane(batch: tl.tuple, plane: tl.tensor) -> tl.tuple:
-    """Operands that have no planes ignore the extra coordinate."""
+    """Appends a bit plane to the batch coordinates. Operands without planes ignore it."""
     return batch + (tl.cast(plane, tl.int32),)
 
 
@@ -89,9 +91,10 @@ def addresses(
 
 
 @triton.jit
-def coordinates(tiled: TmaView, batch: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tuple:
-    matrix = batch_offset(batch, tiled.matrix_strides).to(tl.int32)
-    if tiled.transposed:
+def coordinates(view: TmaView, batch: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tuple:
+    """The TMA coordinates of this element."""
+    matrix = batch_offset(batch, view.matrix_strides).to(tl.int32)
+    if view.transposed:
         return matrix, column, row
     else:
         return matrix, row, column
@@ -117,8 +120,22 @@ def positions(row: tl.tensor, column: tl.tensor, like: tl.tensor) -> tl.tuple:
 def as_matrix(
     block: gl.shared_memory_descriptor, TRANSPOSE: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    """A TMA block without its batch axis."""
+    """A block in shared memory, without the batch axis of length 1 that TMA gives it."""
     matrix = block.reshape([block.shape[1], block.shape[2]])
     if TRANSPOSE:
         matrix = matrix.permute((1, 0))
     return matrix
+
+
+class DescriptorOrView(NamedTuple):
+    """Annotates a TMA descriptor or a `View`, since a kernel's annotations cannot be unions."""
+
+
+class MatrixStrides(NamedTuple):
+    """`TmaView.matrix_strides` for each tensor of a kernel; None where TMA does not move it."""
+
+    a: tl.tuple | None
+    b: tl.tuple | None
+    out: tl.tuple | None = None
+    scale: tl.tuple | None = None
+    zero: tl.tuple | None = None

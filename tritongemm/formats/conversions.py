@@ -1,4 +1,4 @@
-"""To and from the words of a packed tensor. Each is an operator, so types go by their names."""
+"""Conversions to and from a packed tensor's words. They are operators, so types go by name."""
 
 from types import ModuleType
 from typing import NamedTuple, cast
@@ -15,7 +15,7 @@ Pair = tuple[torch.Tensor, torch.Tensor]
 
 
 class Content(NamedTuple):
-    """What a product reads."""
+    """The two tensors of a packed operand that a GEMM reads."""
 
     words: torch.Tensor
     sums: torch.Tensor  # of each row's values, contiguous

@@ -1,4 +1,4 @@
-"""Lets an object that is no tensor belong to a module.
+"""Lets a `PackedTensor`, which is not a tensor, be an attribute of a module.
 
 A module moves and saves only its parameters, buffers and submodules, and the first two must be
 tensors. So a member is a submodule, whose own tensors are its buffers.
@@ -12,24 +12,25 @@ from typing import Any, Self
 import torch
 
 from tritongemm.formats import state
+from tritongemm.runtime.torch_internals import MODULE_ATTRIBUTES, buffers_of
 
-_MODULE_STATE = frozenset(vars(torch.nn.Module()))
+Conversion = Callable[[torch.Tensor], torch.Tensor]
 
 
 def buffer(name: str) -> Any:
     """Loaders assign buffers by name, and a member's `__setattr__` would not know one."""
     return property(
-        lambda member: member._buffers[name],
-        lambda member, tensor: member._buffers.__setitem__(name, tensor),
+        lambda member: buffers_of(member)[name],
+        lambda member, tensor: buffers_of(member).__setitem__(name, tensor),
     )
 
 
 class Member(state.CheckedModule):
-    # A module's own bookkeeping takes as long as a launch, and most are never held by one.
+    # Setting up a module takes as long as a launch, so it is put off until something needs it.
     __setattr__ = object.__setattr__  # type: ignore[assignment]
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _MODULE_STATE:
+        if name not in MODULE_ATTRIBUTES:
             return super().__getattr__(name)
         vars(self).update(vars(torch.nn.Module()) | vars(self))
         return vars(self)[name]
@@ -39,5 +40,5 @@ class Member(state.CheckedModule):
         vars(copied).update(copy.deepcopy(vars(self), memo))
         return copied
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        return super()._apply(functools.partial(state.only_moved, fn), recurse)
+    def conversion_for(self, convert: Conversion) -> Conversion:
+        return functools.partial(state.only_moved, convert)

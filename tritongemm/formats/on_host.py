@@ -1,4 +1,4 @@
-"""`on_device` in numpy, for CPU tensors: that is where weights are prepared."""
+"""`on_device.py` in numpy, for CPU tensors, on which weights are usually prepared."""
 
 from collections.abc import Iterator
 

@@ -1,7 +1,7 @@
 """What a module that holds packed weights needs, to keep them as plain buffers.
 
 Those buffers are its `state_dict`, and kernels read them as they are. Users store them, so a change
-to their names or to the layouts in `packing.py` takes a new version and a migration.
+to their names or to the layouts in `core/packing.py` takes a new version and a migration.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,6 +12,7 @@ import torch
 from tritongemm.core.argument_checks import dense_tensor
 from tritongemm.core.layout import VECTOR_BYTES
 from tritongemm.core.packing import PackedDtype
+from tritongemm.runtime.torch_internals import OverridableModule
 
 Tensor = torch.Tensor
 
@@ -55,11 +56,11 @@ class Format(NamedTuple):
         return f"rows of {self.length} {self.dtype.name}{groups}"
 
     def check(self, saved: "Format") -> None:
-        if saved[:3] != self[:3]:
+        if saved._replace(has_zero=self.has_zero, has_perm=self.has_perm) != self:
             raise ValueError(f"format says that the state has {saved}; the module has {self}")
 
 
-class CheckedModule(torch.nn.Module):
+class CheckedModule(OverridableModule):
     """Checks its whole state before torch copies any of it, so a refused load changes nothing."""
 
     _KEYS: tuple[str, ...]  # of every format that it reads
@@ -68,22 +69,12 @@ class CheckedModule(torch.nn.Module):
         """Gives the tensors for torch to copy, or raises before it has changed anything."""
         raise NotImplementedError
 
-    def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, local_metadata: Any, strict: bool,
-        missing_keys: list[str], unexpected_keys: list[str], error_msgs: list[str],
-    ) -> None:  # fmt: skip
+    def before_load(self, state_dict: dict[str, Any], prefix: str, assign: bool) -> None:
         own = {x: state_dict.pop(prefix + x) for x in self._KEYS if prefix + x in state_dict}
-        try:
-            for name, value in own.items():
-                dense_tensor(name, value)
-            own = self._prepare_load(own, local_metadata.get("assign_to_params_buffers", False))
-        except (TypeError, ValueError) as error:
-            error_msgs.append(f"{prefix}{error}")
-            return
-        state_dict.update({prefix + name: tensor for name, tensor in own.items()})
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+        for name, value in own.items():
+            dense_tensor(name, value)
+        prepared = self._prepare_load(own, assign)
+        state_dict.update({prefix + name: tensor for name, tensor in prepared.items()})
 
 
 def check_fit(own: Mapping[str, Tensor], held: Mapping[str, Tensor | None]) -> None:

@@ -5,11 +5,12 @@ from typing import Any, Literal, Self
 import torch
 
 from tritongemm.core.packing import PACKED_DTYPES, PackedDtype, Packing
-from tritongemm.formats import checks, conversions, on_device, state, unpickling
+from tritongemm.formats import checks, conversions, on_device, state
 from tritongemm.formats.conversions import Content, Pair
 from tritongemm.formats.member import Member, buffer
 from tritongemm.formats.rows import Rows
 from tritongemm.runtime.operators import PLAIN_TYPES
+from tritongemm.runtime.torch_internals import buffers_of, set_buffers, when_filled
 
 FORMAT_VERSION = 1  # of a pickled one. A module's state has its own, in state.py
 
@@ -25,8 +26,6 @@ class PackedTensor(Member):
         PackedTensor(shape=[3, 1], dtype=tritongemm.int4, device='cpu', packed along axis -2)
     """
 
-    __module__ = "tritongemm"  # saved files hold this name
-    _buffers: dict[str, Any]
     _KEYS = ("format", "qdata", "sums", "bytes")
     format, qdata, sums = map(buffer, ("format", "qdata", "sums"))
 
@@ -39,7 +38,7 @@ class PackedTensor(Member):
     ) -> Self:  # fmt: skip
         words, sums = content
         form = state.Format(dtype, length).as_tensor(words) if form is None else form
-        self._buffers = {"format": form, "qdata": words, "sums": sums}
+        set_buffers(self, {"format": form, "qdata": words, "sums": sums})
         self._dtype, self._length = dtype, length
         self._transposed = transposed and words.ndim > 1
         *outer, _ = words.shape
@@ -54,10 +53,12 @@ class PackedTensor(Member):
 
     def forward(self) -> Pair:
         """The words and the rows' sums. Offloading wraps this method, to fetch a module's own."""
-        return self._buffers["qdata"], self._buffers["sums"]
+        buffers = buffers_of(self)
+        return buffers["qdata"], buffers["sums"]
 
     def _unpacked(self, as_bytes: bool) -> torch.Tensor:
-        return conversions.unpack(self.forward()[0], self._dtype.name, self._length, as_bytes)
+        words, _ = self.forward()
+        return conversions.unpack(words, self._dtype.name, self._length, as_bytes)
 
     @classmethod
     def from_bytes(
@@ -129,7 +130,7 @@ class PackedTensor(Member):
         return self.to("cuda" if device is None else device)
 
     def _prepare_load(self, own: dict[str, torch.Tensor], assign: bool) -> dict[str, torch.Tensor]:
-        held = self._buffers
+        held = buffers_of(self)
         if "bytes" in own:  # format 1, which does not record the type
             rows, device = held["sums"].shape, None if assign else self.device
             own = read_stored("bytes", own["bytes"], self._dtype, (*rows, self._length), device)
@@ -152,7 +153,7 @@ class PackedTensor(Member):
 
     @property
     def device(self) -> torch.device:
-        return self._buffers["qdata"].device
+        return buffers_of(self)["qdata"].device
 
     @property
     def T(self) -> Self:
@@ -160,7 +161,7 @@ class PackedTensor(Member):
         return self._view(not self._transposed)
 
     def _view(self, transposed: bool) -> Self:
-        fields = self._dtype, self._length, transposed, self._buffers["format"]
+        fields = self._dtype, self._length, transposed, buffers_of(self)["format"]
         return self._of(self.forward(), *fields)
 
     def __repr__(self) -> str:
@@ -168,8 +169,10 @@ class PackedTensor(Member):
         return f"PackedTensor({fields}, packed along axis {-1 - self._transposed})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Not by the class: torch's older file format stores a module's in a way that it distrusts.
-        return _blank_packed_tensor, (), self.__getstate__()
+        # It starts as an empty one from `pack`. If the file named the class, torch's older format
+        # would store it as a module's class, which `weights_only` refuses.
+        empty = torch.empty(0, dtype=torch.int8, device="cpu")
+        return pack, (empty, self._dtype), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -196,15 +199,14 @@ class PackedTensor(Member):
             content.words.copy_(words)
             content.sums.copy_(sums)
 
-        unpickling.when_filled(data, read_again)
+        when_filled(data, read_again)
 
 
-def _blank_packed_tensor() -> PackedTensor:
+def blank_packed_tensor() -> PackedTensor:
+    """Older files start each `PackedTensor` with this."""
     return object.__new__(PackedTensor)
 
 
-_blank_packed_tensor.__module__ = "tritongemm"  # saved files hold this name
-torch.serialization.add_safe_globals([PackedTensor, _blank_packed_tensor])
 PLAIN_TYPES.add(PackedTensor)
 
 
@@ -252,7 +254,7 @@ def read_stored(
             f"{name} is {data.dtype} of shape {list(data.shape)}; for {dtype.name} of shape "
             f"{list(shape)} it must be torch.uint8 of shape {needed}"
         )
-    return dict(PackedTensor.from_bytes(data.to(device), dtype, length=length)._buffers)
+    return dict(buffers_of(PackedTensor.from_bytes(data.to(device), dtype, length=length)))
 
 
 def from_words(words: torch.Tensor, dtype: PackedDtype, length: int) -> PackedTensor:

@@ -1,4 +1,4 @@
-"""The grouped products as an implementation of transformers' experts."""
+"""The grouped GEMMs as an implementation of transformers' mixture-of-experts layers."""
 
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""One kernel and its launcher per file."""
+"""Every Triton kernel, with the host code that launches it."""

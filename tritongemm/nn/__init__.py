@@ -1,4 +1,4 @@
-"""Layers."""
+"""Layers that run on these kernels."""
 
 from tritongemm.nn.linear import Linear
 from tritongemm.nn.quant_linear import QuantLinear

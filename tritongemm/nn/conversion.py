@@ -1,26 +1,26 @@
-"""What a layer may do besides its product, and how a converted one takes that over."""
+"""Carries a layer's hooks and attributes over to its replacement, or refuses to convert it."""
 
-import copy
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.nn.utils.parametrize import is_parametrized
 
-from tritongemm.ops.common.type_rules import COMPLEX_DTYPES, FLOAT_DTYPES
+from tritongemm.core.dtypes import COMPLEX_DTYPES, FLOAT_DTYPES
+from tritongemm.runtime.torch_internals import (
+    MODULE_ATTRIBUTES,
+    buffers_of,
+    children_of,
+    copy_hooks,
+    copy_load_pre_hooks,
+    hook_keys,
+    is_persistent,
+    parameters_of,
+    share_hooks,
+)
 
 Module = torch.nn.Module
 
-_HOOKS = (
-    "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks",
-    "_state_dict_pre_hooks", "_state_dict_hooks", "_load_state_dict_post_hooks",
-)  # fmt: skip
-_HOOK_OPTIONS = (
-    "_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called",
-)  # fmt: skip
-_ITS_OWN = {
-    *vars(Module()), "in_features", "out_features", "weight", "bias", "forward",
-    "_compiled_call_impl",
-}  # fmt: skip
+_ITS_OWN = MODULE_ATTRIBUTES | {"in_features", "out_features", "weight", "bias", "forward"}
 
 
 class NotConvertible(ValueError):
@@ -57,52 +57,38 @@ def check_plain(linear: Any, forwards: tuple[Any, ...]) -> None:
         )
 
 
-def _carry_hooks(old: Module, new: Module) -> None:
-    if old._backward_hooks:
-        new._is_full_backward_hook = old._is_full_backward_hook
-    for name in (*_HOOKS, *_HOOK_OPTIONS):
-        hooks = copy.copy(getattr(old, name))
-        hooks.update(getattr(new, name))
-        setattr(new, name, hooks)
-
-
 def carry_over(old: Module, new: Module) -> None:
-    """Its hooks, and whatever else it holds, since those hooks or its owner may read that."""
+    """Gives `new` the hooks of `old`, and whatever else it holds, since those hooks may read that."""
     attributes = {name: value for name, value in vars(old).items() if name not in _ITS_OWN}
-    parameters = {name: x for name, x in old._parameters.items() if name not in _ITS_OWN}
+    parameters = {name: x for name, x in parameters_of(old).items() if name not in _ITS_OWN}
     # A parametrization has done its work, once the weight has been read.
-    modules = {name: x for name, x in old._modules.items() if name != "parametrizations"}
-    for name in (*attributes, *parameters, *old._buffers, *modules):
+    modules = {name: x for name, x in children_of(old).items() if name != "parametrizations"}
+    for name in (*attributes, *parameters, *buffers_of(old), *modules):
         if name not in _ITS_OWN and hasattr(new, name):
             raise NotConvertible(f"it holds {name}, and a {type(new).__name__} has its own")
     vars(new).update(attributes)
-    new._parameters.update(parameters)
-    new._modules.update(modules)
-    for name in (name for name in old._buffers if name not in _ITS_OWN):
-        persistent = name not in old._non_persistent_buffers_set
-        new.register_buffer(name, old._buffers[name], persistent)
-    _carry_hooks(old, new)
+    parameters_of(new).update(parameters)
+    children_of(new).update(modules)
+    for name in (name for name in buffers_of(old) if name not in _ITS_OWN):
+        new.register_buffer(name, buffers_of(old)[name], is_persistent(old, name))
+    copy_hooks(old, new)
     if not is_parametrized(old):  # whose own hook would rename keys that are gone
-        for wrapped in cast(Any, old._load_state_dict_pre_hooks).values():  # each names its module
-            new._register_load_state_dict_pre_hook(wrapped.hook, wrapped.with_module)
+        copy_load_pre_hooks(old, new)
     new.training = old.training
 
 
 def check_replacement(old: Module, new: Module) -> None:
-    """For whatever module is to take a layer's place, unless it wraps that layer."""
+    """Refuses a replacement that would lose something, unless it wraps the old layer."""
     if old not in new.modules():
         _check_wrappers(old)
 
 
 def hand_over_hooks(old: Module, new: Module) -> None:
-    """When `new` takes the place of `old`. Handles that remove a hook then reach `new`."""
-    keys = {(name, key) for name in _HOOKS for key in getattr(old, name)}
-    heirs = [x for x in new.modules() if any(key in getattr(x, name) for name, key in keys)]
+    """Moves hooks to the module that replaces `old`, so that their handles still remove them."""
+    keys = hook_keys(old)
+    heirs = [module for module in new.modules() if keys & hook_keys(module)]
     if not keys or old in heirs:
         return
     heir = heirs[0] if heirs else new
-    _carry_hooks(old, heir)
-    for name in (*_HOOKS, *_HOOK_OPTIONS):
-        hooks = getattr(old, name)
-        hooks.update(getattr(heir, name))
-        setattr(heir, name, hooks)
+    copy_hooks(old, heir)
+    share_hooks(old, heir)

@@ -1,4 +1,4 @@
-"""`Linear`."""
+"""`Linear`, a drop-in `torch.nn.Linear`."""
 
 from typing import Any, Self
 

@@ -1,9 +1,12 @@
 """Runs a layer over the rows of a nested tensor, in one product."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from tritongemm.runtime.torch_internals import with_jagged_values
 
 
 def over_rows(forward: Callable[..., torch.Tensor], layer: Any, nested: Any) -> torch.Tensor:
@@ -14,13 +17,4 @@ def over_rows(forward: Callable[..., torch.Tensor], layer: Any, nested: Any) -> 
         return torch.nested.as_nested_tensor(
             [y.view(*x.shape[:-1], y.shape[1]) for x, y in zip(parts, results, strict=True)]
         )
-    if nested._ragged_idx == nested.ndim - 1:
-        raise ValueError("input is jagged along its last axis, which must be in_features long")
-    return torch.nested.nested_tensor_from_jagged(
-        forward(layer, nested.values()),
-        nested.offsets(),
-        nested.lengths(),
-        nested._ragged_idx,
-        nested._maybe_min_seqlen,
-        nested._maybe_max_seqlen,
-    )
+    return with_jagged_values(nested, functools.partial(forward, layer))

@@ -1,21 +1,25 @@
-"""`QuantLinear`."""
+"""`QuantLinear`, a linear layer with integer weights."""
 
 from typing import Any, Literal, Self
 
 import torch
 
 from tritongemm.core.argument_checks import dense_tensor
+from tritongemm.core.dtypes import FLOAT_DTYPES
 from tritongemm.core.packing import PACKED_DTYPES, PackedDtype
 from tritongemm.core.rounding import ceil_div
-from tritongemm.formats.checkpoints import gptq
+from tritongemm.formats.checkpoints.awq import read_awq
+from tritongemm.formats.checkpoints.gptq import read_gptq
+from tritongemm.formats.checkpoints.layer import CheckpointLayer
 from tritongemm.formats.tensor import from_content, plain
 from tritongemm.nn import conversion, dequantized_weight, nested
 from tritongemm.nn.linear import check_linear
 from tritongemm.nn.quant_state import QuantState
 from tritongemm.nn.quantization import integer_type, multiply_quantized, quantize_weights
-from tritongemm.ops.common import autocast, checks, type_rules, unfused
+from tritongemm.ops.common import autocast, checks, unfused
 from tritongemm.ops.common.tensor_info import Dtype, Operand
-from tritongemm.ops.dense.api import weights_only_linear
+from tritongemm.ops.dense.api import weight_only_linear
+from tritongemm.runtime.torch_internals import buffers_of
 
 Tensor = torch.Tensor
 GroupSize = int | Literal["auto"] | None
@@ -81,7 +85,7 @@ class QuantLinear(QuantState):
                 f"in_features is {in_features} and out_features {out_features}; they must be at "
                 "least 1 and 0"
             )
-        if dtype not in (None, *type_rules.FLOAT_DTYPES):
+        if dtype not in (None, *FLOAT_DTYPES):
             raise TypeError(
                 f"dtype is {dtype}; it must be a float type. Did you mean weight_dtype?"
             )
@@ -138,7 +142,7 @@ class QuantLinear(QuantState):
         return layer
 
     @classmethod
-    def _from_checkpoint(cls, read: gptq.Layer, bits: int, bias: Tensor | None) -> Self:
+    def _from_checkpoint(cls, read: CheckpointLayer, bits: int, bias: Tensor | None) -> Self:
         (n, k), dtype = read.codes.shape, PACKED_DTYPES.get(f"uint{bits}", torch.int8)
         layer = cls(k, n, False, weight_dtype=dtype, group_size=read.group_size, device="meta")
         values, zero = read.codes, read.zero
@@ -181,7 +185,7 @@ class QuantLinear(QuantState):
             >>> layer(torch.eye(8, device="cuda"))[:, 0].tolist()
             [-1.0, 0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0]
         """
-        read = gptq.read_gptq(qweight, qzeros, scales, g_idx, bits, zero_format)
+        read = read_gptq(qweight, qzeros, scales, g_idx, bits, zero_format)
         return cls._from_checkpoint(read, bits, bias)
 
     @classmethod
@@ -197,7 +201,7 @@ class QuantLinear(QuantState):
             >>> layer(torch.ones(1, device="cuda")).tolist()
             [0.0, 4.0, 1.0, 5.0, 2.0, 6.0, 3.0, 7.0]
         """
-        return cls._from_checkpoint(gptq.read_awq(qweight, qzeros, scales), 4, bias)
+        return cls._from_checkpoint(read_awq(qweight, qzeros, scales), 4, bias)
 
     @property
     def qweight(self) -> Operand:
@@ -206,7 +210,7 @@ class QuantLinear(QuantState):
 
     def _integers(self, transposed: bool, is_private: bool = True) -> Operand:
         """A view that no module will hold can share this layer's `format`."""
-        buffers: Any = self._buffers  # as attributes, they would slow every call
+        buffers = buffers_of(self)  # as attributes, they would slow every call
         qdata, sums = buffers["qdata"], buffers["sums"]
         if sums is None:
             return qdata.T if transposed else qdata
@@ -222,8 +226,13 @@ class QuantLinear(QuantState):
             >>> tg.nn.QuantLinear.from_linear(linear, tg.int4).dequantize().tolist()
             [[3.5, -1.0]]
         """
-        wide, terms = unfused.widened(self.scale.dtype), (self.scale, self.zero, self.group_size)
-        weights = unfused.dequantized(plain(self.qweight).T, wide, *terms).T.to(self.scale.dtype)
+        wide, quantization = (
+            unfused.widened(self.scale.dtype),
+            (self.scale, self.zero, self.group_size),
+        )
+        weights = unfused.dequantized(plain(self.qweight).T, wide, *quantization).T.to(
+            self.scale.dtype
+        )
         return (weights if self.perm is None else weights[:, self.perm.argsort()]).contiguous()
 
     @property
@@ -239,15 +248,15 @@ class QuantLinear(QuantState):
             return nested.over_rows(QuantLinear.forward, self, input)
         x = autocast.cast(input)
         dense_tensor("input", x)
-        if x.dtype not in type_rules.FLOAT_DTYPES:
+        if x.dtype not in FLOAT_DTYPES:
             raise TypeError(f"input is {x.dtype}; it must be a float type")
         if x.ndim == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"input has shape {list(x.shape)}; it must end in {self.in_features}")
-        if (perm := self._buffers["perm"]) is not None:
+        if (perm := buffers_of(self)["perm"]) is not None:
             x = x.index_select(-1, perm)
         if self.activation_dtype is None:
             b = self._integers(transposed=True)
-            return weights_only_linear(x, b, self.scale, self.zero, self.group_size, self.bias)
+            return weight_only_linear(x, b, self.scale, self.zero, self.group_size, self.bias)
         rows, weights = x.reshape(-1, self.in_features), self._integers(transposed=False)
         y = multiply_quantized(rows, self.bias, weights, self.scale, self.activation_dtype)
         return y.view(*x.shape[:-1], self.out_features)

@@ -4,9 +4,8 @@ A state may come in shards, so each tensor is judged by what it and the layer sa
 tells that the saved layer had no `zero` or no `perm`.
 """
 
-from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -14,7 +13,6 @@ from tritongemm.core.packing import PackedDtype
 from tritongemm.formats import state
 from tritongemm.formats.state import Format
 from tritongemm.formats.tensor import (
-    PackedTensor,
     content_of,
     data_and_sums,
     from_content,
@@ -25,6 +23,12 @@ from tritongemm.nn import dequantized_weight
 from tritongemm.nn.quantization import integer_type, stored_as
 from tritongemm.ops.common import graph_capture
 from tritongemm.ops.common.tensor_info import Dtype
+from tritongemm.runtime.torch_internals import (
+    buffers_of,
+    children_of,
+    remove_state_hook,
+    set_buffers,
+)
 
 Tensor = torch.Tensor
 Tensors = dict[str, Tensor]
@@ -80,17 +84,17 @@ class QuantState(state.CheckedModule):
         if self.format is None or Format.of(self.format) != form:
             self.format = form.as_tensor(self.qdata)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def conversion_for(self, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         """A cast must not reach the integers, nor flush the scales."""
         scale, integers = self.scale, (self.format, self.qdata, self.sums, self.zero, self.perm)
 
-        def convert(tensor: Tensor) -> Tensor:
+        def guarded(tensor: Tensor) -> Tensor:
             stays = any(tensor is each for each in integers)
             if tensor is scale:
-                stays = not _can_cast(scale, fn(scale.new_empty(0)).dtype)
-            return state.only_moved(fn, tensor) if stays else fn(tensor)
+                stays = not _can_cast(scale, convert(scale.new_empty(0)).dtype)
+            return state.only_moved(convert, tensor) if stays else convert(tensor)
 
-        return super()._apply(convert, recurse)
+        return guarded
 
     def _prepare_load(self, own: Tensors, assign: bool) -> Tensors:
         own = _fitted(self, own, assign)
@@ -101,11 +105,9 @@ class QuantState(state.CheckedModule):
         return own
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        is_format_1 = "format" not in fields["_buffers"]
-        if is_format_1:
-            _upgrade_pickled(fields)
         super().__setstate__(fields)
-        if is_format_1:
+        if "format" not in buffers_of(self):
+            _upgrade_pickled(self)
             self._record_format()
         Format.of(self.format)  # refuses a later format
 
@@ -226,23 +228,14 @@ def _new_buffers(layer: QuantState, own: Tensors, assign: bool) -> dict[str, Ten
     return new
 
 
-def _format_1_hook(*_: Any) -> None:
+def format_1_hook(*_: Any) -> None:
     """Layers that were pickled in format 1 name three hooks, which `_upgrade_pickled` removes."""
 
 
-_after_saving = _before_loading = _after_loading = _format_1_hook
-
-
-def _upgrade_pickled(fields: dict[str, Any]) -> None:
-    """From format 1, but for `format` itself. Tensors may be unread yet, so none is copied."""
-    buffers = fields["_buffers"]
-    weights = (
-        fields["_modules"].pop("qweight") if "qweight" not in buffers else buffers.pop("qweight")
-    )
-    qdata, sums = content_of(weights) if isinstance(weights, PackedTensor) else (weights, None)
-    fields["_buffers"] = {"format": None, "qdata": qdata, "sums": sums, **buffers}
-    for name in ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"):
-        hooks = fields[name].items()
-        fields[name] = OrderedDict(
-            (key, hook) for key, hook in hooks if getattr(hook, "hook", hook) is not _format_1_hook
-        )
+def _upgrade_pickled(layer: QuantState) -> None:
+    """Converts a layer of format 1. Its tensors may not have been read yet, so none is copied."""
+    buffers = buffers_of(layer)
+    weights = (buffers if "qweight" in buffers else children_of(layer)).pop("qweight")
+    qdata, sums = data_and_sums(weights)
+    set_buffers(layer, {"format": None, "qdata": qdata, "sums": sums, **buffers})
+    remove_state_hook(layer, format_1_hook)

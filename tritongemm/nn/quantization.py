@@ -11,13 +11,13 @@ from tritongemm.core.layout import Layout
 from tritongemm.core.packing import PackedDtype
 from tritongemm.formats.tensor import data_and_sums, from_content, pack
 from tritongemm.kernels.convert import quantize
-from tritongemm.kernels.dispatch.tuned import run_on
 from tritongemm.ops.common import tensor_info, unfused
 from tritongemm.ops.common.staging import Staging
 from tritongemm.ops.common.tensor_info import Dtype, Operand
 from tritongemm.ops.dense.api import gemm
-from tritongemm.runtime.launch import Launch
-from tritongemm.runtime.operators import carries_tangents, traceable
+from tritongemm.runtime.launch import Launch, run_on
+from tritongemm.runtime.operators import traceable
+from tritongemm.runtime.torch_internals import carries_tangents
 
 Tensor = torch.Tensor
 

@@ -1,4 +1,4 @@
-"""`replace_linears`."""
+"""`replace_linears`, which converts a whole model."""
 
 import warnings
 from collections.abc import Callable

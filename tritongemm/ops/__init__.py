@@ -1,1 +1,1 @@
-"""The public functions: check, allocate, pick a kernel."""
+"""The public operations. Each checks its arguments, plans a `Problem` and launches it."""

@@ -1,32 +1,33 @@
-"""Registers functions with `torch.library`, and tells when a call can go around it.
+"""Registers functions with `torch.library`, and decides when a call can bypass the dispatcher.
 
-The dispatcher costs as much as a small product's launch, so only calls that need it take it.
+The dispatcher costs as much as a small GEMM's launch, so only calls that need it go through it.
 """
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+
+from tritongemm.runtime.torch_internals import (
+    carries_tangents,
+    dispatch_modes,
+    functorch_is_active,
+    is_jit_tracing,
+)
 
 # Types with memory of their own, and no behaviour that a kernel would bypass.
 PLAIN_TYPES: set[type] = {type(None), torch.Tensor, torch.nn.Parameter}
 
 
-def carries_tangents() -> bool:
-    return forward_ad._current_level >= 0
-
-
 def is_plain(tensors: Iterable[Any]) -> bool:
-    """Nothing traces, transforms or wraps a call on these."""
+    """Whether a call on these tensors is eager, with no tracing, transform or tensor subclass."""
     return not (
         is_compiling()
-        or _len_torch_dispatch_stack()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _is_tracing()
+        or dispatch_modes()
+        or functorch_is_active()
+        or carries_tangents()
+        or is_jit_tracing()
     ) and PLAIN_TYPES.issuperset(map(type, tensors))
 
 
@@ -41,6 +42,6 @@ def define(name: str, real: Callable[..., Any], fake: Callable[..., Any], **opti
 def traceable(
     name: str, real: Callable[..., Any], fake: Callable[..., Any], **options: Any
 ) -> Callable[..., Any]:
-    """`real`, through an operator wherever its first argument needs one."""
+    """Wraps `real`, so that it goes through an operator whenever its first argument is not plain."""
     operator = define(name, real, fake, **options)
     return lambda first, *rest: (real if is_plain((first,)) else operator)(first, *rest)

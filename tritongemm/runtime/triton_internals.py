@@ -1,26 +1,142 @@
-"""Calls a compiled kernel's C launcher directly. All use of Triton's launch internals is here.
+"""Every use of Triton's private or undocumented interfaces, for releases 3.6 to 3.9.
 
-Triton's own path encodes every TMA descriptor and asks the driver about every pointer, each time.
-That costs twice the launch itself, so here each operand is encoded once for each address.
+Most of it is `Relaunch`, which calls a compiled kernel's C launcher. Triton's own path encodes
+every TMA descriptor and asks the driver about every pointer on each call, which costs twice as much
+as the launch itself.
 """
 
 import copy
+import functools
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
+import triton
+from triton import JITFunction, knobs
+from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import make_tensordesc_arg
 from triton.compiler import CompiledKernel
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.runtime import Autotuner
 
-from tritongemm.core.hardware import TRITON_RELEASE
+from tritongemm.core.hardware import TRITON_RELEASE, WARP_THREADS
 
-Binder = Callable[[torch.Tensor], Any]  # gives a descriptor, None, or a tuple that starts with it
+# Turns a tensor into a kernel argument: a TMA descriptor, None, or a tuple that starts with it.
+Binder = Callable[[torch.Tensor], Any]
 
 _MAX_ADDRESSES = 512
-_UNASKED_BYTES = 48 * 1024
+_UNASKED_BYTES = 48 * 1024  # of shared memory, that a kernel gets without opting in
 _TENSOR_MAP_TF32 = 11  # CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
 _STREAM = 3  # its place among the launcher's arguments
+
+
+class OfflineDriver(NamedTuple):
+    """Lets Triton compile with no GPU. Each architecture is a device, with its own binaries."""
+
+    capability: int
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.capability, WARP_THREADS)
+
+    def get_current_device(self) -> int:
+        return self.capability
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+
+def compile_for(capability: int) -> None:
+    """From now on, this process compiles for that architecture and needs no GPU."""
+    triton.runtime.driver.set_active(OfflineDriver(capability))
+
+
+def forget_unfinished_compiles(kernel: Any) -> None:
+    """From Triton 3.7 on, a failed compile's future stays cached and raises for ever."""
+    for binaries, *_ in list(kernel.device_caches.values()):
+        for key, binary in list(binaries.items()):
+            if not isinstance(binary, CompiledKernel):
+                binaries.pop(key, None)
+
+
+@functools.cache
+def hash_functions_in_order() -> None:
+    """Before Triton 3.8, a kernel's key on disk depends on which functions were hashed earlier."""
+    for function in jit_functions():
+        source_hash(function)
+
+
+def has_launch_hooks() -> bool:
+    """Each hook is a chain of calls, unless a profiler has put a function or None in its place."""
+    enter, leave = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+
+
+def jit_functions() -> Iterator[JITFunction]:
+    """All of this package's `@triton.jit` and `@gluon.jit` functions, in a fixed order."""
+    for name in sorted(sys.modules):
+        if name.startswith(("tritongemm.device.", "tritongemm.kernels.")):
+            for found in vars(sys.modules[name]).values():
+                if isinstance(function := under_autotuner(found), JITFunction):
+                    yield function
+
+
+def source_hash(function: JITFunction) -> str:
+    return function.cache_key
+
+
+def wrapped_by(autotuner: Autotuner) -> Any:
+    """What `@triton.autotune` decorated."""
+    return autotuner.fn
+
+
+def under_autotuner(kernel: Any) -> Any:
+    """The jitted function at the bottom of an autotuned kernel's decorators."""
+    return wrapped_by(kernel).fn if isinstance(kernel, Autotuner) else kernel
+
+
+def configs_of(autotuner: Autotuner) -> list[triton.Config]:
+    return autotuner.configs
+
+
+def pruned_configs(autotuner: Autotuner, **arguments: Any) -> list[triton.Config]:
+    """What the pruning hook makes of the kernel's configs. Unlike `run`, this is thread-safe."""
+    return autotuner.early_config_prune(autotuner.configs, {}, **arguments)
+
+
+def time_configs(autotuner: Autotuner, key: str, **arguments: Any) -> dict[triton.Config, float]:
+    """Has the autotuner time what its hook leaves, which must be at least two configs."""
+    autotuner.cache_results = False  # Triton's files hold for one build only, so we keep our own
+    autotuner.cache.clear()  # or it would time each key only once
+    autotuner.run(key, **arguments)
+    return {config: median for config, (median, *_) in autotuner.configs_timings.items()}
+
+
+@gluon.jit
+def keep_alive(allocation: gl.shared_memory_descriptor) -> None:
+    """Stops Triton from dropping shared memory that only inline asm touches."""
+    allocation._keep_alive()
+
+
+def is_descriptor(argument: Any) -> bool:
+    return hasattr(argument, "block_shape")
+
+
+def descriptor_binder(descriptor_type: type, *fields: Any) -> Binder:
+    """Makes TMA descriptors that differ only in their tensor."""
+    known: dict[str, Any] = {}
+
+    def bind(tensor: torch.Tensor) -> Any:
+        # The constructor's checks cost more than a launch, so only the first call runs them.
+        if not known:
+            known.update(vars(descriptor_type(tensor, *fields)), base=None)
+        descriptor: Any = object.__new__(descriptor_type)
+        descriptor.__dict__.update(known, base=tensor)
+        return descriptor
+
+    return bind
 
 
 def _encoded(argument: Any, tensor_map: dict[str, Any] | None) -> Sequence[Any]:
@@ -31,11 +147,15 @@ def _encoded(argument: Any, tensor_map: dict[str, Any] | None) -> Sequence[Any]:
 
 
 def with_asm_resources(binary: Any, cluster: int, static_bytes: int) -> CompiledKernel:
-    """From now on its grid counts clusters. `num_ctas` would make one program of each instead."""
+    """Makes a compiled kernel launch in thread-block clusters, and with static shared memory.
+
+    Its grid is then given in clusters. Triton's own `num_ctas` does not serve, since it compiles
+    one program for the whole cluster.
+    """
     binary = binary if isinstance(binary, CompiledKernel) else binary.result()
     warps, _, shared_bytes = binary.packed_metadata
     binary.packed_metadata = warps, cluster, shared_bytes
-    # Loading asks the driver for over 48 KiB only if this figure is that large.
+    # Triton opts in to over 48 KiB by this figure, which leaves static shared memory out.
     if shared_bytes <= _UNASKED_BYTES < shared_bytes + static_bytes:
         binary.metadata = binary.metadata._replace(shared=shared_bytes + static_bytes)
     return binary
@@ -51,7 +171,7 @@ def round_to_tf32(binary: CompiledKernel, descriptors: int) -> None:
 
 
 class Relaunch:
-    """A binary that has run, with its grid and its last arguments."""
+    """Launches a compiled kernel again. It encodes each operand once for each address."""
 
     def __init__(
         self,
@@ -66,7 +186,7 @@ class Relaunch:
         self._binary = binary
         maps = iter(binary.metadata.tensordesc_meta or ())
         self._operands: list[tuple[dict[int, Sequence[Any]], Binder, dict[str, Any] | None]] = [
-            ({}, bind, next(maps) if hasattr(operand, "block_shape") else None)
+            ({}, bind, next(maps) if is_descriptor(operand) else None)
             for bind, operand in zip(binders, operands, strict=True)
         ]
         self._fixed = fixed
@@ -83,8 +203,8 @@ class Relaunch:
         self._flat = seen[-1] is None  # from 3.7 on, the kernel's arguments are one sequence
 
     @staticmethod
-    def takes(binary: CompiledKernel) -> bool:
-        """Sanitizers and profilers instrument a kernel, and give it scratch memory each launch."""
+    def supports(binary: CompiledKernel) -> bool:
+        """False under a sanitizer or a profiler, which must set up each launch."""
         found = binary.metadata
         scratch = found.global_scratch_size or found.profile_scratch_size
         return not scratch and not found.instrumentation_mode

@@ -1,0 +1,1 @@
+"""References and error bounds, for the tests and for the commands that check results."""

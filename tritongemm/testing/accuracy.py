@@ -1,4 +1,4 @@
-"""How far a right result may lie from the reference."""
+"""Error bounds: how far a correct result may lie from the float64 reference."""
 
 from collections.abc import Callable
 from fractions import Fraction
@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from tritongemm.core.packing import PackedDtype
-from tritongemm.ops.common.unfused import ACTIVATIONS, as_matrices, pool2d
-from tritongemm.testing.reference import conv2d, gemm, apply_quantization, widen
+from tritongemm.device.epilogue.activations import ACTIVATIONS, needs_floats
+from tritongemm.ops.common.unfused import activate, as_matrices, pool2d
+from tritongemm.testing.reference import apply_quantization, conv2d, gemm, widen
 
 # Rounding errors allowed per element, in units of eps * (|A| @ |B|); reference BLAS's threshold.
 TOLERANCE = 16
@@ -46,22 +47,23 @@ def judge(
     Operands and results are plain tensors, so unpack any that are packed. `pool` is for `pool2d`.
     """
     terms |= {} if c is None else {"c": c}
-    exact = ACTIVATIONS[activation](operation(a, b, **terms))
+    exact = activate(operation(a, b, **terms), activation)
     values = {name: term for name, term in terms.items() if name not in _PLACEMENTS}
-    floats = activation not in (None, "relu") or any(map(_is_float, (a, *values.values())))
+    floats = needs_floats(activation) or any(map(_is_float, (a, *values.values())))
     floats |= pool[0] == "avg" or a.is_complex()
     eps = torch.finfo(torch.float64 if a.real.dtype == torch.float64 else torch.float32).eps
     relative = floats * TOLERANCE * eps + (precision == "tf32") * _TF32_ERROR
     if terms.get("k_weights") is not None and a.is_floating_point():
         relative += torch.finfo(a.dtype).eps / 2  # a weighted value is rounded to a's dtype
     if terms.get("b_zero") is not None or terms.get("group_size"):
-        relative += torch.finfo(a.dtype).eps / 2  # and so is a decoded weight
-        matrices = apply_quantization(as_matrices(a, b)[1], terms).abs()
+        relative += torch.finfo(a.dtype).eps / 2  # and so is a dequantized weight
+        _, right = as_matrices(a, b)
+        matrices = apply_quantization(right, terms).abs()
         b = matrices.clamp(min=torch.finfo(a.dtype).smallest_normal)
     magnitudes = terms | {name: _magnitude(values[name]) for name in values.keys() & terms.keys()}
     allowed = relative * operation(_magnitude(a), _magnitude(b), **magnitudes).abs().view_as(exact)
-    if activation not in (None, "relu"):
-        allowed *= 1.13  # GELU's and SiLU's steepest slope
+    if activation:
+        allowed *= ACTIVATIONS[activation].steepest_slope
     exact, allowed = pool2d(exact, *pool), pool2d(allowed, *pool)
 
     if isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex):

@@ -1,4 +1,4 @@
-"""Each operation on torch's own products, to check results by. No operation may import this."""
+"""Each operation on torch's own GEMM in float64, to check results by. No operation imports this."""
 
 import itertools
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ def widen(x: torch.Tensor) -> torch.Tensor:
 
 
 def apply_quantization(b: torch.Tensor, terms: dict[str, Any]) -> torch.Tensor:
-    """Moves the terms that come before the product from `terms` into b."""
+    """Dequantizes b, and removes what that used from `terms`."""
     zero, group_size = terms.pop("b_zero", None), terms.pop("group_size", None)
     scale = terms.pop("b_scale", None) if group_size else None
     b = widen(b)

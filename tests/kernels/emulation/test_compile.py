@@ -25,7 +25,7 @@ def low_word(value):
 def test_each_loop_reduces_by_the_moduli(build, capability, layout, k, count, instruction):
     found = build(capability, layout, k, count, using=offline.emulated_binaries)
     loops = [binary for binary in found if binary.name.endswith("_gemm")]
-    assert len(loops) == 2 + (k > moduli.LONGEST_SPAN)
+    assert len(loops) == 2 + (k > moduli.MAX_PANEL_K)
     assert all(instruction in loop.sass for loop in loops)
     if capability == 90:  # whose SASS shows its constants
         assert all(low_word(part) in found[-1].sass for part in moduli.basis(count).weights[2])

@@ -25,7 +25,11 @@ def taken(case, tile):
 @pytest.mark.parametrize(
     ("case", "tile", "terms"),
     [
-        *((LARGE, t, ()) for t in kernel_tiles(problem_on("sm_90", LARGE), "wgmma") if t.cluster > 1),
+        *(
+            (LARGE, t, ())
+            for t in kernel_tiles(problem_on("sm_90", LARGE), "wgmma")
+            if t.cluster > 1
+        ),
         # Stages that are smaller than the outboxes, and than anything that an epilogue may need.
         (LARGE._replace(layout="tn"), SMALLEST, ("c",)),
         (LARGE._replace(n=4097, out_type="fp64"), SMALLEST, ("a_scale", "bias", "c")),
@@ -38,7 +42,7 @@ def taken(case, tile):
     ids=str,
 )
 def test_each_loop_of_a_cluster_finds_its_stages(compiler, case, tile, terms):
-    expected = multicast_boxes.ring_offsets(taken(case, tile), tile)
+    expected = multicast_boxes.stage_offsets(taken(case, tile), tile)
     found = compiler.submit(offline.shared_memory_offsets, 90, case, tile, terms).result()
     assert found[: len(expected)] == expected
 

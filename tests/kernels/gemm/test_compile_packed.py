@@ -82,7 +82,8 @@ def test_packing_compiles(build, dtype):
 
 
 ASM_TILES = [
-    (large("uint1"), t) for t in kernel_tiles(problem_on("sm_90", large("uint1")), "wgmma", "planes")
+    (large("uint1"), t)
+    for t in kernel_tiles(problem_on("sm_90", large("uint1")), "wgmma", "planes")
 ]
 
 

@@ -63,7 +63,9 @@ def large_product(capability):
 )
 def test_every_tile_fits_and_keeps_its_mmas_in_flight(build, capability, tile):
     (main,) = binaries(build, capability, 4096, torch.float16, tg.uint4, 128, str(tile))
-    assert main.shared_bytes <= whole_gemm.demands(large_product(capability), tile).shared_bytes
+    assert (
+        main.shared_bytes <= whole_gemm.resource_needs(large_product(capability), tile).shared_bytes
+    )
     assert main.sass.count("DEPBAR.LE gsb0") <= main.sass.count("HGMMA") // 4
 
 

@@ -22,7 +22,7 @@ from tests.support import (
 )
 from tritongemm.bench.cases import LAYOUTS, TYPES, Case
 from tritongemm.kernels.dispatch.candidates import kernel_tiles
-from tritongemm.kernels.dispatch.whole_gemm import KERNELS
+from tritongemm.kernels.dispatch.registry import KERNELS
 from tritongemm.kernels.gemm.tiling import launch_chunks
 from tritongemm.ops.explain import lookup
 from tritongemm.runtime import triton_internals
@@ -35,7 +35,10 @@ def problem_of(kind):
 
 
 SERVED = [
-    (kind, name) for kind in TYPES for name, loop in KERNELS.items() if loop.serves(problem_of(kind))
+    (kind, name)
+    for kind in TYPES
+    for name, loop in KERNELS.items()
+    if loop.serves(problem_of(kind))
 ]
 EVERY_TILE = [
     (kind, tile)

@@ -3,7 +3,7 @@ import torch
 
 import tritongemm as tg
 from tests.support import ones, random
-from tritongemm.ops.common.plan import Call
+from tritongemm.ops.common.plan import CallPlan
 from tritongemm.ops.common.plan_cache import cached_plans
 from tritongemm.testing import reference
 
@@ -85,4 +85,4 @@ def test_inside_a_compiled_function():
 @pytest.mark.parametrize("multiply", [tg.matmul, tg.gemm, tg.gather_scatter_gemm, tg.gather_k_gemm])
 def test_a_call_that_records_gradients_is_prepared_once(cold_cache, multiply):
     multiply(ones(2, 3).requires_grad_(), ones(3, 4))
-    assert sum(isinstance(known, Call) for known in cached_plans.values()) == 1
+    assert sum(isinstance(known, CallPlan) for known in cached_plans.values()) == 1

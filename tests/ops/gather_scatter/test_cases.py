@@ -133,7 +133,7 @@ def test_other_index_lengths_share_a_tuned_tile():
 
 @pytest.mark.parametrize("kept", [False, True])
 def test_experts_that_hold_their_product(monkeypatch, cold_cache, kept):
-    monkeypatch.setattr(cost_model, "holding_pays", lambda *_: True)
+    monkeypatch.setattr(cost_model, "materializing_pays", lambda *_: True)
     call = {"a": random(300, 16, dtype=HALF), "b": random(4, 16, 24, dtype=HALF)}
     call |= {"offsets": index([3, 3, 268, 290]), "row_weights": random(300)}
     call["out_rows"] = index([i * i % 23 - 1 for i in range(300)])

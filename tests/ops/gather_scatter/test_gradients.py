@@ -109,7 +109,7 @@ def test_second_derivatives_are_the_references(operation, make):
 @pytest.mark.parametrize("product", ["up", "up, held", "down"])
 @pytest.mark.sweep
 def test_an_expert_layers_gradients(dtype, product, monkeypatch, cold_cache):
-    monkeypatch.setattr(cost_model, "holding_pays", lambda *_: "held" in product)
+    monkeypatch.setattr(cost_model, "materializing_pays", lambda *_: "held" in product)
     order, offsets = tg.sort_groups(torch.randint(4, (48, 2), device=DEVICE), 4)
     call = {"b": random(4, 64, 32, dtype=dtype).mT, "offsets": offsets}
     if product != "down":

@@ -1,0 +1,1 @@
+"""The one epilogue: its steps, activations, casts and stores."""

@@ -1,4 +1,4 @@
-"""How alike two rows of bits are, from the ones that they share and those that each has."""
+"""Hamming distance and Tanimoto similarity, from the popcounts of two rows and of their AND."""
 
 import triton
 import triton.language as tl
@@ -23,7 +23,7 @@ def score(
 @triton.jit
 def key_of(scores: tl.tensor) -> tl.tensor:
     """An int32 that is smaller for a better score. Positive floats order as their bits do."""
-    # Not a negation: ptxas 12.8 loses those when it fuses minima.
+    # It complements instead of negating: ptxas 12.8 drops negations when it fuses minima.
     return ~scores.to(tl.int32, bitcast=True) if scores.dtype.is_floating() else scores
 
 

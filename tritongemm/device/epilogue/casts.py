@@ -1,4 +1,4 @@
-"""Rounding. A cast to an integer type rounds half to even, saturates, and turns NaN into 0."""
+"""Casts of the result. To an integer type they round half to even, saturate, and turn NaN into 0."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ from tritongemm.device.ptx.scalar import RUNS_ASM, nearest_byte
 
 @triton.jit
 def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """Correctly rounded. `/` is approximate in float32, and `div_rn` takes no other type."""
+    """Correctly rounded division. `/` is approximate in float32, and `div_rn` takes no other type."""
     if x.dtype == tl.float32:
         return tl.div_rn(x, y)
     else:
@@ -55,7 +55,7 @@ def cast(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def cast_to_packed(values: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
-    """The values of its type, as int32."""
+    """Casts to the values of a packed type, held in int32. It does not pack them."""
     DTYPE: tl.constexpr = PACKING.dtype
     if DTYPE.step == 2:
         return tl.where(values >= 0, 1, -1)

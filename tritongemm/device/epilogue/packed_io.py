@@ -1,6 +1,7 @@
-"""Packed values, to and from the words that hold them, under Triton's layouts and Gluon's.
+"""Stores and loads packed values in the epilogue, under Triton's layouts and Gluon's.
 
-An epilogue's values lie as the MMA left them, so unlike `quads.py` this moves none between threads.
+The values lie in registers as the MMA left them. Unlike `subbyte/int8x4.py`, this works in that
+layout, and does not go through shared memory.
 """
 
 import triton
@@ -21,7 +22,7 @@ def _nibble_shift(place: tl.tensor) -> tl.tensor:
 def _store_words(
     words: tl.tensor, out: View, batch: tl.tuple, tile: Tile, COUNT: tl.constexpr
 ) -> None:
-    """The first COUNT of each row."""
+    """Stores the first COUNT words of each row."""
     rows, columns = positions(tile.row, tile.column // out.packing.per_word, words)
     end = tl.cdiv(tile.n, out.packing.per_word)
     pointers, mask = addresses(out, batch, rows, columns, tile.m, end)
@@ -56,10 +57,10 @@ def _store_planes(values: tl.tensor, out: View, tile: Tile) -> None:
     WORDS: tl.constexpr = values.shape[1] // PACKED_SUBTILE_N
     codes = (values - DTYPE.min) >> DTYPE.step // 2
     codes <<= positions(0, 0, codes)[1] % PACKED_SUBTILE_N // 8 * 8
-    quads = tl.sum(codes.reshape(ROWS, WORDS, 4, 8), 2).reshape(ROWS, WORDS * 8)
+    per_byte = tl.sum(codes.reshape(ROWS, WORDS, 4, 8), 2).reshape(ROWS, WORDS * 8)
     for plane in tl.static_range(PLANES):
-        two_planes = quads if PLANES <= 2 else quads >> plane // 2 * 2 & 0x03030303
-        two_planes <<= positions(0, 0, quads)[1] // 8 * 2
+        two_planes = per_byte if PLANES <= 2 else per_byte >> plane // 2 * 2 & 0x03030303
+        two_planes <<= positions(0, 0, per_byte)[1] // 8 * 2
         bits = tl.sum(two_planes.reshape(ROWS, WORDS, 8), 1) >> plane % 2 & 0x55555555
         pairs = tl.sum((bits << positions(0, 0, bits)[1] % 2).reshape(ROWS, 4, 2), 2)
         if WORDS == 1:
@@ -71,7 +72,7 @@ def _store_planes(values: tl.tensor, out: View, tile: Tile) -> None:
 
 @triton.jit
 def store_packed(values: tl.tensor, out: View, tile: Tile) -> None:
-    """Bits past N are left to clear."""
+    """Packs and stores a subtile. `row_sums.py` later clears the bits past column N."""
     if out.packing.order == "planes":
         _store_planes(values, out, tile)
     else:
@@ -82,7 +83,7 @@ def store_packed(values: tl.tensor, out: View, tile: Tile) -> None:
 
 @triton.jit
 def load_values(view: View, tile: Tile, rows: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """These rows' elements in the strip's columns. Those of a packed view come as int32."""
+    """Loads these rows in the subtile's columns. A packed view's values come as int32."""
     offsets = positions(0, 0, like)[1]
     columns = tile.column + offsets
     if view.packing == 0:

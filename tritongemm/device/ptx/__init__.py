@@ -1,0 +1,1 @@
+"""All inline assembly, with one small wrapper for each PTX instruction."""

@@ -1,4 +1,4 @@
-"""Register layouts under which one elementwise asm is one warp-level `mma.sync`.
+"""Register layouts under which one elementwise asm statement is one warp-level `mma.sync`.
 
 The instruction takes eight words of K, each a float64 or 32 bits of integers. Lane 4g + t holds
 words t and t + 4 of A's rows g and g + 8 and of B's column g, and the result's columns 2t and
@@ -7,7 +7,7 @@ t + 4 as 2t and 2t + 1: then A and B broadcast to it with no data moving, and ev
 a lane are one MMA's operands.
 
 Warps take turns along N every eight columns. That leaves each half of a tile's columns spread
-over all warps, so the epilogue can cut strips without moving data either.
+over all warps, so the epilogue can cut subtiles without moving data either.
 """
 
 from triton.experimental import gluon
@@ -38,7 +38,7 @@ def accumulator_layout(m: int, n: int, warps_m: int, warps_n: int) -> gl.Distrib
 def _operand_layout(
     accumulator: gl.DistributedLinearLayout, axis: int, words: int
 ) -> gl.DistributedLinearLayout:
-    """For [outer, words], spread along outer as the accumulator is along its `axis`."""
+    """The layout of `[M or N, words]`, spread over warps as the accumulator is along `axis`."""
     registers = [[8 * basis[axis], 0] for basis in accumulator.reg_bases if basis[axis]]
     warps = [[8 * basis[axis], 0] for basis in accumulator.warp_bases]
     lanes = bases(2, 1, 1, 4) + bases(2, 0, 1, 8)
@@ -54,7 +54,7 @@ def _load_words(
     AXIS: gl.constexpr,
     WIDEN: gl.constexpr,
 ) -> gl.tensor:
-    """As [outer / 8, 8, 8], relabelled. Four words of nibbles widen into both halves of eight."""
+    """Loads one MMA's operand as `[M or N / 8, 8, 8]`. WIDEN unpacks int4 to int8 on the way."""
     COUNT: gl.constexpr = WORDS if WIDEN is None else WORDS // 2
     words = tile.slice(INDEX * COUNT, COUNT, 1).load(_operand_layout(LAYOUT, AXIS, COUNT))
     if WIDEN is None:

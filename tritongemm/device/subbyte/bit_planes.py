@@ -1,25 +1,14 @@
-"""A product of p-bit by q-bit codes, as p * q passes of 1-bit products over one accumulator.
+"""A GEMM of p-bit by q-bit codes, as p * q passes of 1-bit MMAs into one accumulator.
 
 Planes i and j weigh 2^(i + j). The passes go from the heaviest pair to the lightest, and the
-accumulator doubles whenever the weight halves: Horner's rule. Sums wrap, so the result is exact
-whenever it fits int32. A K that is too long for that is split, and its spans are added in int64.
+accumulator doubles whenever the weight halves, which is Horner's rule. Sums wrap, so the result is
+exact whenever it fits int32. A longer K is split, and the partial sums are added in int64.
 """
-
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from tritongemm.device.scheduler import Schedule
-
-
-class Encoding(NamedTuple):
-    """Turns a product of codes into one of values, each of which is `min + step * code`."""
-
-    steps: tl.tensor  # a's times b's
-    a_min: tl.tensor
-    b_min: tl.tensor
-    constant: tl.tensor  # -K * a_min * b_min
 
 
 @triton.jit
@@ -32,7 +21,7 @@ def count_passes(schedule: Schedule) -> tl.tensor:
 
 @triton.jit
 def first_pair(schedule: Schedule) -> tl.tuple:
-    """A plane of a, and one of b."""
+    """The heaviest plane of a, and that of b."""
     if schedule.planes is None:
         return tl.cast(0, tl.int32), tl.cast(0, tl.int32)
     else:
@@ -41,7 +30,7 @@ def first_pair(schedule: Schedule) -> tl.tuple:
 
 @triton.jit
 def next_pair(schedule: Schedule, pair: tl.tuple) -> tl.tuple:
-    """One of equal weight, else the first of half the weight. The last pair follows itself."""
+    """The next pair of equal weight, else the first of half the weight. The last one repeats."""
     if schedule.planes is None:
         return pair
     else:
@@ -54,12 +43,13 @@ def next_pair(schedule: Schedule, pair: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def doublings(pair: tl.tuple, following: tl.tuple) -> tl.tensor:
+    """How often the accumulator must double between these two passes."""
     return pair[0] + pair[1] - following[0] - following[1]
 
 
 @triton.jit
-def next_step(schedule: Schedule, k: tl.tensor, pair: tl.tuple, depth: tl.tensor) -> tl.tuple:
-    """For a loop that runs all passes as one, each `depth` long. The last runs on for ever."""
+def next_k_tile(schedule: Schedule, k: tl.tensor, pair: tl.tuple, depth: tl.tensor) -> tl.tuple:
+    """Advances a loop that runs all passes as one, each `depth` long. The last pass has no end."""
     k += schedule.block_k
     if schedule.planes is not None:
         ends = (k >= depth) & (pair[0] + pair[1] > 0)

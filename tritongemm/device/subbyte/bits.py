@@ -13,8 +13,8 @@ def low_bits(count: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def widen_nibbles(words: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
-    """The low half of each byte, as an int8 in that byte."""
-    quads = words & 0x0F0F0F0F
+    """Extends the low nibble of each byte to an int8 in that byte."""
+    widened = words & 0x0F0F0F0F
     if SIGNED:
-        quads |= (words & 0x08080808) * 0x1E  # 8 * 0x1E is 0xF0
-    return quads
+        widened |= (words & 0x08080808) * 0x1E  # 8 * 0x1E is 0xF0
+    return widened

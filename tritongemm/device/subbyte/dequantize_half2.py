@@ -1,9 +1,12 @@
-"""Decodes weights from shared memory straight into an MMA's left operand, two at a time.
+"""Dequantizes weights from shared memory straight into an MMA's A fragment, two at a time.
 
-Of each 32 weights, lane t of four supplies the neighbours 2t and 2t + 1, and the pairs 8, 16 and 24
-further on. A reader gives it two int32 of *fields*: each 16-bit half holds the code of a weight at
-its bottom, and above that the code of the weight 16 further on. Under a fixed exponent a code is a
-float, so one logic instruction and one FMA make a pair of exact values.
+Of each 32 weights, lane t of four needs the neighbours 2t and 2t + 1, and the pairs 8, 16 and 24
+further on. A reader gives it two int32 of bit fields. Each 16-bit half holds the code of one weight
+at its bottom, and above that the code of the weight 16 further on. Under a fixed exponent a code is
+a float, so one LOP3 and one FMA make a half2 of exact values.
+
+The weights stay in their stored layout. One that suits the MMA's lanes would gain about 4%, and
+need a second copy of them.
 """
 
 import dataclasses
@@ -14,28 +17,28 @@ from triton.experimental.gluon import language as gl
 from tritongemm.core.packing import PackedDtype
 from tritongemm.device.ptx.mma_fragments import bases
 from tritongemm.device.ptx.scalar import fma_pairs, mask_and_flip, pair_of, pick_bytes, unpair
-from tritongemm.device.subbyte.dequantize import apply_terms
+from tritongemm.device.subbyte.dequantize import apply_scale_and_zero
 
-CHUNK = gl.constexpr(64)  # weights of a row that are decoded together
+CHUNK = gl.constexpr(64)  # weights of a row that are dequantized together
 _BOTH = gl.constexpr(0x00010001)
 
 
 @dataclasses.dataclass(frozen=True)
-class Format:
-    """What a kernel knows of its weights."""
+class WeightFormat:
+    """What a weight-only kernel knows of its weights at compile time."""
 
     dtype: PackedDtype
     planes: int  # 1 for nibbles and bytes
-    per_element: int  # of shared memory: a word of a plane, else 16 bits
+    per_element: int  # weights in an element of shared memory: a plane's word, else 16 bits
     group_size: int
-    scaled: bool
-    zeroed: bool
-    in_pairs: bool  # 16-bit arithmetic applies the terms with a single rounding
+    has_scale: bool
+    has_zero: bool
+    in_half2: bool  # 16-bit arithmetic can apply the scale and zero point with one rounding
 
 
 @gluon.constexpr_function
 def _lanes(rows: int, columns: int, warps: int) -> gl.DistributedLinearLayout:
-    """Rows as an MMA spreads them, and neighbouring columns in neighbouring lanes."""
+    """A layout with rows as an MMA spreads them, and neighbouring columns in neighbouring lanes."""
     registers = bases(2, 1, 4, columns) + bases(2, 0, 8, 16) + bases(2, 0, 16 * warps, rows)
     lanes = bases(2, 1, 1, 4) + bases(2, 0, 1, 8)
     return gl.DistributedLinearLayout(
@@ -45,7 +48,7 @@ def _lanes(rows: int, columns: int, warps: int) -> gl.DistributedLinearLayout:
 
 @gluon.jit
 def _blank(ROWS: gl.constexpr, WARPS: gl.constexpr) -> gl.tensor:
-    """In the shape and layout of a chunk's fields: rows, runs of 32 weights, pairs."""
+    """Zeros in the shape and layout of a chunk's bit fields: rows, runs of 32 weights, and pairs."""
     return gl.zeros([ROWS, CHUNK // 4], gl.int32, _lanes(ROWS, CHUNK // 4, WARPS)).reshape(
         ROWS, CHUNK // 32, 8
     )
@@ -103,7 +106,7 @@ def _values(
     fields: gl.tensor, AT: gl.constexpr, zero: gl.tensor | None, FORMAT: gl.constexpr,
     DTYPE: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """Pairs of the weights whose codes lie at bit AT, less any zero point. All are exact."""
+    """The half2 of weights whose codes lie at bit AT, less any zero point. The values are exact."""
     MANTISSA: gl.constexpr = DTYPE.fp_mantissa_width
     EXPONENT: gl.constexpr = DTYPE.exponent_bias + MANTISSA << MANTISSA  # the last bit counts 1
     WIDTH: gl.constexpr = FORMAT.dtype.bits + FORMAT.dtype.step // 2
@@ -117,7 +120,9 @@ def _values(
         MASK: gl.constexpr = (1 << WIDTH) - 1 << PLACE
         biased = mask_and_flip(fields, MASK * _BOTH, (EXPONENT | FLIP << PLACE) * _BOTH)
         offset = _constant(FORMAT.dtype.min - (1 << MANTISSA - PLACE), DTYPE)
-    if zero is not None and DTYPE.is_fp16():  # it is wide enough to take this from the offset
+    if (
+        zero is not None and DTYPE.is_fp16()
+    ):  # float16 can fold the zero point into the offset exactly
         offset = fma_pairs(zero, _constant(-1, DTYPE), offset, DTYPE)
     values = fma_pairs(biased, _constant(1 / (1 << PLACE), DTYPE), offset, DTYPE)
     if zero is not None and not DTYPE.is_fp16():
@@ -127,22 +132,30 @@ def _values(
 
 @gluon.jit
 def _weights(
-    fields: gl.tensor, AT: gl.constexpr, terms: gl.tuple, FORMAT: gl.constexpr, DTYPE: gl.constexpr
+    fields: gl.tensor,
+    AT: gl.constexpr,
+    scale_and_zero: gl.tuple,
+    FORMAT: gl.constexpr,
+    DTYPE: gl.constexpr,
 ) -> gl.tensor:
-    """With a last axis for the two of a pair."""
-    if FORMAT.in_pairs:
+    """Those weights with their scale applied, and a last axis for the two halves."""
+    if FORMAT.in_half2:
         pairs = _values(
-            fields, AT, pair_of(terms[-1].to(DTYPE)) if FORMAT.zeroed else None, FORMAT, DTYPE
+            fields,
+            AT,
+            pair_of(scale_and_zero[-1].to(DTYPE)) if FORMAT.has_zero else None,
+            FORMAT,
+            DTYPE,
         )
-        if FORMAT.has_alpha:
-            pairs = fma_pairs(pairs, pair_of(terms[0]), _constant(0, DTYPE), DTYPE)
+        if FORMAT.has_scale:
+            pairs = fma_pairs(pairs, pair_of(scale_and_zero[0]), _constant(0, DTYPE), DTYPE)
         first, second = unpair(pairs, DTYPE)
     else:
         first, second = [
-            apply_terms(
+            apply_scale_and_zero(
                 each,
-                terms[-1] if FORMAT.zeroed else None,
-                terms[0] if FORMAT.has_alpha else None,
+                scale_and_zero[-1] if FORMAT.has_zero else None,
+                scale_and_zero[0] if FORMAT.has_scale else None,
                 DTYPE,
             )
             for each in unpair(_values(fields, AT, None, FORMAT, DTYPE), DTYPE)
@@ -151,10 +164,10 @@ def _weights(
 
 
 @gluon.jit
-def _term(
+def _load_per_group(
     block: gl.shared_memory_descriptor, INDEX: gl.constexpr, GROUP: gl.constexpr, like: gl.tensor
 ) -> gl.tensor:
-    """A block has a line for each group of its stage. Stages cut no group that they could hold."""
+    """A chunk's scales or zero points. A stage holds whole groups, or lies within one."""
     COUNT: gl.constexpr = 2 if GROUP == CHUNK // 2 else 1
     lines = block.slice(INDEX * CHUNK // GROUP if GROUP else 0, COUNT, 0)
     # Triton would ignore a transposition of the block itself, which has no swizzle.
@@ -164,11 +177,11 @@ def _term(
 
 
 @gluon.jit
-def decode_chunk(
-    blocks: gl.tuple, term_blocks: gl.tuple, INDEX: gl.constexpr, FORMAT: gl.constexpr,
+def dequantize_chunk(
+    blocks: gl.tuple, scale_and_zero_blocks: gl.tuple, INDEX: gl.constexpr, FORMAT: gl.constexpr,
     DTYPE: gl.constexpr, MMA: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """A stage's chunk number INDEX, from a block for each plane and for any scale and zero."""
+    """Chunk INDEX of a stage as an A fragment, from a buffer for each plane, scale and zero."""
     ROWS: gl.constexpr = blocks[0].shape[0]
     WARPS: gl.constexpr = MMA.warps_per_cta[0]
     LAYOUT: gl.constexpr = _blank(ROWS, WARPS).type.layout
@@ -179,8 +192,10 @@ def decode_chunk(
     else:
         fields = _read_bytes(blocks[0], INDEX, WARPS)
     fields = gl.convert_layout(fields, LAYOUT, assert_trivial=True)
-    terms = [_term(block, INDEX, FORMAT.group_size, fields) for block in term_blocks]
-    near = _weights(fields, 0, terms, FORMAT, DTYPE)
-    far = _weights(fields, 4 if FORMAT.per_element == 4 else 8, terms, FORMAT, DTYPE)
+    scale_and_zero = [
+        _load_per_group(block, INDEX, FORMAT.group_size, fields) for block in scale_and_zero_blocks
+    ]
+    near = _weights(fields, 0, scale_and_zero, FORMAT, DTYPE)
+    far = _weights(fields, 4 if FORMAT.per_element == 4 else 8, scale_and_zero, FORMAT, DTYPE)
     in_order = gl.join(near, far).permute(0, 1, 4, 2, 3).reshape(ROWS, CHUNK)
     return gl.convert_layout(in_order, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)

@@ -1,7 +1,7 @@
-"""Reads and writes blocks of rows in each order of `packing.py`, by way of quads.
+"""Converts blocks of rows between int8 and each layout of `core/packing.py`.
 
-A quad is an int32 whose bytes are four neighbouring values, so one instruction works on all four.
-Blocks start on a multiple of 32 values, and values that do not exist read as 0.
+Values travel as int8x4, four neighbours in one int32, so that one instruction works on all four.
+Blocks start on a multiple of 32 values, and values outside the matrix read as 0.
 """
 
 import triton
@@ -47,7 +47,7 @@ def _present(first: tl.tensor, n: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _spread(words: tl.tensor) -> tl.tensor:
-    """Quads of 0 and 1. The multiplication puts bit i of a nibble at bit 8 * i."""
+    """One bit to a byte, as int8x4. The multiplication puts bit i of a nibble at bit 8 * i."""
     nibbles = words[:, :, None] >> 4 * tl.arange(0, 8) & 0xF
     return (nibbles * 0x00204081 & 0x01010101).reshape(words.shape[0], 8 * words.shape[1])
 
@@ -56,7 +56,9 @@ def _spread(words: tl.tensor) -> tl.tensor:
 def _collect(packed: tl.tensor) -> tl.tensor:
     """The inverse of `_spread`, for the lowest bit of each byte."""
     nibbles = (packed & 0x01010101) * 0x01020408 >> 24
-    return tl.sum(nibbles.reshape(packed.shape[0], packed.shape[1] // 8, 8) << 4 * tl.arange(0, 8), 2)
+    return tl.sum(
+        nibbles.reshape(packed.shape[0], packed.shape[1] // 8, 8) << 4 * tl.arange(0, 8), 2
+    )
 
 
 @triton.jit
@@ -69,7 +71,7 @@ def read_plane(
     n: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """The bits of the plane that `batch` ends with."""
+    """Reads the bit plane that ends `batch`, as zeros and ones."""
     pointers, mask = _words(view, batch, rows, first, m, n, WIDTH, 32)
     return _spread(tl.load(pointers, mask, other=0))
 

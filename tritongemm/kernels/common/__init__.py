@@ -1,0 +1,1 @@
+"""Host code that turns a problem into kernel arguments."""

@@ -1,7 +1,7 @@
-"""Sums the pixels under each position of a filter, for the epilogue of a product of planes.
+"""Sums each im2col patch, for the epilogue of a convolution of bit planes.
 
-Padding loads as the code 0, which stands for the type's least value. So each pixel counts from that
-value, and padding then counts as nothing.
+Padding loads as the code 0, which stands for the type's least value. So each pixel is counted from
+that value, and padding then counts as nothing.
 """
 
 import torch
@@ -11,19 +11,20 @@ import triton.language as tl
 from tritongemm.core.problem import Arguments, Problem, Runner
 from tritongemm.core.rounding import ceil_div
 from tritongemm.device.im2col import Im2col, pixel_at
-from tritongemm.device.ptx.scalar import pdl_launch_dependents, pdl_wait
+from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.views import View
-from tritongemm.kernels.common.binding import bind_view, bind_im2col
+from tritongemm.kernels.common.binding import bind_im2col, bind_view
 from tritongemm.runtime.launch import Launch
 
 _BLOCK = 256
 
 
 @triton.jit(do_not_specialize=("least", "m"))
-def window_sums(
+def patch_sums(
     pixel_sums: View, sums: View, im2col: Im2col, least: tl.tensor, m: tl.tensor,
     BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Adds up the pixels' channel sums under each position of the filter, one for each thread."""
     rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.int32)
     pdl_launch_dependents(PDL)
@@ -35,18 +36,20 @@ def window_sums(
 
 
 def before(multiply: Runner, problem: Problem) -> Runner:
-    """`multiply`, given the windows' sums in place of the pixels'."""
+    """Runs this kernel, and then `multiply` with the patches' sums in place of the pixels'."""
     assert problem.conv
     m, binder = problem.m, bind_view(problem.a.sums(problem.batch))
     least = problem.a.columns * problem.a.integer_type.min
-    fixed = (bind_im2col(problem.conv), least, m, _BLOCK)
-    launch = Launch(window_sums, problem.gpu, ceil_div(m, _BLOCK), (binder, binder), *fixed)
+    launch = Launch(
+        patch_sums, problem.gpu, ceil_div(m, _BLOCK), (binder, binder),
+        im2col=bind_im2col(problem.conv), least=least, m=m, BLOCK=_BLOCK,
+    )  # fmt: skip
 
     def run(arguments: Arguments) -> None:
-        pixel_sums, filter_sums = arguments.sums
+        pixel_sums = arguments.a.sums
         assert pixel_sums is not None
         sums = torch.empty(m, dtype=torch.int32, device=pixel_sums.device)
         launch((pixel_sums, sums))
-        multiply(arguments._replace(sums=(sums, filter_sums)))
+        multiply(arguments._replace(a=arguments.a._replace(sums=sums)))
 
     return run

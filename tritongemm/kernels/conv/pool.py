@@ -1,4 +1,4 @@
-"""Pools that no epilogue can hold, since their windows overlap or span tiles."""
+"""Pooling that the epilogue cannot fuse, because its windows overlap or span tiles."""
 
 from collections.abc import Callable
 
@@ -9,16 +9,18 @@ import triton.language as tl
 from tritongemm.core.conv_geometry import ConvGeometry
 from tritongemm.core.hardware import Gpu
 from tritongemm.core.layout import Layout
-from tritongemm.core.problem import Arguments, Problem
+from tritongemm.core.problem import Problem
 from tritongemm.core.rounding import ceil_div
-from tritongemm.device.epilogue.apply import Epilogue, finish_and_store, make_scalars
+from tritongemm.device.epilogue.apply import Epilogue, make_scalars
 from tritongemm.device.epilogue.casts import divide
 from tritongemm.device.epilogue.packed_io import PACKED_SUBTILE_N, load_values
+from tritongemm.device.epilogue.store import apply_epilogue_and_store
 from tritongemm.device.im2col import Im2col, larger, pixel_at
-from tritongemm.device.ptx.scalar import pdl_launch_dependents, pdl_wait
+from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.scheduler import locate_block, resized
 from tritongemm.device.views import View
-from tritongemm.kernels.common.binding import bind_epilogue, bind_view, bind_im2col
+from tritongemm.kernels.common.binding import NO_TENSORS, bind_im2col, bind_view
+from tritongemm.kernels.common.epilogue import bind_epilogue
 from tritongemm.runtime.launch import Launch
 
 
@@ -27,8 +29,11 @@ def pool(
     source: View, out: View, epilogue: Epilogue, im2col: Im2col, m: tl.tensor, n: tl.tensor,
     KIND: tl.constexpr, BLOCK_M: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Max or average pooling of `[pixels, channels]`, which may be packed. A program takes one
+    tile.
+    """
     TAPS: tl.constexpr = im2col.filter_height * im2col.filter_width
-    DTYPE: tl.constexpr = epilogue.dtype
+    DTYPE: tl.constexpr = epilogue.traits.dtype
     LEAST: tl.constexpr = float("-inf") if DTYPE.is_floating() else DTYPE.get_int_min_value()
     START: tl.constexpr = 0 if KIND == "avg" else LEAST
     tile = locate_block((1,), m, n, BLOCK_M, PACKED_SUBTILE_N, tl.program_id(0))
@@ -44,7 +49,7 @@ def pool(
     pdl_launch_dependents(PDL)
     if KIND == "avg":
         total = divide(total, tl.full((), TAPS, DTYPE))
-    finish_and_store(total, out, epilogue, make_scalars(1.0, 1.0), tile, PACKED_SUBTILE_N)
+    apply_epilogue_and_store(total, out, epilogue, make_scalars(1.0, 1.0), tile, PACKED_SUBTILE_N)
 
 
 def prepare(
@@ -55,9 +60,9 @@ def prepare(
     cast = Problem(gpu, (1,), out, out, out, "ieee", torch.promote_types(source.dtype, wide))
     block_m = 128 if source.packing else 16  # a thread takes a packed row, or a vector
     programs = ceil_div(out.rows, block_m) * ceil_div(out.columns, PACKED_SUBTILE_N.value)
-    fixed = (bind_im2col(conv), out.rows, out.columns, kind, block_m)
-    launch = Launch(pool, gpu, programs, (bind_view(source), bind_view(out)), *fixed, num_warps=4)
-    epilogue = bind_epilogue(cast)
-    return lambda images, result: launch(
-        (images, result), epilogue(Arguments(images, images, result))
-    )
+    launch = Launch(
+        pool, gpu, programs, (bind_view(source), bind_view(out)),
+        epilogue=bind_epilogue(cast)(NO_TENSORS), im2col=bind_im2col(conv),
+        m=out.rows, n=out.columns, KIND=kind, BLOCK_M=block_m,
+    )  # fmt: skip
+    return lambda images, result: launch((images, result))

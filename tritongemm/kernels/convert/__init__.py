@@ -1,0 +1,1 @@
+"""Kernels that change an operand's layout, packing or type."""

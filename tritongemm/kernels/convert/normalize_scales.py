@@ -1,8 +1,8 @@
-"""Brings group scales into float16's range, ahead of a weights-only product.
+"""Brings group scales into float16's range, ahead of a weight-only GEMM.
 
-Weights are decoded into the activations' type, and float16 would flush those with small float32 or
-bfloat16 scales. So each output's scales are divided by a power of two that puts its largest weight
-near the top of float16's range, and the epilogue multiplies by that again.
+Weights are dequantized into the activations' type, and float16 would flush those with small float32
+or bfloat16 scales. So each output's scales are divided by a power of two that puts its largest
+weight near the top of float16's range, and the epilogue multiplies by that again.
 """
 
 import torch
@@ -12,7 +12,7 @@ import triton.language as tl
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import Arguments, Problem, Runner
 from tritongemm.core.rounding import ceil_div
-from tritongemm.device.ptx.scalar import pdl_launch_dependents, pdl_wait
+from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.common.binding import bind_optional, bind_view
 from tritongemm.kernels.convert import repack
@@ -23,8 +23,8 @@ _TOP_EXPONENT = tl.constexpr(14)  # one below float16's, so that rounding cannot
 
 
 @triton.jit
-def _load(term: View, groups: tl.tensor, columns: tl.tensor, ends: tl.tuple) -> tl.tensor:
-    return tl.load(*addresses(term, (), groups, columns, *ends), other=0).to(tl.float32)
+def _load(view: View, groups: tl.tensor, columns: tl.tensor, ends: tl.tuple) -> tl.tensor:
+    return tl.load(*addresses(view, (), groups, columns, *ends), other=0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=("count", "n"))
@@ -32,7 +32,7 @@ def normalize_scales(
     scale: View, normalized: View, factors: View, zero: View | None,
     count: tl.tensor, n: tl.tensor, LEAST: tl.constexpr, MOST: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The terms are `[count, n]`, and the weights' integers lie from LEAST to MOST."""
+    """A program takes some columns of the `[count, n]` scales. Weights lie from LEAST to MOST."""
     columns = tl.program_id(0) * _BLOCK_N + tl.arange(0, _BLOCK_N)[None, :]
     groups = tl.arange(0, _BLOCK_GROUPS)[:, None]
     largest = tl.zeros((_BLOCK_GROUPS, _BLOCK_N), tl.float32)
@@ -57,50 +57,51 @@ def normalize_scales(
 
 
 def is_needed(problem: Problem) -> bool:
-    """A float16 scale times a whole number cannot underflow."""
-    scale = problem.decoding and problem.decoding.scale
+    """Float16 scales are left alone: one of those times a whole number cannot underflow."""
+    scale = problem.b.quantization and problem.b.quantization.scale
     if not scale or problem.a.dtype != torch.float16 or problem.epilogue.b_scale or not problem.k:
         return False
     return scale.dtype.is_floating_point and scale.dtype != torch.float16
 
 
 def normalized(problem: Problem) -> Problem:
-    """What the loop runs: new group scales, and a factor for each column in the epilogue."""
-    assert problem.decoding
-    given = problem.decoding.scale
-    assert given
-    dtype = torch.bfloat16 if given.dtype == torch.bfloat16 else torch.float32
-    scale = repack.aligned_layout(given.transposed._replace(dtype=dtype), problem.batch).transposed
-    factors = Layout(torch.float32, problem.m, problem.n, given.batch_strides, 0, 1)
+    """What the GEMM kernel runs: new group scales, and a factor for each column in the epilogue."""
+    quantization = problem.b.quantization
+    assert quantization
+    old = quantization.scale
+    assert old
+    dtype = torch.bfloat16 if old.dtype == torch.bfloat16 else torch.float32
+    scale = repack.aligned_layout(old.transposed._replace(dtype=dtype), problem.batch).transposed
+    factors = Layout(torch.float32, problem.m, problem.n, old.batch_strides, 0, 1)
     return problem._replace(
-        decoding=problem.decoding._replace(scale=scale),
-        terms=problem.epilogue._replace(b_scale=factors),
+        b=problem.b._replace(quantization=quantization._replace(scale=scale)),
+        epilogue=problem.epilogue._replace(b_scale=factors),
     )
 
 
 def before(multiply: Runner, problem: Problem) -> Runner:
-    """`multiply` runs `normalized(problem)`."""
-    inner = normalized(problem)
-    scale, zero, target = (
-        term and term.transposed._replace(batch_strides=())
-        for term in (*problem.read[2:], inner.read[2])
-    )
-    assert scale
-    assert target
+    """Runs this kernel, and then `multiply`, which was prepared for `normalized(problem)`."""
+
+    def by_group(layout: Layout) -> Layout:
+        return layout.transposed._replace(batch_strides=())
+
+    scale, target = (by_group(x.inputs["b_scale"]) for x in (problem, normalized(problem)))
     column = Layout(torch.float32, 1, problem.n, (), 0, 1)
     binders = [bind_view(layout) for layout in (scale, target, column)]
-    bind_zero, integers = bind_optional(zero and bind_view(zero)), problem.b.integer_type
-    fixed = (scale.rows, problem.n, integers.min, integers.max)
-    programs = ceil_div(problem.n, _BLOCK_N.value)
-    launch = Launch(normalize_scales, problem.gpu, programs, binders, *fixed, num_warps=4)
+    zero, integers = problem.inputs.get("b_zero"), problem.b.integer_type
+    bind_zero = bind_optional(zero and bind_view(by_group(zero)))
+    launch = Launch(
+        normalize_scales, problem.gpu, ceil_div(problem.n, _BLOCK_N.value), binders,
+        count=scale.rows, n=problem.n, LEAST=integers.min, MOST=integers.max,
+    )  # fmt: skip
 
     def run(arguments: Arguments) -> None:
-        (given, zeros), device = arguments.decoding, arguments.out.device
-        assert given is not None
+        b, device = arguments.b, arguments.out.device
+        assert b.scale is not None
         scales = allocate((target.rows * target.row_stride,), (1,), target.dtype, device)
         factors = allocate((problem.n,), (1,), torch.float32, device)
-        launch((given, scales, factors), bind_zero(zeros))
-        a_scale, _, bias, c = arguments.epilogue
-        multiply(arguments._replace(terms=(a_scale, factors, bias, c), decoding=(scales, zeros)))
+        launch((b.scale, scales, factors), bind_zero(b.zero))
+        epilogue = arguments.epilogue._replace(b_scale=factors)
+        multiply(arguments._replace(b=b._replace(scale=scales), epilogue=epilogue))
 
     return run

@@ -1,15 +1,15 @@
-"""Quantizes each row of a matrix symmetrically, by its own scale."""
+"""Quantizes each row of activations symmetrically, by its own scale."""
 
 import torch
 import triton
 import triton.language as tl
 
+from tritongemm.core.dtypes import accumulator_of
 from tritongemm.core.hardware import INTERPRETED, Gpu
 from tritongemm.core.layout import Layout
-from tritongemm.core.problem import accumulator_of
 from tritongemm.core.rounding import ceil_div
 from tritongemm.device.epilogue.casts import cast
-from tritongemm.device.ptx.scalar import pdl_launch_dependents, pdl_wait
+from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.common.binding import bind_view
 from tritongemm.runtime.launch import Launch
@@ -22,6 +22,7 @@ def quantize_rows(
     x: View, quantized: View, scales: View, m: tl.tensor, n: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BITS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A program takes whole rows: one pass finds their scales, and a second writes int8."""
     rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     lanes = tl.arange(0, BLOCK_N)[None, :]
     pdl_wait(PDL)
@@ -63,4 +64,7 @@ def prepare(gpu: Gpu, x: Layout, bits: int) -> Launch:
     block_m = min(64, _BLOCK // block_n)
     layouts = x, Layout.dense(torch.int8, (), m, n), Layout.dense(accumulator_of(x.dtype), (), m, 1)
     binders = [bind_view(layout) for layout in layouts]
-    return Launch(quantize_rows, gpu, ceil_div(m, block_m), binders, m, n, block_m, block_n, bits)
+    return Launch(
+        quantize_rows, gpu, ceil_div(m, block_m), binders,
+        m=m, n=n, BLOCK_M=block_m, BLOCK_N=block_n, BITS=bits,
+    )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Copies rows from one packing to another: packing, unpacking, and the copies before a loop."""
+"""Copies rows from one packing to another: for `pack`, for `unpack`, and ahead of a GEMM."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from tritongemm.core.hardware import INTERPRETED, Gpu
 from tritongemm.core.layout import Layout
 from tritongemm.core.rounding import ceil_div
 from tritongemm.device.epilogue.casts import cast_to_packed
-from tritongemm.device.ptx.scalar import pdl_launch_dependents, pdl_wait
+from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.scheduler import locate_block
 from tritongemm.device.subbyte import int8x4
 from tritongemm.device.views import View, addresses
@@ -57,6 +57,7 @@ def recode(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, READ: tl.constexpr, WRITE: tl.constexpr,
     BOOLEAN: tl.constexpr, CHECKED: tl.constexpr, INDEX: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A program READs one tile as int8x4 and WRITEs it. None stands for plain, unpacked values."""
     m, n = m.to(INDEX), n.to(INDEX)
     tile = locate_block(batch, m, n, BLOCK_M, BLOCK_N, tl.program_id(0))
     rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
@@ -92,15 +93,10 @@ def prepare(
     block_m = min(elements // block_n, 64)
     tiles = ceil_div(source.rows, block_m) * ceil_div(source.columns, block_n)
     return Launch(
-        recode,
-        gpu,
-        math.prod(batch) * tiles,
-        (bind_view(source), bind_view(target)),
-        *(batch, source.rows, source.columns, block_m, block_n),
-        source.packing and _READERS[source.packing.order],
-        target.packing and _WRITERS[target.packing.order],
-        source.dtype == torch.bool,
-        checked,
-        index_dtype(source.rows, source.columns),
-        num_warps=4,
-    )
+        recode, gpu, math.prod(batch) * tiles, (bind_view(source), bind_view(target)),
+        batch=batch, m=source.rows, n=source.columns, BLOCK_M=block_m, BLOCK_N=block_n,
+        READ=source.packing and _READERS[source.packing.order],
+        WRITE=target.packing and _WRITERS[target.packing.order],
+        BOOLEAN=source.dtype == torch.bool, CHECKED=checked,
+        INDEX=index_dtype(source.rows, source.columns),
+    )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Copies an operand, once, into a layout that a fast loop takes."""
+"""Copies an operand into an aligned layout that a fast kernel can read."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from tritongemm.autotune.keys import side_bucket
 from tritongemm.core.layout import CACHE_LINE_BYTES, Layout
 from tritongemm.core.problem import Problem
 from tritongemm.core.rounding import ceil_div, round_up
-from tritongemm.device.ptx.scalar import pdl_launch_dependents, pdl_wait
+from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.scheduler import locate_block
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.common.binding import bind_view
@@ -23,6 +23,7 @@ def repack(
     source: View, target: View, batch: tl.tuple, m: tl.tensor, n: tl.tensor, width: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Copies `[m, n]` matrices, and pads each row with zeros to `width`. A program takes one tile."""
     tile = locate_block(batch, m, n, BLOCK_M, BLOCK_N, tl.program_id(0))
     rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
     columns = tile.column + tl.arange(0, BLOCK_N)[None, :]
@@ -35,9 +36,9 @@ def repack(
 
 
 def repays_copy(problem: Problem, operand: Layout) -> bool:
-    """The product is large, and uses each of the operand's elements often enough.
+    """Whether the GEMM is large, and reuses this operand enough to pay for copying it.
 
-    An indexed product reads its operands where they lie.
+    A gather-scatter GEMM always reads its operands where they lie.
     """
     work_in_a_row = math.prod(problem.batch) * problem.n * problem.k
     large = side_bucket(problem.m) * work_in_a_row >= 2**26  # alike for all M that share a tile
@@ -67,9 +68,11 @@ def prepare(
         block_m = 2048 // block_n
     tiles = ceil_div(source.rows, block_m) * ceil_div(source.columns, block_n)
     width = min(target.row_stride, round_up(source.columns, target.vector))  # with the zeros
-    sizes = (batch, source.rows, source.columns, width, block_m, block_n)
-    binders = bind_view(source), bind_view(target)
-    launch = Launch(repack, problem.gpu, math.prod(batch) * tiles, binders, *sizes, num_warps=4)
+    launch = Launch(
+        repack, problem.gpu, math.prod(batch) * tiles, (bind_view(source), bind_view(target)),
+        batch=batch, m=source.rows, n=source.columns, width=width,
+        BLOCK_M=block_m, BLOCK_N=block_n,
+    )  # fmt: skip
     length = math.prod(batch) * target.rows * target.row_stride
 
     def run(operand: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,8 @@ import triton.language as tl
 from tritongemm.core.hardware import Gpu
 from tritongemm.core.layout import Layout
 from tritongemm.core.rounding import ceil_div
-from tritongemm.device.ptx.scalar import pdl_launch_dependents, pdl_wait, count_ones
+from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
+from tritongemm.device.ptx.scalar import count_ones
 from tritongemm.device.scheduler import locate_block
 from tritongemm.device.subbyte.bits import low_bits
 from tritongemm.device.views import View, addresses, with_plane
@@ -41,6 +42,7 @@ def row_sums(
     packed: View, sums: View, batch: tl.tuple, m: tl.tensor, n: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_WORDS: tl.constexpr, INDEX: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A program takes whole rows of bit planes or nibbles, and stores their values' sums as int32."""
     PACKING: tl.constexpr = packed.packing
     PLANES: tl.constexpr = PACKING.planes
     m, n = m.to(INDEX), n.to(INDEX)
@@ -78,12 +80,9 @@ def prepare(
     """Gives a function of the packed rows and their sums."""
     block_words = max(4, min(1024, triton.next_power_of_2(packed.stored.columns)))
     block_m = min(1024 // block_words, 128)
+    binders = bind_view(packed), bind_view(packed.sums(batch), broadcast=True)
     return Launch(
-        row_sums,
-        gpu,
-        math.prod(batch) * ceil_div(packed.rows, block_m),
-        (bind_view(packed), bind_view(packed.sums(batch), broadcast=True)),
-        *(batch, packed.rows, packed.columns, block_m, block_words),
-        index_dtype(packed.rows, packed.columns),
-        num_warps=4,
-    )
+        row_sums, gpu, math.prod(batch) * ceil_div(packed.rows, block_m), binders,
+        batch=batch, m=packed.rows, n=packed.columns, BLOCK_M=block_m, BLOCK_WORDS=block_words,
+        INDEX=index_dtype(packed.rows, packed.columns),
+    )  # fmt: skip

@@ -1,0 +1,1 @@
+"""From a `Problem` to launches: which kernel, which tile, and which passes around it."""

@@ -1,19 +1,23 @@
-"""The tiles that a product's routes offer, and the route for a user's tile."""
+"""Fits a kernel's `triton.Config`s to a problem, and finds the kernel for a user's tile."""
 
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+import triton
 
 from tritongemm.autotune import cost_model, rules
+from tritongemm.autotune.space import Estimates
 from tritongemm.core.problem import Problem
 from tritongemm.core.rounding import ceil_div
-from tritongemm.core.tile_config import PATH_NAMES, WEIGHT_ONLY_KERNELS, Route, TileConfig, tile_of
+from tritongemm.core.tile_config import PATH_NAMES, WEIGHT_ONLY_KERNELS, Route, TileConfig
 from tritongemm.kernels.dispatch import operand_copies, whole_gemm
+from tritongemm.kernels.dispatch.registry import KERNELS, SPECS, kernels_for
 from tritongemm.kernels.dispatch.routes import choose_routes
-
-_HOPELESS_PATH = 2.5  # times the best estimate
+from tritongemm.kernels.gemm.spec import applies_to
+from tritongemm.runtime.triton_internals import configs_of
 
 
 def is_legal(problem: Problem, tile: TileConfig) -> bool:
@@ -21,7 +25,7 @@ def is_legal(problem: Problem, tile: TileConfig) -> bool:
 
 
 def _programs_on_an_sm(problem: Problem, tile: TileConfig) -> tuple[int, ...]:
-    """Where no pipeline hides a program's waits, others must."""
+    """The occupancies that split-K should aim at. Without a pipeline, only others hide a wait."""
     if tile.loop in WEIGHT_ONLY_KERNELS:
         return 1, 2
     waits = tile.loop == "pointer" and cost_model.loads_singly(whole_gemm.as_read(problem, tile))
@@ -29,42 +33,47 @@ def _programs_on_an_sm(problem: Problem, tile: TileConfig) -> tuple[int, ...]:
 
 
 def _split_counts(problem: Problem, tile: TileConfig) -> list[int]:
-    """No split, and those that fill the GPU, if each span still has two steps."""
+    """No split, and the splits that fill the GPU while each still has two k-tiles."""
     picked = problem.out.indexed_rows or problem.out.indexed_columns
     if picked or not problem.can_split or tile.teams * tile.cluster > 1:
         return [1]
-    steps = problem.count_k_tiles(tile.block_k)
+    k_tiles = problem.count_k_tiles(tile.block_k)
     tiles, counts = problem.count_tiles(tile.height, tile.width), {1}
     for programs in _programs_on_an_sm(problem, tile):
-        if (splits := min(programs * problem.gpu.sm_count // tiles, steps // 2)) > 1:
-            counts.add(ceil_div(steps, ceil_div(steps, splits)))
+        if (splits := min(programs * problem.gpu.sm_count // tiles, k_tiles // 2)) > 1:
+            counts.add(ceil_div(k_tiles, ceil_div(k_tiles, splits)))
     return sorted(counts)
 
 
+def _sized(
+    problem: Problem, route: Route, configs: Sequence[triton.Config]
+) -> Iterator[TileConfig]:
+    """The legal tiles that these configs give, each with the stages that fit and are of use."""
+    spec = SPECS[route.loop]
+    on_path = operand_copies.on_path(problem, spec, route.path)
+    applying = (config for config in configs if applies_to(on_path, config))
+    for tile in dict.fromkeys(spec.size_config(on_path, config) for config in applying):
+        k_tiles = on_path.count_k_tiles(tile.block_k) * math.prod(on_path.planes)
+        stages = min(tile.num_stages, 4) if k_tiles <= 4 and not problem.conv else tile.num_stages
+        tile = dataclasses.replace(tile, num_stages=stages, **route._asdict())
+        for splits in _split_counts(problem, tile):
+            split = dataclasses.replace(tile, split_k=splits)
+            if fitted := rules.deepest(split, functools.partial(is_legal, problem)):
+                yield fitted
+
+
 def kernel_tiles(problem: Problem, name: str, path: str | None = None) -> Iterator[TileConfig]:
-    """A loop's legal tiles, each with as many of its stages as fit and are of use."""
-    loop = whole_gemm.KERNELS[name]
-    on_path = operand_copies.on_path(problem, loop, path)
-    for height, width, block_k, warps, stages in loop.tiles(on_path):
-        steps = on_path.count_k_tiles(block_k) * math.prod(on_path.planes)
-        stages = min(stages, 4) if steps <= 4 and not problem.conv else stages
-        tile = tile_of(
-            height, width, block_k, num_warps=warps, num_stages=stages, loop=name, path=path
-        )
-        for form in loop.forms(tile):
-            for splits in _split_counts(problem, form):
-                split = dataclasses.replace(form, split_k=splits)
-                if fitted := rules.deepest(split, functools.partial(is_legal, problem)):
-                    yield fitted
+    """All of one kernel's legal tiles for this problem, however unlikely."""
+    return _sized(problem, Route(name, path), configs_of(kernels_for(problem)[name]))
 
 
 def _clocks(problem: Problem, tile: TileConfig) -> float:
-    taken, demands = whole_gemm.as_read(problem, tile), whole_gemm.demands(problem, tile)
-    return cost_model.clocks(problem, taken, whole_gemm.with_required_splits(problem, tile), demands)
+    read, needs = whole_gemm.as_read(problem, tile), whole_gemm.resource_needs(problem, tile)
+    return cost_model.clocks(problem, read, whole_gemm.with_required_splits(problem, tile), needs)
 
 
 def _is_filled(problem: Problem, tile: TileConfig) -> bool:
-    """No large tile is half empty, each team has a tile, and clusters take most of the GPU."""
+    """False for a large tile that is half empty, or ping-pong or clusters with too few tiles."""
     waves = problem.count_tiles(tile.height, tile.width) / problem.gpu.sm_count
     return (
         tile.height < max(128, 2 * problem.m)
@@ -74,25 +83,17 @@ def _is_filled(problem: Problem, tile: TileConfig) -> bool:
     )
 
 
-def _route_estimates(problem: Problem, route: Route) -> dict[TileConfig, float]:
-    tiles = filter(functools.partial(_is_filled, problem), kernel_tiles(problem, *route))
-    return {tile: _clocks(problem, tile) for tile in tiles}
-
-
-def estimates(problem: Problem) -> dict[TileConfig, float]:
-    """The model's clocks for each tile in the running."""
-    routes = [
-        found for route in choose_routes(problem) if (found := _route_estimates(problem, route))
-    ]
-    if problem.needs_path:  # paths lie so far apart that timing them all would take minutes
-        limit = _HOPELESS_PATH * min(min(found.values()) for found in routes)
-        routes = [found for found in routes if min(found.values()) <= limit]
-    return {tile: clocks for found in routes for tile, clocks in found.items()}
+def estimate(problem: Problem, route: Route, configs: Sequence[triton.Config]) -> Estimates:
+    """The cost model's clocks for each tile that these configs give on this route."""
+    tiles = _sized(problem, route, configs)
+    return {tile: _clocks(problem, tile) for tile in tiles if _is_filled(problem, tile)}
 
 
 def _routes_for(problem: Problem, tile: TileConfig) -> list[Route]:
-    """Every route that could run the problem: those that the tile names, then those that suit."""
-    others = itertools.product(whole_gemm.KERNELS, (None, *PATH_NAMES))
+    """Every route that could run the problem: first those that the tile names, then the likely
+    ones.
+    """
+    others = itertools.product(KERNELS, (None, *PATH_NAMES))
     routes = dict.fromkeys([*choose_routes(problem), *itertools.starmap(Route, others)])
     possible = [route for route in routes if not whole_gemm.obstacle(problem, *route)]
     return sorted(possible, key=tile.departures)

@@ -1,4 +1,4 @@
-"""Which loops, and which paths for packed operands, a product tries."""
+"""Which kernels, and which paths for packed operands, are worth trying for a problem."""
 
 import torch
 
@@ -7,42 +7,44 @@ from tritongemm.core.problem import Problem
 from tritongemm.core.tile_config import WEIGHT_ONLY_KERNELS, Route
 from tritongemm.kernels.convert.repack import repays_copy
 from tritongemm.kernels.dispatch import operand_copies, whole_gemm
-from tritongemm.kernels.gemm.weight_only import host as weights_plan
+from tritongemm.kernels.dispatch.registry import SPECS
 
-_FAST_LOOPS = ("wgmma", "mma_sync", "tma")
-_GATHERING_LOOPS = ("wgmma", "mma_sync")
-_MOST_ROWS_WITHOUT_A_COPY = 256  # of weights. It ends a bucket, so no stored tile crosses it
+_FAST_KERNELS = ("wgmma", "mma_sync", "tma")
+_IM2COL_KERNELS = ("wgmma", "mma_sync")
+_MOST_ROWS_WITHOUT_A_COPY = (
+    256  # of the weights. This ends a bucket of M, so no cached tile crosses it
+)
 
 
 def choose_kernels(problem: Problem) -> list[str]:
-    """For plain operands: the best loop that this GPU has for these types, and the portable one.
+    """For unpacked operands: the best kernel that this GPU has for them, and the portable one.
 
-    A loop that cannot read an operand as it lies is left out unless a copy repays itself.
+    A kernel that cannot read an operand as it lies is left out, unless a copy pays for itself.
     """
     if problem.sums_in_int64:
         return ["pointer"]
     if problem.conv and problem.gpu != INTERPRETER:
-        serving = [name for name in _GATHERING_LOOPS if whole_gemm.KERNELS[name].serves(problem)]
-        return serving if serving and problem.has_short_taps else [*serving, "pointer"]
-    for name in () if problem.gpu == INTERPRETER else _FAST_LOOPS:
-        loop = whole_gemm.KERNELS[name]
+        able = [name for name in _IM2COL_KERNELS if SPECS[name].can_implement(problem)]
+        return able if able and problem.has_short_taps else [*able, "pointer"]
+    for name in () if problem.gpu == INTERPRETER else _FAST_KERNELS:
+        spec = SPECS[name]
         operands = (problem.a, problem.b)
         if name == "mma_sync" and problem.a.dtype == problem.b.dtype == torch.int8:
             continue  # `tl.dot` issues the same instruction
-        if loop.serves(problem):
-            if all(loop.takes(problem, x) or repays_copy(problem, x) for x in operands):
+        if spec.can_implement(problem):
+            if all(spec.can_read(problem, x) or repays_copy(problem, x) for x in operands):
                 return [name, "pointer"]
             break
     return ["pointer"]
 
 
 def choose_routes(problem: Problem) -> list[Route]:
-    """The loops and paths in the running. The cost model, then timing, decides between them."""
-    if problem.decoding:
-        dequantized = operand_copies.on_path(problem, whole_gemm.KERNELS["pointer"], "float")
+    """The kernels and paths to try. The cost model, and then timing, decides between them."""
+    if problem.b.quantization:
+        dequantized = operand_copies.on_path(problem, SPECS["pointer"], "float")
         may_copy = problem.m > _MOST_ROWS_WITHOUT_A_COPY or problem.a.bits > 16
         copying = choose_kernels(dequantized) if may_copy else []
-        readable = weights_plan.takes(problem, problem.b) or repays_copy(problem, problem.b)
+        readable = SPECS["weights"].can_read(problem, problem.b) or repays_copy(problem, problem.b)
         routes = [Route(name, "widen") for name in (*WEIGHT_ONLY_KERNELS * readable, "pointer")]
         routes += [Route(name, "float") for name in copying]
         return [route for route in routes if not whole_gemm.obstacle(problem, *route)]
@@ -57,6 +59,9 @@ def choose_routes(problem: Problem) -> list[Route]:
         routes += [Route("wgmma", "planes"), Route("mma_sync", "planes")] if rates.bit else []
         routes += [Route("mma_sync", "int4")] if rates.int4 else []
         routes += [Route("mma_sync", "widen")] if 4 in (problem.a.bits, problem.b.bits) else []
-    as_bytes = operand_copies.on_path(problem, whole_gemm.KERNELS["pointer"], "int8")
-    routes += [Route("pointer", "widen"), *(Route(name, "int8") for name in choose_kernels(as_bytes))]
+    as_bytes = operand_copies.on_path(problem, SPECS["pointer"], "int8")
+    routes += [
+        Route("pointer", "widen"),
+        *(Route(name, "int8") for name in choose_kernels(as_bytes)),
+    ]
     return [route for route in routes if not whole_gemm.obstacle(problem, *route)]

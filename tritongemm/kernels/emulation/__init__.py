@@ -1,0 +1,1 @@
+"""The kernels around the int8 GEMMs of emulated float64."""

@@ -10,14 +10,14 @@ import triton.language as tl
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import Problem
 from tritongemm.core.rounding import ceil_div
-from tritongemm.device.ptx.scalar import pdl_launch_dependents, pdl_wait
+from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.scheduler import locate_block
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.common.binding import bind_view
 from tritongemm.runtime.launch import Launch
 
-_SPAN = tl.constexpr(1024)
-_TRACE = tl.constexpr(2.0**-1000)  # of a value whose square underflows: only zeros sum to 0
+_K_PER_PROGRAM = tl.constexpr(1024)
+_TRACE = tl.constexpr(2.0**-1000)  # added for each nonzero value, so that only zeros sum to 0
 
 
 @triton.jit(do_not_specialize=("m", "k"))
@@ -25,18 +25,19 @@ def sum_squares(
     operand: View, sums: View, batch: tl.tuple, m: tl.tensor, k: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile = locate_block(batch, m, k, BLOCK_M, _SPAN, tl.program_id(0))
+    """A program sums the squares of some rows over one part of K. The host adds up the parts."""
+    tile = locate_block(batch, m, k, BLOCK_M, _K_PER_PROGRAM, tl.program_id(0))
     rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
     totals = tl.zeros((BLOCK_M, BLOCK_K), tl.float64)
     pdl_wait(PDL)
-    for start in range(0, tl.minimum(_SPAN, k - tile.column), BLOCK_K):
+    for start in range(0, tl.minimum(_K_PER_PROGRAM, k - tile.column), BLOCK_K):
         columns = tile.column + start + tl.arange(0, BLOCK_K)[None, :]
         pointers, mask = addresses(operand, tile.batch, rows, columns, m, k)
         values = tl.load(pointers, mask, other=0)
         totals += tl.where(values == 0, 0, values * values + _TRACE)
     pdl_launch_dependents(PDL)
     pointers, mask = addresses(sums, tile.batch, rows, rows, m, m)
-    tl.store(pointers + tile.column // _SPAN, tl.sum(totals, 1, keep_dims=True), mask)
+    tl.store(pointers + tile.column // _K_PER_PROGRAM, tl.sum(totals, 1, keep_dims=True), mask)
 
 
 def layout(problem: Problem, operand: Layout) -> Layout:
@@ -44,16 +45,21 @@ def layout(problem: Problem, operand: Layout) -> Layout:
 
 
 def prepare(problem: Problem, operand: Layout) -> Callable[[torch.Tensor], torch.Tensor]:
-    batch, spans = operand.own_batch(problem.batch), ceil_div(operand.columns, _SPAN.value)
-    sums = Layout.dense(torch.float64, batch, operand.rows, spans)._replace(column_stride=0)
+    batch, splits = (
+        operand.own_batch(problem.batch),
+        ceil_div(operand.columns, _K_PER_PROGRAM.value),
+    )
+    sums = Layout.dense(torch.float64, batch, operand.rows, splits)._replace(column_stride=0)
     block_m, block_k = (64, 32) if operand.row_stride == 1 else (8, 256)
-    programs = math.prod(batch) * ceil_div(operand.rows, block_m) * spans
+    programs = math.prod(batch) * ceil_div(operand.rows, block_m) * splits
     binders = bind_view(operand), bind_view(sums, broadcast=True)
-    sizes = (batch, operand.rows, operand.columns, block_m, block_k)
-    launch = Launch(sum_squares, problem.gpu, programs, binders, *sizes)
+    launch = Launch(
+        sum_squares, problem.gpu, programs, binders,
+        batch=batch, m=operand.rows, k=operand.columns, BLOCK_M=block_m, BLOCK_K=block_k,
+    )  # fmt: skip
 
     def run(data: torch.Tensor) -> torch.Tensor:
-        parts = data.new_empty(math.prod(batch) * operand.rows, spans)
+        parts = data.new_empty(math.prod(batch) * operand.rows, splits)
         launch((data, parts))
         return parts.sum(1)
 

@@ -1,4 +1,4 @@
-"""From a panel of a product's residues to its value, by the Chinese remainder theorem."""
+"""Rebuilds a panel of the float64 result from its residues, by the Chinese remainder theorem."""
 
 from collections.abc import Callable
 
@@ -9,19 +9,21 @@ import triton.language as tl
 from tritongemm.core import moduli
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import Arguments, Problem
-from tritongemm.device.epilogue.apply import Epilogue, finish_and_store, make_scalars
+from tritongemm.device.epilogue.apply import Epilogue, make_scalars
+from tritongemm.device.epilogue.store import apply_epilogue_and_store
 from tritongemm.device.modular import load_squared_norms, power_of_2, unit_exponent
-from tritongemm.device.ptx.scalar import pdl_launch_dependents, pdl_wait
+from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.scheduler import Tile, batch_of
 from tritongemm.device.views import View, addresses, positions
-from tritongemm.kernels.common.binding import bind_epilogue, bind_view
+from tritongemm.kernels.common.binding import bind_view
+from tritongemm.kernels.common.epilogue import bind_epilogue
 from tritongemm.kernels.emulation import norms
 from tritongemm.kernels.emulation.residues import BLOCK
 from tritongemm.runtime.launch import Launch
 
 _BLOCK_M = tl.constexpr(16)
 
-# Of the call, the residues and both operands' squared norms; then the panel's matrix and corner.
+# Takes the call; the residues and both operands' squared norms; and the panel's matrix and corner.
 Recombine = Callable[[Arguments, tuple[torch.Tensor, ...], int, int, int], None]
 
 
@@ -33,7 +35,10 @@ def recombine(
     batch: tl.tuple, m: tl.tensor, n: tl.tensor, across: tl.tensor,
     HEADS: tl.constexpr, TAILS: tl.constexpr, COUNT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The period's head and tail come after those of the COUNT weights."""
+    """A program sums one tile's COUNT weighted residues, scales them back, and runs the epilogue.
+
+    HEADS and TAILS hold the weights, and then the moduli's product.
+    """
     work, coordinates = tl.program_id(0), batch_of(batch, matrix)
     row, column = work // across * _BLOCK_M, work % across * BLOCK
     heads, tails = tl.zeros((_BLOCK_M, BLOCK), tl.float64), tl.zeros((_BLOCK_M, BLOCK), tl.float64)
@@ -54,7 +59,7 @@ def recombine(
     values *= power_of_2(unit_exponent(load_squared_norms(a_squares, coordinates, rows, m)))
     values *= power_of_2(unit_exponent(load_squared_norms(b_squares, coordinates, columns, n)))
     tile = Tile(coordinates, row, column, 0, m, n, 0, 0)
-    finish_and_store(values, out, epilogue, make_scalars(alpha, beta), tile, BLOCK)
+    apply_epilogue_and_store(values, out, epilogue, make_scalars(alpha, beta), tile, BLOCK)
 
 
 def prepare(problem: Problem, residues: Layout, count: int) -> Recombine:
@@ -62,12 +67,12 @@ def prepare(problem: Problem, residues: Layout, count: int) -> Recombine:
     binders = (bind_view(residues), *squares, bind_view(problem.out))
     across, basis = residues.columns // BLOCK.value, moduli.basis(count)
     heads, tails = zip(*basis.weights, basis.period, strict=True)
-    fixed = (problem.batch, problem.m, problem.n, across, heads, tails, count)
-    programs = residues.rows // _BLOCK_M.value * across
-    launch, epilogue = (
-        Launch(recombine, problem.gpu, programs, binders, *fixed),
-        bind_epilogue(problem),
-    )
+    launch = Launch(
+        recombine, problem.gpu, residues.rows // _BLOCK_M.value * across, binders,
+        batch=problem.batch, m=problem.m, n=problem.n, across=across,
+        HEADS=heads, TAILS=tails, COUNT=count,
+    )  # fmt: skip
+    epilogue = bind_epilogue(problem)
     return lambda call, tensors, *corner: launch(
         (*tensors, call.out), epilogue(call), call.alpha, call.beta, *corner
     )

@@ -1,4 +1,4 @@
-"""Turns a panel of a float64 operand into bytes: its residues, or its magnitudes."""
+"""Turns a panel of a float64 operand into int8: its residues, or for the guard its magnitudes."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from tritongemm.core.moduli import MODULI
 from tritongemm.core.problem import Problem
 from tritongemm.core.rounding import ceil_div
 from tritongemm.device.modular import load_squared_norms, power_of_2, unit_exponent
-from tritongemm.device.ptx.scalar import pdl_launch_dependents, pdl_wait
+from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.scheduler import batch_of
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.common.binding import bind_view
@@ -25,13 +25,13 @@ _BLOCK_M = tl.constexpr(16)
 _HIGH = tl.constexpr(2**35)  # integers reach 2^70, so they are cut in two here
 _ROUNDER = tl.constexpr(1.5 * 2**52)  # adding it rounds, and leaves the integer in the lowest bits
 
-# Of an operand, its squared norms and the bytes; then the panel's matrix, first row and first k.
+# Takes an operand, its squared norms and the target; then the panel's matrix, first row and first k.
 Convert = Callable[[tuple[torch.Tensor, torch.Tensor, torch.Tensor], int, int, int], None]
 
 
 @functools.cache
 def _table(device: torch.device) -> torch.Tensor:
-    """Unrolled over constants, the loop would take every register."""
+    """The moduli's constants. As constexprs they would unroll the loop, which takes every register."""
     rows = [(modulus, _HIGH.value % modulus, 1 / modulus) for modulus in MODULI]
     return torch.tensor(rows, dtype=torch.float64, device=device)
 
@@ -45,7 +45,7 @@ def _low_word(rounded: tl.tensor) -> tl.tensor:
 def _store_residues(
     values: tl.tensor, pointers: tl.tensor, stride: tl.tensor, table: tl.tensor, count: tl.tensor
 ) -> None:
-    """Of the nearest integers. Only a residue's byte is kept, so low words give it."""
+    """Rounds to integers and stores their residues. A residue is a byte, so low words suffice."""
     high = values * (1 / _HIGH) + _ROUNDER
     high_word, high = _low_word(high), high - _ROUNDER
     low = values - high * _HIGH + _ROUNDER
@@ -67,7 +67,10 @@ def to_bytes(
     every: tl.tensor, count: tl.tensor,
     MAGNITUDES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Takes one in `every` blocks along K, in steps of 2^-bits of each line's unit."""
+    """A program converts one block, scaled to units of 2^-bits of each row's norm.
+
+    It takes one in `every` blocks along K.
+    """
     work, coordinates = tl.program_id(0), batch_of(batch, matrix)
     rows = work // across * _BLOCK_M + tl.arange(0, _BLOCK_M)[:, None]
     block, offsets = work % across, tl.arange(0, BLOCK)[None, :]
@@ -91,12 +94,10 @@ def prepare(problem: Problem, operand: Layout, target: Layout, bits: int, count:
     across = target.columns // BLOCK.value
     every = 1 if count else ceil_div(operand.columns, BLOCK.value) // across
     squares = bind_view(norms.layout(problem, operand), broadcast=True)
+    binders = bind_view(operand), squares, bind_view(target)
     launch = Launch(
-        to_bytes,
-        problem.gpu,
-        target.rows // _BLOCK_M.value * across,
-        (bind_view(operand), squares, bind_view(target)),
-        *(problem.batch, operand.rows, operand.columns, bits, across, every, count),
-        count == 0,
-    )
+        to_bytes, problem.gpu, target.rows // _BLOCK_M.value * across, binders,
+        batch=problem.batch, m=operand.rows, k=operand.columns, bits=bits, across=across,
+        every=every, count=count, MAGNITUDES=count == 0,
+    )  # fmt: skip
     return lambda tensors, *corner: launch(tensors, _table(tensors[0].device), *corner)

@@ -1,0 +1,1 @@
+"""The gather-scatter GEMM, and the passes around it."""

@@ -1,4 +1,4 @@
-"""One pass for all that row weights ask of a backward, which torch would do in four."""
+"""The backward of an expert layer's routing weights, in one pass where torch would take four."""
 
 import functools
 
@@ -9,7 +9,7 @@ import triton.language as tl
 from tritongemm.core.hardware import Gpu, gpu_of
 from tritongemm.core.layout import Layout
 from tritongemm.core.rounding import ceil_div
-from tritongemm.device.ptx.scalar import pdl_wait
+from tritongemm.device.ptx.pdl import pdl_wait
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.common.binding import bind_view
 from tritongemm.runtime.launch import Launch
@@ -18,10 +18,11 @@ _BLOCK = 2048  # elements
 
 
 @triton.jit(do_not_specialize=("m", "n"))
-def weigh_rows(
+def routing_weights_backward_kernel(
     grad: View, a: View, weights: View, weighted: View, dots: View, m: tl.tensor, n: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A program takes whole rows. See `routing_weights_backward`."""
     WIDE: tl.constexpr = dots.base.dtype.element_ty
     rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     pdl_wait(PDL)
@@ -41,18 +42,31 @@ def weigh_rows(
 
 
 @functools.lru_cache(maxsize=256)
-def _prepared(gpu: Gpu, _: torch.device, *layouts: Layout) -> Launch:
-    m, n = layouts[0].rows, layouts[0].columns
+def _prepared(gpu: Gpu, _: torch.device, grad: Layout, *others: Layout) -> Launch:
+    m, n = grad.rows, grad.columns
     block_n = min(256, max(16, triton.next_power_of_2(n)))
     block_m = _BLOCK // block_n
-    binders = [bind_view(layout) for layout in layouts]
-    return Launch(weigh_rows, gpu, ceil_div(m, block_m), binders, m, n, block_m, block_n)
+    binders = [bind_view(layout) for layout in (grad, *others)]
+    return Launch(
+        routing_weights_backward_kernel,
+        gpu,
+        ceil_div(m, block_m),
+        binders,
+        m=m,
+        n=n,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+    )
 
 
-def weigh(
+def routing_weights_backward(
     grad: torch.Tensor, a: torch.Tensor, weights: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Weighs `grad`'s rows in place. Gives `a`'s weighed, and each row's `grad . a` from before."""
+    """Multiplies `grad`'s rows by `weights` in place.
+
+    Gives `a` with its rows weighted, and the dot product of each row of `a` with that of `grad` as
+    it was.
+    """
     weighted = torch.empty_like(grad)
     dots = grad.new_empty((len(grad), 1), dtype=torch.promote_types(grad.dtype, torch.float32))
     tensors = (grad, a, weights[:, None], weighted, dots)

@@ -1,11 +1,14 @@
-"""A whole scattered product: the loop, and what must come before or after it.
+"""A whole scattering GEMM: the kernel, and the passes that must come before or after it.
 
-| destinations               | before the loop      | the loop           | after it             |
+| destinations               | before the GEMM      | the GEMM           | after it             |
 |----------------------------|----------------------|--------------------|----------------------|
 | each hit once              | fill those it misses | stores             |                      |
 | repeated, a wide result    | fill, and `beta * c` | adds to the result |                      |
 | repeated, a narrow result  | clear wide sums      | adds to the sums   | add `beta * c`, cast |
-| repeated, the product held |                      | stores the product | sort and sum, too    |
+| repeated, materialized     |                      | stores the product | sort and sum, too    |
+
+Atomics run at full speed only while their sums stay in L2, and streaming operands evict those. So a
+large product may be materialized instead, and summed through an inverse index.
 """
 
 import torch
@@ -17,19 +20,29 @@ from tritongemm.kernels.gather_scatter import finalize, sorting
 from tritongemm.kernels.gather_scatter.finalize import Destinations
 
 
-def _held_product(problem: Problem, target: Destinations) -> Layout | None:
-    """For a fixed order, or where memory is well spent: in a backward, and on experts' sums."""
-    if not problem.epilogue_dtype.is_floating_point:  # integers commute
+def _materialized(problem: Problem, target: Destinations) -> Layout | None:
+    """The layout of the whole product, if it is to be stored and then summed.
+
+    That gives a fixed order. It also gains speed, but costs memory, so otherwise it is kept to
+    backward passes and to the experts' weighted sums.
+    """
+    if (
+        not problem.epilogue_dtype.is_floating_point
+    ):  # integer atomics give the same sum in any order
         return None
     dtype = target.out.dtype if target.is_gradient else problem.epilogue_dtype  # as autograd does
-    may_hold = target.is_gradient or (problem.row_groups and problem.epilogue.a_scale)
-    if not target.in_order and not (may_hold and cost_model.materializing_pays(problem, dtype.itemsize)):
+    may_materialize = target.is_gradient or (problem.row_groups and problem.epilogue.row_weights)
+    if not target.in_order and not (
+        may_materialize and cost_model.materializing_pays(problem, dtype.itemsize)
+    ):
         return None
-    return Layout(dtype, problem.m, problem.n, (), problem.n, 1, indexed_rows=problem.row_groups > 0)
+    return Layout(
+        dtype, problem.m, problem.n, (), problem.n, 1, indexed_rows=problem.row_groups > 0
+    )
 
 
 def _wide_sums(problem: Problem, target: Destinations) -> Layout | None:
-    """Unless the result can hold them."""
+    """A buffer at the accumulator's width for the atomics; None if the result is that wide."""
     out, dtype = target.out, problem.epilogue_dtype
     if out.dtype in (dtype, torch.float64):
         return None
@@ -37,13 +50,13 @@ def _wide_sums(problem: Problem, target: Destinations) -> Layout | None:
 
 
 def gemm_problem(problem: Problem, target: Destinations) -> Problem | None:
-    """What the loop runs. `problem` is written as if no destination were hit twice."""
+    """What the GEMM kernel runs. `problem` is written as if no destination were hit twice."""
     if not (problem.m and problem.n and all(problem.batch)):
         return None
     if not target.repeats:
         return problem
-    out, problem = problem.out, problem._replace(terms=problem.epilogue._replace(c=None))
-    if product := _held_product(problem, target):
+    out, problem = problem.out, problem._replace(epilogue=problem.epilogue._replace(c=None))
+    if product := _materialized(problem, target):
         indices = problem.indices._replace(out_rows=None, out_columns=None)
         out = product._replace(batch_strides=out.batch_strides)
         return problem._replace(out=out, indices=indices)
@@ -55,8 +68,9 @@ def gemm_problem(problem: Problem, target: Destinations) -> Problem | None:
 
 
 def _after_filling(problem: Problem, target: Destinations, multiply: Runner | None) -> Runner:
-    scatters = any(problem.indices[-2:])
-    # Before a loop adds, what it hits must hold `beta * c`, where a miss may differ from that.
+    scatters = problem.indices.out_rows or problem.indices.out_columns
+    # Before the GEMM adds, each destination that it hits must hold `beta * c`. One that it misses
+    # may need another value.
     starts_as_miss = target.unit_beta if target.c else not target.keeps
     hits = bool(multiply and target.repeats and not starts_as_miss)
     has_misses = scatters or problem.row_groups or not multiply
@@ -72,28 +86,30 @@ def _after_filling(problem: Problem, target: Destinations, multiply: Runner | No
     return run
 
 
-def _through(buffer: Layout, cleared: bool, multiply: Runner, finish: finalize.Settler) -> Runner:
+def _through(
+    buffer: Layout, cleared: bool, multiply: Runner, run_finalize: finalize.Finalizer
+) -> Runner:
     def run(arguments: Arguments) -> None:
         allocate = arguments.out.new_zeros if cleared else arguments.out.new_empty
         written = allocate((buffer.rows, buffer.columns), dtype=buffer.dtype)
         multiply(arguments._replace(out=written))
-        finish(arguments, written)
+        run_finalize(arguments, written)
 
     return run
 
 
 def prepare(problem: Problem, target: Destinations, multiply: Runner) -> Runner:
-    """`multiply` runs `gemm_problem`."""
+    """Adds those passes to `multiply`, which runs `gemm_problem`."""
     if not gemm_problem(problem, target):
         return _after_filling(problem, target, None)
-    if target.repeats and (product := _held_product(problem, target)):
+    if target.repeats and (product := _materialized(problem, target)):
         if target.in_order:
-            sort = sorting.stable_hits(problem, target.out.rows, target.out.columns)
+            sort = sorting.stable_inverse(problem, target.out.rows, target.out.columns)
         else:
-            sort = sorting.unordered_hits(problem)
+            sort = sorting.unordered_inverse(problem)
         picked = product._replace(indexed_rows=True, indexed_columns=problem.out.indexed_columns)
-        finish = finalize.prepare(problem, target, hits=True, sums=picked, sort=sort)
-        return _through(product, False, multiply, finish)
+        run_finalize = finalize.prepare(problem, target, hits=True, sums=picked, sort=sort)
+        return _through(product, False, multiply, run_finalize)
     if target.repeats and (sums := _wide_sums(problem, target)):
         return _through(
             sums, True, multiply, finalize.prepare(problem, target, hits=True, sums=sums)

@@ -1,6 +1,7 @@
-"""Sorts ids into groups, on the device and without waiting for it."""
+"""Sorts ids into groups and builds inverse indices, without waiting for the GPU."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
@@ -9,7 +10,7 @@ import triton.language as tl
 from tritongemm.core.problem import Arguments, Problem
 from tritongemm.core.rounding import ceil_div
 from tritongemm.device.indexing import Index, gather_index, last_end
-from tritongemm.device.ptx.scalar import pdl_wait
+from tritongemm.device.ptx.pdl import pdl_wait
 from tritongemm.kernels.common.binding import bind_index, bind_optional
 from tritongemm.kernels.gather_scatter.inverse_index import InverseIndex
 from tritongemm.runtime.launch import Launch
@@ -29,11 +30,12 @@ def sort_ids(ids: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]
     return order.int(), torch.searchsorted(keys, groups, right=True, out_int32=True)
 
 
-def stable_hits(problem: Problem, height: int, width: int) -> Sorter:
-    """Of the result's rows, and of its columns."""
+def stable_inverse(problem: Problem, height: int, width: int) -> Sorter:
+    """The inverse indices of the result's rows and columns, in a fixed order."""
 
     def sort(arguments: Arguments) -> tuple[InverseIndex | None, InverseIndex | None]:
-        _, _, offsets, _, rows, columns = arguments.indices
+        indices = arguments.indices
+        offsets, rows, columns = indices.offsets, indices.out_rows, indices.out_columns
         if offsets is not None:
             positions = torch.arange(problem.m, device=offsets.device)
             rows = torch.where(positions < offsets.max(), positions if rows is None else rows, -1)
@@ -46,37 +48,38 @@ def stable_hits(problem: Problem, height: int, width: int) -> Sorter:
 
 
 @triton.jit(do_not_specialize=("groups", "m"))
-def count_hits(
-    targets: Index, counts: tl.tensor, hits: InverseIndex | None, offsets: Index | None,
+def counting_sort(
+    targets: Index, counts: tl.tensor, inverse: InverseIndex | None, offsets: Index | None,
     groups: tl.tensor, m: tl.tensor, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Counts up. Given `hits` whose ends sum those counts, it counts down and fills the order."""
+    """Counts each destination's hits. Given `inverse`, it counts down again and fills the order."""
     pdl_wait(PDL)
     positions = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     lines, limit = gather_index(targets, positions, last_end(offsets, groups, m))
-    left = tl.atomic_add(counts + lines, 1 if hits is None else -1, lines < limit, sem="relaxed")
-    if hits is not None:
-        end = tl.load(hits.ends + lines, lines < limit)
-        tl.store(hits.order + end - left, positions, lines < limit)
+    left = tl.atomic_add(counts + lines, 1 if inverse is None else -1, lines < limit, sem="relaxed")
+    if inverse is not None:
+        end = tl.load(inverse.ends + lines, lines < limit)
+        tl.store(inverse.order + end - left, positions, lines < limit)
 
 
-def unordered_hits(problem: Problem) -> Sorter:
-    """Of the result's rows alone, by a counting sort. A stable one takes several times as long."""
-    _, _, ends, _, targets, _ = problem.indices
+def unordered_inverse(problem: Problem) -> Sorter:
+    """The inverse index of the rows alone. A stable sort would take several times as long."""
+    ends, targets = problem.indices.offsets, problem.indices.out_rows
     assert targets
     bind_offsets = bind_optional(ends and bind_index(ends))
-    programs, sizes = ceil_div(problem.m, _BLOCK), (problem.row_groups, problem.m, _BLOCK)
+    programs, binders = ceil_div(problem.m, _BLOCK), [bind_index(targets)]
+    fixed: dict[str, Any] = {"groups": problem.row_groups, "m": problem.m, "BLOCK": _BLOCK}
     count, place = (
-        Launch(count_hits, problem.gpu, programs, [bind_index(targets)], *sizes) for _ in range(2)
+        Launch(counting_sort, problem.gpu, programs, binders, **fixed) for _ in range(2)
     )
 
     def sort(arguments: Arguments) -> tuple[InverseIndex | None, InverseIndex | None]:
-        _, _, offsets, _, rows, _ = arguments.indices
+        offsets, rows = arguments.indices.offsets, arguments.indices.out_rows
         assert rows is not None
         counts = rows.new_zeros(targets.limit, dtype=torch.int32)
         count((rows,), counts, None, bind_offsets(offsets))
-        hits = InverseIndex(counts.new_empty(problem.m), counts.cumsum(0, dtype=torch.int32))
-        place((rows,), counts, hits, bind_offsets(offsets))
-        return hits, None
+        inverse = InverseIndex(counts.new_empty(problem.m), counts.cumsum(0, dtype=torch.int32))
+        place((rows,), counts, inverse, bind_offsets(offsets))
+        return inverse, None
 
     return sort

@@ -1,4 +1,4 @@
-"""Which integer instruction the loops with inline asm give each product."""
+"""Picks the integer MMA instruction for the kernels that issue it by inline asm."""
 
 from tritongemm.core.hardware import Instruction
 from tritongemm.core.layout import Layout
@@ -8,7 +8,7 @@ _PATH_BITS: dict[str | None, int] = {"planes": 1, "int4": 4}
 
 
 def operand_bits(problem: Problem) -> int:
-    """Of the values that the tensor cores see."""
+    """The width of the values that the tensor cores see."""
     return _PATH_BITS.get(problem.path, 8) if problem.path else problem.a.bits
 
 
@@ -17,7 +17,7 @@ def _type(operand: Layout, bits: int) -> str:
 
 
 def operand_types(problem: Problem) -> str:
-    """As PTX writes them, such as "u8.s8"."""
+    """The two types as PTX writes them, such as "u8.s8"."""
     bits = operand_bits(problem)
     return "b1.b1" if bits == 1 else f"{_type(problem.a, bits)}.{_type(problem.b, bits)}"
 
@@ -28,7 +28,7 @@ def spell(instruction: Instruction, problem: Problem) -> str:
 
 
 def needs_inline_asm(problem: Problem) -> bool:
-    """Of the integer instructions, Triton and Gluon offer only that for int8 by int8."""
+    """Whether Triton and Gluon lack the instruction. Of the integer ones they have only s8.s8."""
     return not problem.a.dtype.is_floating_point and (
         problem.has_packed_operand or operand_types(problem) != "s8.s8"
     )

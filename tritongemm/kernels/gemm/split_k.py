@@ -1,7 +1,9 @@
-"""Split-K around any loop: spans of K become a batch axis, and one more kernel sums them.
+"""Split-K around any GEMM kernel: the K splits become a batch axis, and a second kernel adds them.
 
-The sum has a fixed order and needs no atomics and no cleared memory. The epilogue follows it.
-This is also how a long integer sum stays exact: each span fits int32, and they are added in int64.
+That reduction has a fixed order, and needs no atomics and no cleared memory. It also runs the
+epilogue.
+
+This is also how a long integer sum stays exact: each split fits int32, and they are added in int64.
 """
 
 import math
@@ -13,94 +15,104 @@ import triton.language as tl
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import Arguments, Problem, Runner
 from tritongemm.core.rounding import ceil_div, round_up
-from tritongemm.device.epilogue.apply import Epilogue, finish_and_store, make_scalars
+from tritongemm.device.epilogue.apply import Epilogue, make_scalars
 from tritongemm.device.epilogue.packed_io import PACKED_SUBTILE_N
-from tritongemm.device.ptx.scalar import pdl_launch_dependents, pdl_wait
+from tritongemm.device.epilogue.store import apply_epilogue_and_store
+from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.scheduler import locate_block
 from tritongemm.device.views import View, addresses, round_down
-from tritongemm.kernels.common.binding import bind_epilogue, bind_view, triton_dtype
+from tritongemm.kernels.common.binding import bind_view, triton_dtype
+from tritongemm.kernels.common.epilogue import bind_epilogue
 from tritongemm.runtime.launch import Launch, allocate
 
 
-@triton.jit(do_not_specialize=("spans", "m", "n"))
+@triton.jit(do_not_specialize=("splits", "m", "n"))
 def split_k_reduce(
     partials: View, out: View, epilogue: Epilogue, alpha: tl.float64, beta: tl.float64,
-    span_stride: tl.tensor, spans: tl.tensor, batch: tl.tuple, m: tl.tensor, n: tl.tensor,
-    BLOCK_SPANS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, TOTAL: tl.constexpr,
+    split_stride: tl.tensor, splits: tl.tensor, batch: tl.tuple, m: tl.tensor, n: tl.tensor,
+    BLOCK_SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, TOTAL: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """`out = epilogue(partials.sum(splits))`. A program loads every split of one small tile at
+    once.
+    """
     tile = locate_block(batch, m, n, BLOCK_M, BLOCK_N, tl.program_id(0))
     rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
     columns = tile.column + tl.arange(0, BLOCK_N)[None, :]
     pointers, mask = addresses(partials, tile.batch, rows, columns, m, n)
-    span = tl.arange(0, BLOCK_SPANS)[:, None, None]
-    pointers = pointers[None] + span * round_down(span_stride, partials.column_run)
+    split = tl.arange(0, BLOCK_SPLITS)[:, None, None]
+    pointers = pointers[None] + split * round_down(split_stride, partials.column_run)
 
     pdl_launch_dependents(PDL)
     pdl_wait(PDL)
-    total = tl.sum(tl.load(pointers, mask[None] & (span < spans), other=0).to(TOTAL), 0)
-    finish_and_store(total, out, epilogue, make_scalars(alpha, beta), tile, BLOCK_N)
+    total = tl.sum(tl.load(pointers, mask[None] & (split < splits), other=0).to(TOTAL), 0)
+    apply_epilogue_and_store(total, out, epilogue, make_scalars(alpha, beta), tile, BLOCK_N)
 
 
 def min_splits(problem: Problem, block_k: int) -> int:
-    """With fewer, a span's int32 sum could overflow."""
+    """The fewest K splits in which no int32 sum can overflow."""
     if not problem.max_split_length or problem.sums_in_int64:
         return 1
     return ceil_div(problem.count_k_tiles(block_k), max(1, problem.max_split_length // block_k))
 
 
-def _partials(problem: Problem, spans: int) -> Layout:
-    """16 always divides a span's stride, or Triton would compile again as M changes."""
+def _partials(problem: Problem, splits: int) -> Layout:
+    """The workspace. A split's stride is a multiple of 16, or Triton would recompile as M changes."""
     rows, pitch = round_up(problem.m, 4), round_up(problem.n, 4)
-    dense = Layout.dense(problem.accumulator, (*problem.batch, spans), rows, pitch)
+    dense = Layout.dense(problem.accumulator, (*problem.batch, splits), rows, pitch)
     return dense._replace(rows=problem.m, columns=problem.n, zero_padded=True)
 
 
-def workspace_bytes(problem: Problem, spans: int) -> int:
-    partials = _partials(problem, spans)
-    return math.prod(problem.batch) * spans * partials.batch_strides[-1] * partials.dtype.itemsize
+def workspace_bytes(problem: Problem, splits: int) -> int:
+    partials = _partials(problem, splits)
+    return math.prod(problem.batch) * splits * partials.batch_strides[-1] * partials.dtype.itemsize
 
 
-def partials_problem(problem: Problem, spans: int) -> Problem:
-    """What the loop computes: the bare sum over each span."""
+def partials_problem(problem: Problem, splits: int) -> Problem:
+    """What the GEMM kernel computes: the bare sum over each K split, with no epilogue."""
     a, b = (x._replace(batch_strides=(*x.batch_strides, 0)) for x in (problem.a, problem.b))
-    partials = _partials(problem, spans)
-    batch = (*problem.batch, spans)
-    bare = Problem(problem.gpu, batch, a, b, partials, problem.precision, partials.dtype)
-    reads = problem.indices._replace(out_rows=None, out_columns=None)
-    return bare._replace(
-        splits=spans,
+    partials = _partials(problem, splits)
+    return Problem(
+        gpu=problem.gpu,
+        batch=(*problem.batch, splits),
+        a=a,
+        b=b,
+        out=partials,
+        precision=problem.precision,
+        epilogue_dtype=partials.dtype,
+        splits=splits,
         path=problem.path,
-        indices=reads,
-        decoding=problem.decoding,
+        indices=problem.indices._replace(out_rows=None, out_columns=None),
         max_split_length=problem.max_split_length,
     )
 
 
-def prepare(problem: Problem, spans: int, prepare_loop: Callable[[Problem], Runner]) -> Runner:
-    inner = partials_problem(problem, spans)
-    multiply = prepare_loop(inner)
-    *batch_strides, span_stride = inner.out.batch_strides
+def prepare(problem: Problem, splits: int, prepare_gemm: Callable[[Problem], Runner]) -> Runner:
+    inner = partials_problem(problem, splits)
+    multiply = prepare_gemm(inner)
+    *batch_strides, split_stride = inner.out.batch_strides
     bind_partials = bind_view(inner.out._replace(batch_strides=tuple(batch_strides)))
-    binders, bind_terms = (bind_partials, bind_view(problem.out)), bind_epilogue(problem)
+    binders, epilogue = (bind_partials, bind_view(problem.out)), bind_epilogue(problem)
 
-    block_spans = triton.next_power_of_2(spans)
-    elements = max(16, 2048 // block_spans)
+    block_splits = triton.next_power_of_2(splits)
+    elements = max(16, 2048 // block_splits)
     block_n = min(elements, max(16, triton.next_power_of_2(problem.n)))
     if problem.out.packing:
         block_n = PACKED_SUBTILE_N.value
     block_m = max(1, elements // block_n)
     tiles = problem.count_tiles(block_m, block_n)
-    sizes = (span_stride, spans, problem.batch, problem.m, problem.n)
-    total = tl.int64 if problem.max_split_length else triton_dtype(problem.accumulator)
-    constants = (block_spans, block_m, block_n, total)
-    launch = Launch(split_k_reduce, problem.gpu, tiles, binders, *sizes, *constants, num_warps=4)
-    length = workspace_bytes(problem, spans) // inner.out.dtype.itemsize
+    launch = Launch(
+        split_k_reduce, problem.gpu, tiles, binders,
+        split_stride=split_stride, splits=splits, batch=problem.batch, m=problem.m, n=problem.n,
+        BLOCK_SPLITS=block_splits, BLOCK_M=block_m, BLOCK_N=block_n,
+        TOTAL=tl.int64 if problem.max_split_length else triton_dtype(problem.accumulator),
+    )  # fmt: skip
+    length = workspace_bytes(problem, splits) // inner.out.dtype.itemsize
 
     def run(arguments: Arguments) -> None:
-        a, b, out, _, alpha, beta, _, indices, decoding = arguments
+        out = arguments.out
         partials = allocate((length,), (1,), inner.out.dtype, out.device)
-        multiply(Arguments(a, b, partials, indices=indices, decoding=decoding))
-        launch((partials, out), bind_terms(arguments), alpha, beta)
+        multiply(Arguments(arguments.a, arguments.b, partials, indices=arguments.indices))
+        launch((partials, out), epilogue(arguments), arguments.alpha, arguments.beta)
 
     return run

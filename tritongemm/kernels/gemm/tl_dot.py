@@ -1,4 +1,4 @@
-"""What Triton makes of `tl.dot`, for the loops that leave the instruction to it."""
+"""Predicts the instruction and the shared memory of `tl.dot`, for the kernels in plain Triton."""
 
 import math
 
@@ -21,16 +21,16 @@ from tritongemm.kernels.gemm.integer_mma import needs_inline_asm
 from tritongemm.kernels.gemm.tiling import least_width, stage_bytes
 
 BARRIER_BYTES = 1024
-_LEAST = 16  # of each side of a `tl.dot`
-_MOST_FMAS = 2**13  # for a thread in one step. They are unrolled, and more take minutes to compile
+_LEAST = 16  # the shortest side of a `tl.dot`
+_MOST_FMAS = 2**13  # per thread and k-tile. They are unrolled, and more take minutes to compile
 
 
 def uses_fma(problem: Problem) -> bool:
     return problem.a.dtype == torch.float32 and problem.precision == "ieee"
 
 
-def carries_bytes(problem: Problem) -> bool:
-    """Triton would load int8 fragments a step ahead, and keep each byte in a register meanwhile."""
+def prefetches_bytes(problem: Problem) -> bool:
+    """Whether Triton would prefetch int8 fragments, which then take a register for each byte."""
     plain = problem.a.dtype == torch.int8 and not needs_inline_asm(problem)
     ahead = TRITON_RELEASE >= (3, 8) and problem.gpu.capability // 10 == 8
     return plain and ahead and not problem.indices.k_weights
@@ -67,32 +67,37 @@ def whole_accumulator_bytes(problem: Problem, tile: TileConfig) -> int:
     return tile.block_m * tile.block_n * problem.accumulator.itemsize
 
 
-def _lookup_bytes(problem: Problem, tile: TileConfig) -> int:
-    """Of the indices, weights or scales that a step loads. Triton stages them like the operands."""
-    if decoding := problem.decoding:
-        run = math.gcd(decoding.group_size, tile.block_k)
-        return tile.width * tile.block_k // run * sum(x.dtype.itemsize for x in decoding[:2] if x)
-    a, b, _, weights, *_ = problem.indices
+def _index_bytes(problem: Problem, tile: TileConfig) -> int:
+    """The indices, weights or scales of one k-tile. Triton pipelines them like the operands."""
+    if quantization := problem.b.quantization:
+        run = math.gcd(quantization.group_size, tile.block_k)
+        each = sum(x.dtype.itemsize for x in quantization.tensors.values())
+        return tile.width * tile.block_k // run * each
+    a, b, weights = problem.indices.a, problem.indices.b, problem.indices.k_weights
     count = [tile.block_k if x and x.along_k else 0 for x in (a, b, weights)]
     if a and a.width:
         count[0] = tile.height * (tile.block_k if a.width % tile.block_k else 1)
     return sum(n * x.dtype.itemsize for n, x in zip(count, (a, b, weights), strict=True) if x)
 
 
-def demands(
+def resource_needs(
     problem: Problem, tile: TileConfig, widest: int, deepest: int, least_warps: int
 ) -> ResourceNeeds:
     bits, instruction = operand_bits(problem), _instruction(problem, tile)
     if instruction is FMA:
         each_thread = ceil_div(tile.block_m * tile.block_n, WARP_THREADS * tile.num_warps)
         deepest = min(deepest, max(_LEAST, _MOST_FMAS // each_thread))
-    in_parts = problem.precision == "tf32x3"  # stages its operands' parts, and sums them apart
-    stages = max(2, tile.num_stages) + 2 * in_parts  # with one, a change of layout takes the other
+    in_parts = (
+        problem.precision == "tf32x3"
+    )  # it stages both parts of each operand, and has two sums
+    stages = max(2, tile.num_stages) + 2 * in_parts  # a layout conversion needs a second
     shared_bytes = stages * stage_bytes(problem, tile)
-    made_of_the_loads = needs_inline_asm(problem) or problem.indices.k_weights or problem.decoding
-    if made_of_the_loads:
+    converts_operands = (
+        needs_inline_asm(problem) or problem.indices.k_weights or problem.b.quantization
+    )
+    if converts_operands:
         shared_bytes += 2 * (tile.height + tile.width) * tile.block_k * bits // 8
-    shared_bytes += stages * _lookup_bytes(problem, tile)
+    shared_bytes += stages * _index_bytes(problem, tile)
     if tile.num_warps > 8:  # the whole accumulator may change layout at once, in the stages' place
         shared_bytes = max(shared_bytes, whole_accumulator_bytes(problem, tile))
     return ResourceNeeds(

@@ -1,4 +1,8 @@
-"""One program finds the k smallest of a run of int32 keys. Ties go to the earlier place."""
+"""Finds the k smallest of a run of int32 keys within one program, with no sort.
+
+It bisects on the key, marks the winners as bits, and places them by one prefix sum. Ties go to the
+earlier position.
+"""
 
 import triton
 import triton.language as tl
@@ -45,7 +49,7 @@ def _threshold(keys: tl.tensor, count: tl.tensor, k: tl.tensor, CHUNK: tl.conste
 
 @triton.jit
 def _count_marks(marks: tl.tensor) -> tl.tensor:
-    """Of each half of the word, in that half."""
+    """The popcount of each half of the word, in that half."""
     return count_ones(marks & 0xFFFF) + (count_ones(marks & ~0xFFFF) << 16)
 
 

@@ -16,15 +16,16 @@ from tritongemm.core.layout import Layout
 from tritongemm.core.problem import Arguments, Problem
 from tritongemm.core.rounding import floor_power_of_2, round_up
 from tritongemm.device.epilogue.binary_metrics import WORST_KEY, key_of, score, score_of
-from tritongemm.device.ptx.scalar import pdl_launch_dependents, pdl_wait, count_ones
+from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
+from tritongemm.device.ptx.scalar import count_ones
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.common.binding import bind_view
 from tritongemm.kernels.topk.selection import KEYS_IN_A_VECTOR, select
 from tritongemm.runtime.launch import Launch
 
 MAX_K = 1024
-_BLOCK_ROWS = (32, 128)  # the least and the most
-_RESCORING_COST = 4  # of a row, over that of selecting among one more block
+_BLOCK_ROWS = (32, 128)  # the fewest and the most rows in a block
+_RESCORING_COST = 4  # scoring a row again costs as much as selecting among this many blocks
 
 
 @triton.jit(do_not_specialize=("count", "k"))
@@ -32,6 +33,7 @@ def choose_blocks(
     bests: View, blocks: View, count: tl.tensor, k: tl.tensor,
     CHUNK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A program picks one query's k best blocks."""
     query = tl.program_id(0).to(tl.int64)
     pdl_launch_dependents(PDL)
     pdl_wait(PDL)
@@ -45,6 +47,7 @@ def rescore(
     query_ones: tl.tensor, row_ones: tl.tensor, chosen: tl.tensor, n: tl.tensor, words: tl.tensor,
     METRIC: tl.constexpr, ROWS: tl.constexpr, WORDS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A program scores every row of one chosen block against its query, by `popc`."""
     work = tl.program_id(0).to(tl.int64)
     query = work // chosen
     pdl_launch_dependents(PDL)
@@ -68,6 +71,7 @@ def rank_rows(
     chosen: tl.tensor, k: tl.tensor,
     ROWS: tl.constexpr, CHUNK: tl.constexpr, K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A program picks one query's k best rows from its blocks, and stores them best first."""
     query = tl.program_id(0).to(tl.int64)
     candidates, winners = keys.base + query * chosen * ROWS, places.base + query * k
     pdl_launch_dependents(PDL)
@@ -90,7 +94,7 @@ def rank_rows(
 
 
 class Sizes(NamedTuple):
-    """Of the search for one query."""
+    """The sizes of the search for one query."""
 
     k: int
     block_rows: int
@@ -99,7 +103,8 @@ class Sizes(NamedTuple):
     @classmethod
     def of(cls, n: int, k: int) -> "Sizes":
         balanced = floor_power_of_2(1 + int((n / k / _RESCORING_COST) ** 0.5))
-        rows = min(max(balanced, _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
+        fewest, most = _BLOCK_ROWS
+        rows = min(max(balanced, fewest), most)
         return cls(k, rows, triton.cdiv(n, rows))
 
     @property
@@ -113,7 +118,7 @@ class Sizes(NamedTuple):
 
     @property
     def lengths(self) -> tuple[int, int, int]:
-        """Of the chosen blocks, their rows' keys and the winners among those."""
+        """The lengths of three buffers: the chosen blocks, their rows' keys, and the winners."""
         return self.chosen, self.chosen * self.block_rows, self.k
 
     @property
@@ -131,22 +136,36 @@ def prepare(scan: Problem, sizes: Sizes) -> Callable[[Arguments, torch.Tensor, t
     gpu, m, chosen, rows = scan.gpu, scan.m, sizes.chosen, sizes.block_rows
     flat = bind_view(Layout(torch.int32, 1, 1, (), 0, 1))
     chunk, warps = _chunk(sizes.blocks)
-    choose = Launch(choose_blocks, gpu, m, [flat] * 2, sizes.blocks, chosen, chunk, num_warps=warps)
+    choose = Launch(
+        choose_blocks,
+        gpu,
+        m,
+        [flat] * 2,
+        count=sizes.blocks,
+        k=chosen,
+        CHUNK=chunk,
+        num_warps=warps,
+    )
 
     queries, database = scan.a.stored, scan.b.stored
     binders = (bind_view(queries), bind_view(database), flat, flat)
     width = min(32, max(4, triton.next_power_of_2(queries.columns)))
-    fixed = (chosen, scan.n, queries.columns, scan.metric, rows, width)
-    score_again = Launch(rescore, gpu, m * chosen, binders, *fixed, num_warps=4)
+    score_again = Launch(
+        rescore, gpu, m * chosen, binders,
+        chosen=chosen, n=scan.n, words=queries.columns, METRIC=scan.metric, ROWS=rows, WORDS=width,
+    )  # fmt: skip
 
     chunk, warps = _chunk(chosen * rows)
-    constants = (rows, chunk, max(16, triton.next_power_of_2(sizes.k)))
-    rank = Launch(rank_rows, gpu, m, [flat] * 3, chosen, sizes.k, *constants, num_warps=warps)
+    rank = Launch(
+        rank_rows, gpu, m, [flat] * 3,
+        chosen=chosen, k=sizes.k, ROWS=rows, CHUNK=chunk,
+        K=max(16, triton.next_power_of_2(sizes.k)), num_warps=warps,
+    )  # fmt: skip
 
     def run(scanned: Arguments, scores: torch.Tensor, indices: torch.Tensor) -> None:
         blocks, keys, winners = (scanned.out.new_empty(m * length) for length in sizes.lengths)
         choose((scanned.out, blocks))
-        score_again((scanned.a, scanned.b, blocks, keys), *scanned.sums)
+        score_again((scanned.a.data, scanned.b.data, blocks, keys), scanned.a.sums, scanned.b.sums)
         rank((keys, blocks, winners), scores, indices)
 
     return run

@@ -1,0 +1,1 @@
+"""`binary_scores` and `binary_topk`: exact search over rows of bits."""

@@ -1,6 +1,8 @@
-"""Everything about a binary search that follows from its tensors' descriptions, worked out once."""
+"""Plans a binary search as a 1-bit GEMM. For a top-k, its epilogue keeps each block's best score."""
 
-from typing import Any, NamedTuple, Self
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -8,22 +10,25 @@ from tritongemm.core.argument_checks import is_size
 from tritongemm.core.hardware import Gpu
 from tritongemm.core.layout import Layout
 from tritongemm.core.packing import PACKED_DTYPES, PackedDtype
-from tritongemm.core.problem import Arguments, Problem
+from tritongemm.core.problem import Arguments, OperandTensors, Problem
 from tritongemm.core.rounding import ceil_div
 from tritongemm.core.tile_config import TileConfig
-from tritongemm.formats.tensor import PackedTensor
+from tritongemm.formats.tensor import PackedTensor, content_of
 from tritongemm.kernels.dispatch.tuned import TunedGemm
 from tritongemm.kernels.topk import top_k
 from tritongemm.ops.common import checks, tensor_info, type_rules
-from tritongemm.ops.common.plan import Call
-from tritongemm.ops.common.plan_cache import known_call
+from tritongemm.ops.common.plan import CallPlan
 from tritongemm.ops.common.tensor_info import Dtype, TensorInfo
+from tritongemm.runtime.launch import run_on
 
 SCORE_TYPES = {"hamming": torch.int32, "tanimoto": torch.float32}
 WORKSPACE_BYTES = 192 * 2**20
 _MAX_BITS = 2**29  # keys lie within 2^30
 
-Given = tuple[Any, Any]
+
+class Tensors(NamedTuple):
+    a: Any  # the queries
+    b: Any  # the database
 
 
 class Options(NamedTuple):
@@ -37,16 +42,16 @@ def names(options: Options) -> tuple[str, str]:
     return ("a", "b") if options.k is None else ("queries", "database")
 
 
-def check(given: Given, options: Options) -> None:
+def check(tensors: Tensors, options: Options) -> None:
     """All that a traced call can check."""
-    for name, rows in zip(names(options), given, strict=True):
+    for name, rows in zip(names(options), tensors, strict=True):
         if not isinstance(rows, PackedTensor) or rows.dtype != PACKED_DTYPES["uint1"]:
             raise TypeError(
                 f"{name} is {getattr(rows, 'dtype', type(rows).__name__)}; it must be uint1, from "
                 "pack(bits, uint1) or PackedTensor.from_bytes(data, uint1)"
             )
         tensor_info.check_packed_rows(name, rows)
-    (first, second), (a, b) = names(options), (list(rows.shape) for rows in given)
+    (first, second), (a, b) = names(options), (list(rows.shape) for rows in tensors)
     if len(a) != 2 or len(b) != 2 or a[1] != b[1] or a[1] >= _MAX_BITS:
         raise ValueError(
             f"{first} has shape {a} and {second} {b}; they must be [M, K] and [N, K], with K "
@@ -72,24 +77,24 @@ def result_type(options: Options) -> Any:
     return type_rules.result_dtype(SCORE_TYPES[options.metric], False, None, options.out_dtype)
 
 
-def describe(given: Given, options: Options) -> dict[str, TensorInfo]:
+def describe(tensors: Tensors, options: Options) -> dict[str, TensorInfo]:
     return {
         name: tensor_info.describe_rows(name, x)
-        for name, x in zip(names(options), given, strict=True)
+        for name, x in zip(names(options), tensors, strict=True)
     }
 
 
 def _layout(rows: TensorInfo) -> Layout:
-    (count, bits), pitch = rows.shape, rows.strides[0]
+    (count, bits), (pitch, _) = rows.shape, rows.strides
     return Layout(rows.dtype, count, bits, (0,), pitch, 1, zero_padded=True, packing=rows.packing)
 
 
-class BinaryCall(Call):
-    def __init__(self, given: Given, options: Options, gpu: Gpu | None = None) -> None:
-        infos = describe(given, options)
+class BinaryPlan(CallPlan):
+    def __init__(self, tensors: Tensors, options: Options, gpu: Gpu | None = None) -> None:
+        infos = describe(tensors, options)
         self._place(infos, gpu)
         self.dtype = result_type(options)
-        m, n = (rows.shape[0] for rows in given)
+        m, n = (rows.shape[0] for rows in tensors)
         self.shape = (m, n if options.k is None else min(options.k, n))
         self._stored_dtype = self._staging.dtype(self.dtype)
         self.staged = ["out"] * (self._stored_dtype != self.dtype)
@@ -101,32 +106,43 @@ class BinaryCall(Call):
         scores = type_rules.epilogue_dtype(infos, self.dtype, is_ratio, may_overflow=False)
         problem = Problem(self._gpu, (1,), a, b, out, "ieee", scores, metric=options.metric)
         if options.k is None:
-            self.product = TunedGemm(problem, options.config)
+            self.gemm = TunedGemm(problem, options.config)
             return
         self._sizes = sizes = top_k.Sizes.of(n, self.shape[1])
-        turns = ceil_div(m, max(1, WORKSPACE_BYTES // sizes.workspace_bytes))
-        self._queries = ceil_div(m, turns)  # at a time
+        batches = ceil_div(m, max(1, WORKSPACE_BYTES // sizes.workspace_bytes))
+        self._queries = ceil_div(m, batches)  # at a time
         bests = Layout.dense(torch.int32, (1,), self._queries, sizes.pitch)
         scan = problem._replace(
             a=a._replace(rows=self._queries), out=bests, best_of=sizes.block_rows
         )
-        self.product, self._finish = TunedGemm(scan, options.config), top_k.prepare(scan, sizes)
+        self.gemm, self._finish = TunedGemm(scan, options.config), top_k.prepare(scan, sizes)
 
-    @classmethod
-    def known(cls, given: Given, options: Options) -> Self:
-        return known_call(lambda *_: cls(given, options), given, (1, 1, None), options)
+    def stage(self, tensors: Tensors, options: Options) -> tuple[Tensors, Options]:
+        return tensors, options._replace(out_dtype=self._stored_dtype)
 
-    def stage(self, given: Given, options: Options) -> tuple[Given, Options]:
-        return given, options._replace(out_dtype=self._stored_dtype)
+    def run_staged(self, run: Callable[[Any, Any], Any], tensors: Tensors, options: Options) -> Any:
+        return run(*self.stage(tensors, options)).to(self.dtype)
 
-    def search(self, whole: Arguments, indices: torch.Tensor) -> None:
-        """`whole.out` takes the scores. The last turn repeats a few queries, to match the rest."""
-        count, (ones, row_ones) = self._queries, whole.sums
+    def run(self, tensors: Tensors, options: Options) -> Any:
+        scores = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        a, b = (OperandTensors(*content_of(rows)) for rows in tensors)
+        if options.k is None:
+            run_on(self.device, self.gemm.run, Arguments(a, b, scores))
+            return scores
+        indices = torch.empty(self.shape, dtype=torch.int64, device=self.device)
+        if self.gemm.problem:
+            search = functools.partial(self._search, indices=indices)
+            run_on(self.device, search, Arguments(a, b, scores))
+        return scores, indices
+
+    def _search(self, whole: Arguments, indices: torch.Tensor) -> None:
+        """Takes the queries in equal batches, so the last one may repeat a few of them."""
+        count, ones = self._queries, whole.a.sums
         assert ones is not None
         bests = ones.new_empty(count * self._sizes.pitch)
-        for start in range(0, self.shape[0], count):
-            first = min(start, self.shape[0] - count)
+        for start in range(0, len(indices), count):
+            first = min(start, len(indices) - count)
             sums = ones[first : first + count].clone() if first else ones  # a copy is aligned
-            scan = Arguments(whole.a[first:], whole.b, bests, sums=(sums, row_ones))
-            self.product.run(scan)
+            scan = Arguments(OperandTensors(whole.a.data[first:], sums), whole.b, bests)
+            self.gemm.run(scan)
             self._finish(scan, whole.out[first:], indices[first:])

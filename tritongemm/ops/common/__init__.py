@@ -1,0 +1,1 @@
+"""What the operations share: the driver, the plan cache, the checks and autograd."""

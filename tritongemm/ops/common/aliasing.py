@@ -1,12 +1,12 @@
 """Decides exactly whether `out` shares elements with itself or with an input."""
 
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
+from tritongemm.formats.tensor import data_and_sums
 from tritongemm.ops.common.tensor_info import TensorInfo
 
 
@@ -31,7 +31,7 @@ def span_bytes(tensor: TensorInfo) -> int:
     return (last + 1) * tensor.dtype.itemsize
 
 
-def check_distinct_elements(out: TensorInfo) -> None:
+def _check_distinct_elements(out: TensorInfo) -> None:
     if not span_bytes(out):
         return
     # Two indices of one element first differ along some axis; shift the lower one to 0 there.
@@ -45,23 +45,21 @@ def check_distinct_elements(out: TensorInfo) -> None:
         rest = rest[0, ...]
 
 
-class Guard:
-    """Checks a call's `out` against its inputs, whose places among its tensors `names` gives."""
+class OutGuard:
+    """Checks each call's `out` against its inputs. Making one checks `out` against itself."""
 
     def __init__(
-        self,
-        out: TensorInfo,
-        inputs: Mapping[str, TensorInfo],
-        names: Sequence[str],
-        c_is_laid_as_out: bool,
+        self, out: TensorInfo, inputs: Mapping[str, TensorInfo], c_is_laid_as_out: bool
     ) -> None:
+        _check_distinct_elements(out)
         self._out, self._out_span, self._c_may_be_out = out, span_bytes(out), c_is_laid_as_out
-        self._inputs = [(names.index(name), name, x, span_bytes(x)) for name, x in inputs.items()]
+        self._inputs = [(name, info, span_bytes(info)) for name, info in inputs.items()]
 
-    def check(self, tensors: Sequence[Any], out: torch.Tensor) -> None:
-        start = out.data_ptr()
-        for place, name, info, span in self._inputs:
-            gap = tensors[place].data_ptr() - start
+    def check(self, tensors: Any) -> None:
+        start = tensors.out.data_ptr()
+        for name, info, span in self._inputs:
+            data, _ = data_and_sums(getattr(tensors, name))
+            gap = data.data_ptr() - start
             in_place = gap == 0 and name == "c" and self._c_may_be_out
             near = -span < gap < self._out_span and not in_place
             if near and np.shares_memory(_stand_in(info, start + gap), _stand_in(self._out, start)):

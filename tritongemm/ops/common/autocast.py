@@ -1,19 +1,20 @@
 """Autocast's rule for products. It is applied before dispatch, so that plain calls stay cheap."""
 
+import functools
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard, _is_any_autocast_enabled
 from torch.utils.weak import TensorWeakRef
 
 from tritongemm.formats.conversions import is_capturing
 from tritongemm.runtime.operators import is_plain
+from tritongemm.runtime.torch_internals import any_autocast_enabled, version_of
 
 _CAST = (torch.float16, torch.bfloat16, torch.float32)
-_KEYS = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
 
 
 class _Casts(dict[tuple[Any, ...], TensorWeakRef]):
@@ -24,9 +25,10 @@ _region = threading.local()
 
 
 def _casts_of_region(device: torch.device, dtype: torch.dtype) -> _Casts:
-    """Python cannot reach torch's own cache of casts, nor tell when a region ends.
+    """This autocast region's cache.
 
-    So torch is given an empty leaf to cache, and our casts hang on that entry and go with it.
+    Python can neither reach torch's own cache of casts nor tell when a region ends. So torch is
+    given an empty leaf to cache. Our casts are attached to that entry, and are dropped with it.
     """
     casts = _region.casts() if hasattr(_region, "casts") else None
     if casts is None:
@@ -41,7 +43,7 @@ def _casts_of_region(device: torch.device, dtype: torch.dtype) -> _Casts:
 
 def _cast_once(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """As in torch, the calls of one region share a cast, so that backward keeps only one."""
-    casts, key = _casts_of_region(weight.device, dtype), (id(weight), weight._version, dtype)
+    casts, key = _casts_of_region(weight.device, dtype), (id(weight), version_of(weight), dtype)
     cast = casts[key]() if key in casts else None
     if cast is None:
         casts[key] = TensorWeakRef(cast := weight.to(dtype))
@@ -56,7 +58,7 @@ def _is_trained_weight(x: torch.Tensor) -> bool:
 
 
 def cast(operand: Any) -> Any:
-    if _is_any_autocast_enabled() and isinstance(operand, torch.Tensor) and operand.dtype in _CAST:
+    if any_autocast_enabled() and isinstance(operand, torch.Tensor) and operand.dtype in _CAST:
         device = operand.device.type
         if device in ("cuda", "cpu") and torch.is_autocast_enabled(device):
             dtype = torch.get_autocast_dtype(device)
@@ -68,19 +70,19 @@ def cast(operand: Any) -> Any:
 
 def operands(a: Any, b: Any, out: Any = None, precision: Any = None) -> tuple[Any, Any]:
     """As in torch, a call with `out` keeps its types. So does one that asks for a precision."""
-    if not _is_any_autocast_enabled() or out is not None or precision is not None:
+    if not any_autocast_enabled() or out is not None or precision is not None:
         return a, b
     return cast(a), cast(b)
 
 
-def register(operator: Any) -> None:
-    """An exported program calls the operator directly, so it needs the rule as well."""
-    precision_at = [argument.name for argument in operator._schema.arguments].index("precision")
+def register(operator: Any, argument_names: Sequence[str]) -> None:
+    """An exported program calls the operator directly, so the operator needs the rule as well."""
 
-    def autocast(a: Any, b: Any, *rest: Any) -> Any:
-        a, b = operands(a, b, precision=rest[precision_at - 2])
-        with _ExcludeDispatchKeyGuard(_KEYS):
-            return operator(a, b, *rest)
+    def on(device: str, *arguments: Any) -> Any:
+        named = dict(zip(argument_names, arguments, strict=True))
+        named["a"], named["b"] = operands(named["a"], named["b"], precision=named["precision"])
+        with torch.autocast(device, enabled=False):
+            return operator(*named.values())
 
-    for key in ("AutocastCPU", "AutocastCUDA"):
-        torch.library.impl(operator.name(), key, autocast)
+    for key, device in {"AutocastCPU": "cpu", "AutocastCUDA": "cuda"}.items():
+        torch.library.impl(operator.name(), key, functools.partial(on, device))

@@ -1,4 +1,7 @@
-"""Gives one set of derivatives to each of autograd's doors: eager, operators and `torch.func`."""
+"""Connects an operation's derivatives to eager autograd, to its operator and to `torch.func`.
+
+The derivatives are written once, in terms of the operation itself.
+"""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -7,15 +10,16 @@ from typing import Any, NamedTuple
 import torch
 
 from tritongemm.formats.tensor import PackedTensor, content_of, snapshot
-from tritongemm.ops.common import checks
-from tritongemm.runtime.operators import carries_tangents
+from tritongemm.runtime.torch_internals import is_legacy_batched
 
 Tensor = torch.Tensor
-Multiply = Callable[[Any, Any], Any]  # of a call's tensors, with out last, and its options
+Multiply = Callable[[Any, Any], Any]  # runs the operation on a call's tensors and options
 Gradients = dict[str, Tensor]
 
 
-class Form(NamedTuple):
+class Described(NamedTuple):
+    """What is kept of a tensor whose values backward may not need."""
+
     shape: torch.Size
     dtype: Any
     is_column_major: bool
@@ -27,56 +31,47 @@ class Recorded(NamedTuple):
     multiply: Multiply
     options: Any
     values: dict[str, Any]  # None for a tensor that it does not need; "out" is the result
-    forms: dict[str, Form]  # of every tensor that was given
+    described: dict[str, Described]  # of every tensor that was given
 
 
-@dataclasses.dataclass
-class Operation:
-    """Making one gives its operator gradients."""
-
-    names: Sequence[str]  # of a call's tensors. The operator's arguments have them too
-    multiply: Multiply  # takes any call
-    operator: Any
-    flatten: Callable[[Any, Any], Sequence[Any]]  # a call, into the operator's arguments
-    parse: Callable[..., tuple[Any, Any]]  # and back
-    needed: Callable[[Any, Collection[str]], Collection[str]]  # for these options and gradients
+class Derivatives(NamedTuple):
+    needed: Callable[[Any, Collection[str]], Collection[str]]  # what to save for these gradients
     gradients: Callable[[Recorded, Tensor, Collection[str]], Gradients]
     tangent: Callable[[Recorded, Mapping[str, Tensor]], Tensor] | None = None
 
-    def __post_init__(self) -> None:
-        names = [argument.name for argument in self.operator._schema.arguments]
+
+class Autograd:
+    """Making one registers these derivatives for an `Operation`'s operator."""
+
+    def __init__(self, operation: Any, derivatives: Derivatives) -> None:
+        self.operation, self.derivatives = operation, derivatives
+        self.names: tuple[str, ...] = operation.tensors_type._fields
+        arguments = operation.argument_names
 
         def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-            given, options = self.parse(*inputs)
-            _save(ctx, _Step(self, options), given, output, _wanted(ctx, names))
+            tensors, options = operation.parse(*inputs)
+            _save(ctx, _Call(self, options), tensors, output, _wanted(ctx, arguments))
 
         def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-            return _backward(ctx, grad, names, self.multiply)
+            return _backward(ctx, grad, arguments, operation)
 
-        def transformed(*arguments: Any) -> Tensor:
-            given, options = self.parse(*arguments)
-            return _Transformed.apply(_Step(self, options), *given)
+        def transformed(*inputs: Any) -> Tensor:
+            tensors, options = operation.parse(*inputs)
+            return _Transformed.apply(_Call(self, options), *tensors)
 
-        torch.library.register_autograd(self.operator, backward, setup_context=setup_context)
-        self._transformed = torch.compiler.allow_in_graph(transformed)  # Dynamo refuses a `jvp`
+        torch.library.register_autograd(operation.operator, backward, setup_context=setup_context)
+        self.transformed = torch.compiler.allow_in_graph(transformed)  # Dynamo refuses a `jvp`
 
-    def record(self, given: Sequence[Any], options: Any) -> Tensor:
-        """A plain eager call."""
-        return _Eager.apply(_Step(self, options), *given)
-
-    def dispatch(self, given: Sequence[Any], options: Any) -> Tensor:
-        """Any other call. An operator's own autograd drops tangents, and fails in `torch.func`."""
-        arguments = self.flatten(given, options)
-        if carries_tangents() or torch._C._are_functorch_transforms_active():
-            return self._transformed(*arguments)
-        return self.operator(*arguments)
+    def record(self, tensors: Sequence[Any], options: Any) -> Tensor:
+        """Runs a plain eager call, and records it for backward."""
+        return _Eager.apply(_Call(self, options), *tensors)
 
 
 @dataclasses.dataclass(slots=True)
-class _Step:
-    """Not a tuple, which `torch.func` would take apart."""
+class _Call:
+    """A call's options. It is not a tuple, which `torch.func` would take apart."""
 
-    operation: Operation
+    autograd: Autograd
     options: Any
 
 
@@ -85,95 +80,86 @@ def _wanted(ctx: Any, arguments: Sequence[str]) -> list[str]:
 
 
 def _save(
-    ctx: Any, step: _Step, given: Sequence[Any], result: Tensor, wanted: Collection[str]
+    ctx: Any, call: _Call, tensors: Sequence[Any], result: Tensor, wanted: Collection[str]
 ) -> list[Tensor | None]:
-    """Keeps no more than is needed, so that the rest may be freed or overwritten."""
-    needed = step.operation.needed(step.options, wanted)
-    forms, packed, saved = {}, {}, []
-    for name, x in zip(step.operation.names, (*given[:-1], result), strict=True):
+    """Saves only what backward needs, so that the rest may be freed or overwritten."""
+    needed = call.autograd.derivatives.needed(call.options, wanted)
+    described, packed, saved = {}, {}, []
+    named = dict(zip(call.autograd.names, tensors, strict=True)) | {"out": result}
+    for name, x in named.items():
         if x is not None:
             is_tensor = isinstance(x, Tensor)
-            forms[name] = Form(x.shape, x.dtype, is_tensor and x.stride()[-2:-1] == (1,))
+            described[name] = Described(x.shape, x.dtype, is_tensor and x.stride()[-2:-1] == (1,))
             if isinstance(x, PackedTensor):
                 # Its words are saved so that autograd notices weights that are loaded meanwhile.
                 packed[name] = snapshot(x)
                 words = content_of(packed[name]).words
                 x = None if words.is_inference() else words
         saved.append(x if name in needed else None)
-    ctx.step, ctx.forms, ctx.packed = step, forms, packed
+    ctx.call, ctx.described, ctx.packed = call, described, packed
     ctx.save_for_backward(*saved)
     return saved
 
 
 def _recorded(ctx: Any, multiply: Multiply) -> Recorded:
-    values = dict(zip(ctx.step.operation.names, ctx.saved_tensors, strict=True))
-    return Recorded(multiply, ctx.step.options, values | ctx.packed, ctx.forms)
+    values = dict(zip(ctx.call.autograd.names, ctx.saved_tensors, strict=True))
+    return Recorded(multiply, ctx.call.options, values | ctx.packed, ctx.described)
 
 
 def _backward(
     ctx: Any, grad: Tensor, arguments: Sequence[str], multiply: Multiply
 ) -> tuple[Tensor | None, ...]:
     wanted = _wanted(ctx, arguments)
-    grads = ctx.step.operation.gradients(_recorded(ctx, multiply), grad, wanted)
+    grads = ctx.call.autograd.derivatives.gradients(_recorded(ctx, multiply), grad, wanted)
     return tuple(grads[name] if name in wanted else None for name in arguments)
 
 
 class _Eager(torch.autograd.Function):
-    """With a `setup_context`, each call would inspect the signature of `forward`."""
+    """It has no `setup_context`, since with one each call inspects the signature of `forward`."""
 
     @staticmethod
-    def forward(ctx: Any, step: _Step, *given: Any) -> Tensor:
-        result = step.operation.multiply(given, step.options)
-        _save(ctx, step, given, result, _wanted(ctx, ("step", *step.operation.names)))
+    def forward(ctx: Any, call: _Call, *tensors: Any) -> Tensor:
+        operation = call.autograd.operation
+        result = operation(operation.tensors_type._make(tensors), call.options)
+        _save(ctx, call, tensors, result, _wanted(ctx, ("call", *call.autograd.names)))
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        operation = ctx.step.operation
-        # What `is_grads_batched` delivers is wrapped by no transform that a call could detect.
-        batched = torch._C._functorch.is_legacy_batchedtensor(grad)
-        multiply = operation.dispatch if batched else operation.multiply
-        return _backward(ctx, grad, ("step", *operation.names), multiply)
+        autograd = ctx.call.autograd
+        # Under `is_grads_batched`, no transform is active that a plain call could detect.
+        batched = is_legacy_batched(grad)
+        multiply = autograd.operation.call_operator if batched else autograd.operation
+        return _backward(ctx, grad, ("call", *autograd.names), multiply)
 
 
 class _Transformed(torch.autograd.Function):
+    """For `torch.func` and forward-mode AD."""
+
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(step: _Step, *given: Any) -> Tensor:
-        return step.operation.operator(*step.operation.flatten(given, step.options))
+    def forward(call: _Call, *tensors: Any) -> Tensor:
+        operation = call.autograd.operation
+        arguments = operation.flatten(operation.tensors_type._make(tensors), call.options)
+        return operation.operator(*arguments)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-        step, *given = inputs
-        ctx.save_for_forward(*_save(ctx, step, given, output, step.operation.names))
+        call, *tensors = inputs
+        ctx.save_for_forward(*_save(ctx, call, tensors, output, call.autograd.names))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        operation = ctx.step.operation
-        return _backward(ctx, grad, ("step", *operation.names), operation.dispatch)
+        autograd = ctx.call.autograd
+        return _backward(ctx, grad, ("call", *autograd.names), autograd.operation.call_operator)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:
-        operation = ctx.step.operation
-        if operation.tangent is None:
-            raise NotImplementedError("indexed products have reverse-mode gradients only")
-        named = zip(operation.names, tangents, strict=True)
+        autograd = ctx.call.autograd
+        if autograd.derivatives.tangent is None:
+            raise NotImplementedError("gather-scatter GEMMs have reverse-mode gradients only")
+        named = zip(autograd.names, tangents, strict=True)
         present = {name: tangent for name, tangent in named if tangent is not None}
-        return operation.tangent(_recorded(ctx, operation.dispatch), present)
-
-
-def dispatch_into(
-    out: Tensor | None, operation: Operation, inputs: Sequence[Any], options: Any
-) -> Tensor:
-    """Operators change no argument, so a traced `out=` is a copy."""
-    if out is None:
-        return operation.dispatch(inputs, options)
-    # A call with `out` keeps its types, and the operator's own rule for autocast cannot see it.
-    with torch.autocast("cuda" if inputs[0].device.type == "cuda" else "cpu", enabled=False):
-        result = operation.dispatch(inputs, options)
-    if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
-        checks.refuse_out_with_gradients(out)
-    if out.shape != result.shape:
-        raise ValueError(f"out has shape {list(out.shape)}; it must be {list(result.shape)}")
-    return out.copy_(result)
+        recorded = _recorded(ctx, autograd.operation.call_operator)
+        return autograd.derivatives.tangent(recorded, present)

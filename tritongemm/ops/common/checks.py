@@ -1,16 +1,14 @@
-"""The checks on the arguments that are not tensors."""
+"""Checks on the arguments that are not tensors."""
 
 import numbers
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from tritongemm.core.packing import PackedDtype
 from tritongemm.core.problem import GROUP_MULTIPLE
 from tritongemm.core.tile_config import TileConfig
-from tritongemm.ops.common import unfused
-
-ACTIVATIONS = tuple(unfused.ACTIVATIONS)
+from tritongemm.device.epilogue.activations import ACTIVATIONS
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
@@ -38,14 +36,13 @@ def check_beta(beta: Any, c: object, out: object) -> None:
         )
 
 
-def refuse_out_with_gradients(out: torch.Tensor | None) -> None:
-    if out is not None:
-        raise ValueError("out cannot record gradients; leave it out, or use torch.no_grad()")
+def refuse_out_with_gradients() -> NoReturn:
+    raise ValueError("out cannot record gradients; leave it out, or use torch.no_grad()")
 
 
 def check_options(activation: Any, out_dtype: Any, precision: Any, config: Any) -> None:
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {ACTIVATIONS}, got {activation!r}")
+    if activation not in (known := (None, *ACTIVATIONS)):
+        raise ValueError(f"activation must be one of {known}, got {activation!r}")
     if out_dtype is not None and not isinstance(out_dtype, (torch.dtype, PackedDtype)):
         raise TypeError(f"out_dtype must be a torch.dtype or a packed type, got {out_dtype!r}")
     if precision is not None and not isinstance(precision, str):

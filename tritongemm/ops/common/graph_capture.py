@@ -1,6 +1,7 @@
-"""Remembers which scales a CUDA graph reads, so that their layer does not swap its buffers.
+"""Records which scales a CUDA graph reads, so that their layer does not replace its buffers.
 
-The mark is on the memory. So it also reaches a compiled layer, and leaves a copy of one unmarked.
+The mark is on the storage. So it also reaches a compiled layer, and a copy of a layer is not
+marked.
 """
 
 from typing import Any

@@ -1,33 +1,176 @@
-"""What `FlopCounterMode` counts for each operator: two for each multiply-add, as for torch's."""
+"""The one driver behind every operation: it runs, registers, fakes and parses them.
 
-import math
-from collections.abc import Callable
-from typing import Any
+A plain eager call looks up its plan and launches. A call that is traced, transformed or given a
+tensor subclass goes through a `torch.library` operator, whose kernel is that same plain call.
+"""
 
+import abc
+from typing import Any, NamedTuple
+
+import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from tritongemm.ops.common.shapes import product_sizes
+from tritongemm.core.packing import PackedDtype
+from tritongemm.formats.conversions import Content
+from tritongemm.formats.tensor import PackedTensor, content_of, from_content
+from tritongemm.ops.common import autocast, checks, schema
+from tritongemm.ops.common.autograd import Autograd, Derivatives
+from tritongemm.ops.common.plan import CallPlan
+from tritongemm.ops.common.plan_cache import cached_plan
+from tritongemm.ops.common.tensor_info import Dtype
+from tritongemm.runtime.operators import define, is_plain
+from tritongemm.runtime.torch_internals import carries_tangents, functorch_is_active
 
 
-def register(operator: Any, parse: Callable[..., Any], count: Callable[[Any, Any], int]) -> None:
-    """`count` gives the multiply-adds, from the tensors and the options that `parse` finds."""
-
-    @register_flop_formula(operator.overloadpacket, get_raw=True)
-    def formula(*arguments: Any, out_val: Any) -> int:
-        return 2 * count(*parse(*arguments))
+class Result(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Dtype
 
 
-def dense(given: Any, _: Any) -> int:
-    batch, m, n, k = product_sizes(*given[:2])
-    return math.prod(batch) * m * n * k
+class Operation(abc.ABC):
+    """A subclass describes one operation. Making its one instance registers the operator.
 
+    A call is two NamedTuples, its tensors and its options. Exported programs store the operator's
+    name and arguments, so those must not change.
+    """
 
-def indexed(given: Any, _: Any) -> int:
-    """Rows past the last offset count too, since only the GPU knows it."""
-    m = (given.a if given.a_rows is None else given.a_rows).shape[0]
-    n = given.b.shape[-1] if given.b_cols is None else given.b_cols.shape[0]
-    return m * n * (given.b.shape[-2] if given.b_rows is None else given.b_rows.shape[0])
+    name: str
+    arguments: str  # the operator's schema, with the names that `schema.py` describes
+    returns = "Tensor"
+    tensors_type: Any
+    options_type: Any
+    plan_type: type[CallPlan]
+    derivatives: Derivatives | None = None
 
+    def __init__(self) -> None:
+        self.argument_names = tuple(each.split().pop() for each in self.arguments.split(","))
+        self.operator = self.define(self.name, self.returns)
+        self.autograd = Autograd(self, self.derivatives) if self.derivatives else None
+        if "precision" in self.argument_names:  # it takes float operands
+            autocast.register(self.operator, self.argument_names)
 
-def binary(given: Any, _: Any) -> int:
-    return given[0].shape[0] * math.prod(given[1].shape)
+    def check(self, tensors: Any, options: Any) -> Any:
+        """The checks that need no plan, for a call that is being traced. Gives its options."""
+        return options
+
+    @abc.abstractmethod
+    def results(self, tensors: Any, options: Any) -> list[Result]:
+        """For fake tensors. It must not work out layouts, which would specialise traced sizes."""
+
+    @abc.abstractmethod
+    def multiply_adds(self, tensors: Any, options: Any) -> int:
+        """For `FlopCounterMode`."""
+
+    def packed_length(self, tensors: Any) -> int:
+        """The length of the result's rows, for an operation that can pack them."""
+        raise NotImplementedError
+
+    def __call__(self, tensors: Any, options: Any, look_up: Any = cached_plan) -> Any:
+        if is_plain(tensors):
+            return self.run(tensors, options, look_up)
+        return self.dispatch(tensors, options)
+
+    def run(self, tensors: Any, options: Any, look_up: Any = cached_plan) -> Any:
+        """A plain call. The time of a small GEMM is that of this path, so keep it short."""
+        plan: CallPlan = look_up(self.plan_type, tensors, options)
+        if plan.is_meta:
+            return self.dispatch(tensors, options)
+        if plan.in_integers:
+            beta = options.beta if plan.has_c else 0
+            checks.check_integer_scalars(options.alpha, beta, plan.scalar_names)
+        records = plan.requires_grad and torch.is_grad_enabled()
+        if plan.out_guard:
+            if records:
+                checks.refuse_out_with_gradients()
+            plan.out_guard.check(tensors)
+        options = plan.check_values(tensors, options)
+        if records and self.autograd:
+            return self.autograd.record(tensors, options)
+        if plan.out_guard:
+            torch.autograd.graph.increment_version(tensors.out)
+        if plan.staged:
+            return plan.run_staged(self.run, tensors, options)
+        return plan.run(tensors, options)
+
+    def dispatch(self, tensors: Any, options: Any) -> Any:
+        """Any other call. Operators change no argument, so here `out=` costs a copy."""
+        options, named = self.check(tensors, options), schema.by_name(tensors)
+        if (out := named.get("out")) is None:
+            return self.call_operator(tensors, options)
+        # A call with `out` keeps its types, and the operator's rule for autocast cannot see `out`.
+        with torch.autocast("cuda" if tensors.a.device.type == "cuda" else "cpu", enabled=False):
+            result = self.call_operator(tensors, options)
+        inputs = [x for name, x in named.items() if name in self.argument_names]
+        needs_grad = any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
+        if needs_grad and torch.is_grad_enabled():
+            checks.refuse_out_with_gradients()
+        if out.shape != result.shape:
+            raise ValueError(f"out has shape {list(out.shape)}; it must be {list(result.shape)}")
+        return out.copy_(result)
+
+    def call_operator(self, tensors: Any, options: Any) -> Any:
+        arguments = self.flatten(tensors, options)
+        if isinstance(options.out_dtype, PackedDtype):
+            words, sums = self.packing_operator(*arguments)
+            return from_content(words, sums, options.out_dtype, self.packed_length(tensors))
+        # An operator's own autograd drops tangents, and fails under `torch.func`.
+        if self.autograd is not None and (carries_tangents() or functorch_is_active()):
+            return self.autograd.transformed(*arguments)
+        if self.returns == "Tensor":
+            return self.operator(*arguments)
+        first, *others = self.operator(*arguments)
+        return (first, *others) if others else first
+
+    def packing_operator(self, *arguments: Any) -> Any:
+        """Gives a packed result's words and its rows' sums."""
+        return self.operator(*arguments)
+
+    def to_named(self, tensors: Any, options: Any) -> dict[str, Any]:
+        return schema.to_named(tensors, options)
+
+    def from_named(self, named: dict[str, Any]) -> tuple[Any, Any]:
+        return schema.from_named(named, self.tensors_type, self.options_type)
+
+    def flatten(self, tensors: Any, options: Any) -> list[Any]:
+        """Turns a call into the operator's arguments."""
+        named = self.to_named(tensors, options)
+        return [named[name] for name in self.argument_names]
+
+    def parse(self, *arguments: Any) -> tuple[Any, Any]:
+        """Turns the operator's arguments back into a call."""
+        return self.from_named(dict(zip(self.argument_names, arguments, strict=True)))
+
+    def define(self, name: str, returns: str) -> Any:
+        """Registers an operator with its kernel, its fake kernel and its count of FLOPs."""
+
+        def returned(outputs: list[torch.Tensor]) -> Any:
+            if returns == "Tensor":
+                return outputs.pop()
+            return outputs if returns == "Tensor[]" else tuple(outputs)
+
+        def real(*arguments: Any) -> Any:
+            result = self.run_as_operator(*self.parse(*arguments))
+            if isinstance(result, PackedTensor):
+                result = content_of(result)
+            return returned(list(result) if isinstance(result, tuple) else [result])
+
+        def fake(like: torch.Tensor, *arguments: Any) -> Any:
+            outputs: list[torch.Tensor] = []
+            for shape, dtype in self.results(*self.parse(like, *arguments)):
+                if isinstance(dtype, PackedDtype):
+                    outputs += Content.empty(like, shape, dtype)
+                else:
+                    outputs.append(like.new_empty(shape, dtype=dtype))
+            return returned(outputs)
+
+        defined = define(name, real, fake, schema=f"({self.arguments}) -> {returns}")
+
+        @register_flop_formula(defined.overloadpacket, get_raw=True)
+        def flops(*arguments: Any, out_val: Any) -> int:
+            return 2 * self.multiply_adds(*self.parse(*arguments))
+
+        return defined
+
+    def run_as_operator(self, tensors: Any, options: Any) -> Any:
+        """The operator's kernel, which may write to no argument."""
+        return self.run(tensors, options)

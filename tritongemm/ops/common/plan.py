@@ -1,48 +1,65 @@
-"""What every operation's prepared call has, and the checks that they all make."""
+"""`CallPlan`: all that follows from a call's options and from its tensors' shapes and strides."""
 
 import abc
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
 from tritongemm.autotune.selector import tune_mode
 from tritongemm.core.hardware import Gpu, gpu_of
 from tritongemm.kernels.dispatch.tuned import TunedGemm
 from tritongemm.ops.common import tensor_info
-from tritongemm.ops.common.plan_cache import known_call
+from tritongemm.ops.common.aliasing import OutGuard
 from tritongemm.ops.common.staging import Staging
 from tritongemm.ops.common.tensor_info import TensorInfo
-from tritongemm.ops.dense.emulation import Emulation
 
 
-class Call(abc.ABC):
-    """Everything that follows from a call's options and its tensors' descriptions.
+class CallPlan(abc.ABC):
+    """Making one checks the call and reduces it to a `Problem`. It is cached, and run many times.
 
-    Making one checks the call. With a `gpu`, it is only for looking at, on any device.
+    With a `gpu` it is only for `explain` to look at, and the tensors may be on any device.
     """
 
-    staged: list[str]  # the arguments that must be copied; with any, `stage` gives what runs
+    gemm: Any  # a `TunedGemm`, or whatever stands in for one
+    staged: list[str]  # the arguments that must be copied first. With any, `run_staged` runs
     staged_form = "plain values of a type and layout that kernels take"
-    product: TunedGemm | Emulation
+    in_integers = False  # the epilogue is, so alpha and beta must fit int32
+    scalar_names = ("alpha", "beta")
+    has_c = False
+    requires_grad = False
+    out_guard: OutGuard | None = None  # for a call with `out`
 
     @abc.abstractmethod
-    def __init__(self, given: Any, options: Any, gpu: Gpu | None = None) -> None: ...
+    def __init__(self, tensors: Any, options: Any, gpu: Gpu | None = None) -> None: ...
+
+    @staticmethod
+    def options_key(tensors: Any, options: Any) -> Hashable:
+        """Whatever a plan depends on, besides the tensors' descriptions."""
+        return options
+
+    def check_values(self, tensors: Any, options: Any) -> Any:
+        """Checks what only the tensors' values tell. Gives options that skip that check."""
+        return options
 
     @abc.abstractmethod
-    def stage(self, given: Any, options: Any) -> tuple[Any, Any]: ...
+    def run(self, tensors: Any, options: Any) -> Any:
+        """Allocates the result and launches the kernels."""
 
-    @classmethod
-    def known(cls, given: Any, options: Any) -> Self:
-        """The same one for every call that is alike."""
-        return known_call(cls, given, options)
+    @abc.abstractmethod
+    def stage(self, tensors: Any, options: Any) -> tuple[Any, Any]:
+        """The same call on copies that kernels can load, and to a type that they can store."""
+
+    @abc.abstractmethod
+    def run_staged(self, run: Callable[[Any, Any], Any], tensors: Any, options: Any) -> Any:
+        """Has `run` compute the staged call, and converts its result."""
 
     def _place(self, infos: Mapping[str, TensorInfo], gpu: Gpu | None) -> None:
-        """Checks where it runs. So far it has nothing to multiply."""
+        """Checks the device. Until a subclass sets `gemm`, there is nothing to multiply."""
         tune_mode()
         self.device = next(iter(infos.values())).device if gpu else tensor_info.common_device(infos)
         self.is_meta = not gpu and self.device.type == "meta"
-        self.product = TunedGemm(None, None)
-        self._given_gpu, self._staging = gpu, Staging.on(gpu)
+        self.gemm = TunedGemm(None, None)
+        self._named_gpu, self._staging = gpu, Staging.on(gpu)
 
     @property
     def _gpu(self) -> Gpu:
-        return self._given_gpu or gpu_of(self.device)
+        return self._named_gpu or gpu_of(self.device)

@@ -1,84 +1,86 @@
-"""Prepared calls, by all that their preparation depends on."""
+"""The plan cache. A call that is like an earlier one costs one lookup here, and no checks."""
 
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 import torch
-from torch._C import _get_deterministic_algorithms
-from torch._C._dynamo.guards import TensorGuards
 
 from tritongemm.core.layout import VECTOR_BYTES
 from tritongemm.formats.tensor import PackedTensor, data_and_sums, is_transposed
 from tritongemm.ops.common import type_rules
+from tritongemm.ops.common.plan import CallPlan
+from tritongemm.runtime.torch_internals import is_deterministic, tensor_guard
 
-Prepared = TypeVar("Prepared")
-
-_MAX_CALLS = 4096
-_MAX_PAIRS = 8  # of one key
+AnyPlan = TypeVar("AnyPlan", bound=CallPlan)
+_MAX_PLANS = 4096
+_MAX_PAIRS = 8  # under one key
 
 cached_plans: dict[tuple[Any, ...], Any] = {}
 
 
+def fields_except(options: Any, *names: str) -> Callable[[Any], Hashable]:
+    """A getter for the other fields of this NamedTuple, so that a new one is part of the key."""
+    return operator.attrgetter(*(name for name in options._fields if name not in names))
+
+
+def scalars_key(alpha: Any, beta: Any) -> tuple[Any, ...]:
+    """Kernels take both at run time, and are only specialised on these properties."""
+    return type(alpha), alpha == 1, type(beta), beta == 0, beta == 1
+
+
+def precision_key(a: Any, precision: str | None) -> Hashable:
+    """torch's own setting, where it applies."""
+    return precision is None and a.dtype is torch.float32 and type_rules.torch_precision()
+
+
 def _packed_key(packed: PackedTensor) -> tuple[Any, ...]:
-    words = data_and_sums(packed)[0]
+    words, _ = data_and_sums(packed)
     return packed.shape, words.stride(), packed.dtype, words.device, is_transposed(packed)
 
 
-def known_call(
-    prepare: Callable[[Any, Any], Prepared], given: Any, options: tuple[Any, ...], more: Any = None
-) -> Prepared:
-    """One lookup for a repeated call. `options` starts with alpha, beta and the precision."""
-    alpha, beta, precision = options[:3]
+def cached_plan(kind: type[AnyPlan], tensors: Any, options: Any) -> AnyPlan:
     try:
         described: Iterable[Any] = [
             None if t is None else _packed_key(t) if type(t) is PackedTensor else (
                 t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % VECTOR_BYTES == 0,
                 t.is_neg(), t.requires_grad,
             )
-            for t in given
+            for t in tensors
         ]  # fmt: skip
-        if precision is None and given[0].dtype is torch.float32:
-            precision = type_rules.torch_precision()
-        key = (
-            *described, type(alpha), alpha == 1, type(beta), beta == 0, beta == 1, precision,
-            options[3:], more, _get_deterministic_algorithms(),
-        )  # fmt: skip
+        key = (kind, *described, kind.options_key(tensors, options), is_deterministic())
         return cached_plans[key]
     except KeyError:
         pass
     except (AttributeError, RuntimeError, TypeError):  # a bad argument, which the checks will name
         key = ()
-    call = prepare(given, options)
-    if len(cached_plans) >= _MAX_CALLS:
+    plan = kind(tensors, options)
+    if len(cached_plans) >= _MAX_PLANS:
         cached_plans.clear()
     if key:
-        cached_plans[key] = call
-    return call
+        cached_plans[key] = plan
+    return plan
 
 
-def known_pair(
-    prepare: Callable[[Any, Any], Prepared], given: Any, options: tuple[Any, ...]
-) -> Prepared:
-    """`known_call` at half its cost, for two tensors and options that never vary.
+def cached_pair_plan(kind: type[AnyPlan], tensors: Any, options: Any) -> AnyPlan:
+    """`cached_plan` at half its cost, for a call with only `a`, `b` and default options.
 
-    The guards of `torch.compile` compare types, strides, devices and flags without a key.
+    The guards of `torch.compile` compare types, strides, devices and flags without building a key.
     """
-    a, b = given[0], given[1]
+    a, b = tensors.a, tensors.b
     if type(a) is PackedTensor or type(b) is PackedTensor:
-        return known_call(prepare, given, options)
+        return cached_plan(kind, tensors, options)
     try:
         key = (
             a.shape, a.data_ptr() % VECTOR_BYTES, a.requires_grad,
             b.shape, b.data_ptr() % VECTOR_BYTES, b.requires_grad,
-            a.dtype is torch.float32 and type_rules.torch_precision(),
-            _get_deterministic_algorithms(),
+            a.dtype is torch.float32 and type_rules.torch_precision(), is_deterministic(),
         )  # fmt: skip
     except (AttributeError, RuntimeError):  # a bad argument, which the checks will name
-        return known_call(prepare, given, options)
-    for guards, call in cached_plans.get(key, ()):
-        if guards.check(a, b):
-            return call
-    call = known_call(prepare, given, options)
-    guards = TensorGuards(a, b, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[misc]
-    cached_plans[key] = [(guards, call), *cached_plans.get(key, ())][:_MAX_PAIRS]
-    return call
+        return cached_plan(kind, tensors, options)
+    for matches, plan in cached_plans.get(key, ()):
+        if matches(a, b):
+            return plan
+    plan = cached_plan(kind, tensors, options)
+    cached_plans[key] = [(tensor_guard(a, b), plan), *cached_plans.get(key, ())][:_MAX_PAIRS]
+    return plan

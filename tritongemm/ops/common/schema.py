@@ -1,7 +1,16 @@
-"""Arguments in the forms that an operator's schema can carry."""
+"""Converts a call to and from the arguments that an operator's schema can carry.
+
+Arguments have the names of the call's tensors and options, with these exceptions:
+
+| in the call | in the schema |
+|---|---|
+| a packed tensor `x` | its words `x`, and `x_sums`, `x_type` and `x_length` |
+| `config` | `tile`, a list of ints |
+| a packed `out_dtype` | `out_type`, its name |
+"""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tritongemm.core.packing import PACKED_DTYPES, PackedDtype
@@ -28,30 +37,51 @@ def tile_from_ints(ints: Sequence[int] | None) -> TileConfig | None:
     return TileConfig(**fields, loop=_LOOPS[loop], path=_PATHS[path])
 
 
-def packed_name(dtype: Any) -> str | None:
-    return dtype.name if isinstance(dtype, PackedDtype) else None
-
-
-def operand_arguments(name: str) -> str:
-    """For rows that may be packed: their words, their sums, their type and their length."""
-    return f"Tensor? {name}, Tensor? {name}_sums, str? {name}_type, SymInt {name}_length"
-
-
-def operand_fields(rows: Any) -> tuple[Any, Any, str | None, int]:
-    if isinstance(rows, PackedTensor):
-        return (*data_and_sums(rows), rows.dtype.name, rows.shape[-1])
-    return rows, None, None, 0
-
-
-def operand_from(data: Any, sums: Any, name: str | None, length: int) -> Any:
-    return from_content(data, sums, PACKED_DTYPES[name], length) if name else data
-
-
 def scalar(name: str, value: Any) -> Any:
-    """Whether it is a float decides an integer product's result."""
+    """A Python or symbolic number. It stays an int or a float, which decides an integer result."""
     if type_rules.is_complex_scalar(value):  # the operator refuses it for real operands
         return complex(value)
     is_float = type_rules.is_float_scalar(name, value)
     if type(value) in (int, float) or isinstance(value, checks.SYMBOLIC):
         return value
     return float(value) if is_float else int(value)
+
+
+def packed_arguments(name: str) -> str:
+    """The schema of a tensor that may be packed."""
+    return f"Tensor? {name}, Tensor? {name}_sums, str? {name}_type, SymInt {name}_length"
+
+
+def by_name(bundle: Any) -> dict[str, Any]:
+    """A NamedTuple's fields, in a way that Dynamo can trace."""
+    return dict(zip(type(bundle)._fields, bundle, strict=True))
+
+
+def to_named(tensors: Any, options: Any) -> dict[str, Any]:
+    named = by_name(options)
+    for name, x in by_name(tensors).items():
+        named[name], named[f"{name}_sums"] = data_and_sums(x)
+        named[f"{name}_type"] = x.dtype.name if isinstance(x, PackedTensor) else None
+        named[f"{name}_length"] = x.shape[-1] if isinstance(x, PackedTensor) else 0
+    for name in ("alpha", "beta"):
+        if name in named:
+            named[name] = scalar(name, named[name])
+    named["tile"], named["out_type"] = tile_as_ints(options.config), None
+    if isinstance(options.out_dtype, PackedDtype):
+        named["out_dtype"], named["out_type"] = None, options.out_dtype.name
+    return named
+
+
+def from_named(named: Mapping[str, Any], tensors_type: Any, options_type: Any) -> tuple[Any, Any]:
+    def tensor(name: str) -> Any:
+        if not (packed := named.get(f"{name}_type")):
+            return named.get(name)
+        sums, length = named[f"{name}_sums"], named[f"{name}_length"]
+        transposed = named.get(f"{name}_transposed", False)
+        return from_content(named[name], sums, PACKED_DTYPES[packed], length, transposed)
+
+    options = {name: named[name] for name in options_type._fields if name in named}
+    options |= {name: tuple(x) for name, x in options.items() if isinstance(x, list)}
+    options["config"] = tile_from_ints(named["tile"])
+    options["out_dtype"] = PACKED_DTYPES.get(named.get("out_type", ""), named["out_dtype"])
+    return tensors_type._make(map(tensor, tensors_type._fields)), options_type(**options)

@@ -31,6 +31,7 @@ def check_broadcast(name: str, shape: Shape, target: Shape, given: Shape) -> Non
 
 
 def spread(tensor: TensorInfo, shape: Shape) -> Layout:
+    """The layout of a tensor that is broadcast to `shape`."""
     own = [s if size > 1 else 0 for size, s in zip(tensor.shape, tensor.strides, strict=True)]
     *batch_strides, row_stride, column_stride = [0] * (len(shape) - len(own)) + own
     strides = (tuple(batch_strides), row_stride, column_stride)
@@ -69,7 +70,7 @@ def check_packable(result: Shape, dtype: PackedDtype) -> None:
 
 
 def stored(shape: Shape, dtype: Dtype) -> tuple[Shape, torch.dtype]:
-    """What a result allocates."""
+    """The shape and the dtype of the tensor that holds such a result."""
     if isinstance(dtype, torch.dtype):
         return tuple(shape), dtype
     check_packable(shape, dtype)
@@ -117,25 +118,25 @@ def lay_out(tensors: Mapping[str, TensorInfo]) -> tuple[Shape, Layouts]:
 
 
 def lay_out_groups(tensors: Mapping[str, TensorInfo], group_size: int | None) -> Layouts:
-    """Checks the terms that decode b. With groups, gives each as [N, groups]."""
-    terms = {name: tensors[name] for name in ("b_scale", "b_zero") if name in tensors}
+    """Checks b's scales and zero points. With groups, gives each as [N, groups]."""
+    present = {name: tensors[name] for name in ("b_scale", "b_zero") if name in tensors}
     if group_size is None:
-        shapes = [list(term.shape) for term in terms.values()]
+        shapes = [list(each.shape) for each in present.values()]
         if len(shapes) > 1 and shapes[0] != shapes[1]:
             raise ValueError(f"b_zero has shape {shapes[1]}; it must have b_scale's, {shapes[0]}")
         return {}
     if len(b := tensors["b"].shape) != 2:
         raise ValueError(f"b has shape {list(b)}; with group_size it must be [K, N]")
-    if not terms:
+    if not present:
         raise ValueError("group_size needs b_scale, with a row for each group")
     shape = (ceil_div(b[0], group_size), b[1])
-    for name, term in terms.items():
-        if term.shape != shape:
+    for name, each in present.items():
+        if each.shape != shape:
             raise ValueError(
-                f"{name} has shape {list(term.shape)}; for b of shape {list(b)} in groups of "
+                f"{name} has shape {list(each.shape)}; for b of shape {list(b)} in groups of "
                 f"{group_size} it must be {list(shape)}"
             )
-    return {name: spread(term, shape).transposed for name, term in terms.items()}
+    return {name: spread(each, shape).transposed for name, each in present.items()}
 
 
 def simplify(batch: Shape, layouts: Layouts) -> tuple[Shape, Layouts]:

@@ -1,10 +1,11 @@
-"""Copies of the tensors that kernels cannot read or write as they are."""
+"""Copies of tensors whose dtype, or lazy negation, the kernels cannot read or write."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from tritongemm.core.dtypes import OPERAND_TYPES
 from tritongemm.core.hardware import INTERPRETED, INTERPRETER, Gpu
 from tritongemm.ops.common.tensor_info import TensorInfo
 
@@ -22,8 +23,11 @@ class Staging(NamedTuple):
         return cls(gpu == INTERPRETER if gpu else INTERPRETED)
 
     def dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """Kernels see float8 as float32. So does the interpreter bfloat16, which it miscomputes."""
-        float8 = dtype.is_floating_point and dtype.itemsize == 1
+        """The type that kernels see: float32 for float8, and for bfloat16 in the interpreter.
+
+        The interpreter miscomputes bfloat16.
+        """
+        float8 = dtype.is_floating_point and dtype.itemsize == 1 and dtype not in OPERAND_TYPES
         return torch.float32 if float8 or (self.interpreted and dtype == torch.bfloat16) else dtype
 
     def precision(self, operands: Any, asked: str | None) -> str | None:
@@ -34,7 +38,9 @@ class Staging(NamedTuple):
         return [name for name, x in tensors.items() if x.negated or x.dtype != self.dtype(x.dtype)]
 
     def readable(self, tensor: Any) -> Any:
-        """All but a plain tensor passes through. What is broadcast stays so."""
+        """A copy that kernels can load, and that stays broadcast. Anything but a tensor passes
+        through.
+        """
         if not isinstance(tensor, torch.Tensor):
             return tensor
         distinct = without_repeats(tensor)

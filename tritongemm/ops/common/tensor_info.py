@@ -1,4 +1,4 @@
-"""Describes a call's tensors, and checks their kinds and devices."""
+"""`TensorInfo`, which describes a tensor for planning, and the checks on kinds and devices."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ Operand = torch.Tensor | PackedTensor
 
 
 class TensorInfo(NamedTuple):
-    """All of a tensor that a call's preparation depends on."""
+    """Everything about a tensor that a plan depends on."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -31,9 +31,9 @@ class TensorInfo(NamedTuple):
         return self.packing.dtype if self.packing else self.dtype
 
 
-def check_tensors(given: Mapping[str, Any]) -> None:
+def check_tensors(tensors: Mapping[str, Any]) -> None:
     """All that can be checked of a traced call's tensors before it reaches an operator."""
-    for name, tensor in given.items():
+    for name, tensor in tensors.items():
         if isinstance(tensor, PackedTensor) and name in ("a", "b"):
             _check_packed_along_k(name, tensor)
         elif tensor is not None or name in ("a", "b"):
@@ -69,7 +69,7 @@ def check_packed_rows(name: str, packed: PackedTensor) -> None:
 
 
 def describe_rows(name: str, tensor: Any, fake: bool = False) -> TensorInfo:
-    """Of a tensor that may be packed along its last axis."""
+    """`describe` for a tensor that may be packed along its last axis."""
     packed = isinstance(tensor, PackedTensor)
     return _describe_packed(tensor) if packed else describe(name, tensor, fake)
 
@@ -83,10 +83,10 @@ def _describe_packed(packed: PackedTensor) -> TensorInfo:
     return TensorInfo(shape, strides, torch.int32, words.device, True, False, packing)
 
 
-def describe_all(given: Mapping[str, Any], fake: bool = False) -> dict[str, TensorInfo]:
+def describe_all(tensors: Mapping[str, Any], fake: bool = False) -> dict[str, TensorInfo]:
     return {
         name: describe(name, tensor, fake)
-        for name, tensor in given.items()
+        for name, tensor in tensors.items()
         if tensor is not None or name in ("a", "b")
     }
 
@@ -103,7 +103,7 @@ def one_device(tensors: Mapping[str, TensorInfo]) -> torch.device:
 
 
 def common_device(tensors: Mapping[str, TensorInfo]) -> torch.device:
-    """One that kernels can run on."""
+    """The device that all of them are on, which must be one that kernels can run on."""
     first, device = next(iter(tensors)), one_device(tensors)
     if device.type not in ("cuda", "meta") and not (device.type == "cpu" and INTERPRETED):
         raise ValueError(

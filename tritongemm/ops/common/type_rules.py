@@ -1,4 +1,4 @@
-"""Which types may meet in a product, and those of its epilogue and its result."""
+"""Which dtypes may meet in a GEMM, and those of its epilogue and its result."""
 
 import numbers
 from collections.abc import Iterable, Mapping
@@ -6,15 +6,18 @@ from typing import Any
 
 import torch
 
+from tritongemm.core.dtypes import (
+    BYTE_DTYPES,
+    COMPLEX_DTYPES,
+    FLOAT_DTYPES,
+    HALF_DTYPES,
+    OPERAND_TYPES,
+    type_name,
+)
 from tritongemm.core.packing import PackedDtype
-from tritongemm.core.problem import type_name
 from tritongemm.ops.common.tensor_info import Dtype, TensorInfo
 from tritongemm.ops.common.unfused import widened
 
-HALF_DTYPES = (torch.float16, torch.bfloat16)
-FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
-COMPLEX_DTYPES = (torch.complex64, torch.complex128)
-BYTE_DTYPES = (torch.int8, torch.uint8)
 INTEGER_RESULTS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 FLOAT_RESULTS = (
     *FLOAT_DTYPES,
@@ -24,8 +27,7 @@ FLOAT_RESULTS = (
     torch.float8_e5m2fnuz,
 )
 _PRECISIONS: dict[object, tuple[str, ...]] = {
-    torch.float32: ("ieee", "tf32", "tf32x3"),
-    torch.float64: ("ieee", "emulated"),
+    dtype: operand.precisions for dtype, operand in OPERAND_TYPES.items()
 }
 _PRECISIONS |= {dtype: _PRECISIONS[dtype.to_real()] for dtype in COMPLEX_DTYPES}
 
@@ -105,7 +107,9 @@ def result_dtype(
     operands: Dtype, has_floats: bool, out: TensorInfo | None, out_dtype: Dtype | None
 ) -> Dtype:
     allowed: tuple[torch.dtype, ...] = FLOAT_RESULTS
-    default = operands
+    default: Dtype = operands
+    if operands in OPERAND_TYPES:
+        default = OPERAND_TYPES[operands].result
     if operands in COMPLEX_DTYPES:
         allowed = COMPLEX_DTYPES
     elif not operands.is_floating_point:
@@ -121,7 +125,7 @@ def result_dtype(
 
 
 def check_precision(operands: Dtype, precision: str | None) -> str:
-    """That of the native kernel."""
+    """Gives the precision of the native kernel."""
     known = _PRECISIONS.get(operands, ())
     if precision is not None and precision not in known:
         raise ValueError(f"precision is {precision!r}; for {operands} it can be {(None, *known)}")

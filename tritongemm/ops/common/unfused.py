@@ -1,19 +1,18 @@
-"""The steps around a product, in torch's elementwise operations, for where no kernel fuses them."""
+"""The epilogue, dequantization and pooling as elementwise torch, for where no kernel fuses them.
 
-import functools
-from collections.abc import Callable
+Gradients, complex GEMMs and the test references use these.
+"""
+
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
-    None: lambda x: x,
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-}
+from tritongemm.device.epilogue.activations import ACTIVATIONS
+
+
+def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
+    return x if activation is None else ACTIVATIONS[activation].in_torch(x)
 
 
 def widened(*dtypes: Any) -> torch.dtype:
@@ -47,7 +46,7 @@ def epilogue(
     values = without_vector_axes(values, vectors)
     if c is not None and beta != 0:
         values = values + beta * c.to(product.dtype)
-    return ACTIVATIONS[activation](values)
+    return activate(values, activation)
 
 
 def as_matrices(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -67,7 +66,7 @@ def dequantized(
     b_zero: torch.Tensor | None = None,
     group_size: int | None = None,
 ) -> torch.Tensor:
-    """What matrices of quantized weights stand for."""
+    """The floats that quantized weights stand for."""
 
     def of_each_weight(term: torch.Tensor) -> torch.Tensor:
         term = term.to(dtype)
@@ -80,9 +79,9 @@ def dequantized(
 def narrowed(
     b: torch.Tensor, dtype: torch.dtype, b_scale: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Weights that `b_scale` decoded, as `dtype`, and any factor that each column then needs.
+    """Casts dequantized weights to `dtype`. Also gives any factor that each column then needs.
 
-    float16 would flush the weights that a wider scale makes small.
+    Without that factor, float16 would flush the weights that a wider scale makes small.
     """
     if dtype != torch.float16 or b_scale is None or b_scale.dtype == dtype or not b.numel():
         return b.to(dtype), None
@@ -92,13 +91,13 @@ def narrowed(
 
 
 def places(index: torch.Tensor, count: int) -> torch.Tensor:
-    """The index into `count` lines and one spare, which is where -1 and any bad value go."""
+    """The index with -1 and every bad value sent to `count`, which is one spare row."""
     index = index.long()
     return torch.where((index >= 0) & (index < count), index, count)
 
 
 def take(matrix: torch.Tensor, axis: int, index: torch.Tensor | None) -> torch.Tensor:
-    """The lines that an index picks, and zeros where it picks none."""
+    """The rows or columns that an index picks, and zeros where it picks none."""
     if index is None:
         return matrix
     lines = matrix.movedim(axis, 0)

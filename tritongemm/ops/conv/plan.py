@@ -1,40 +1,53 @@
-"""Everything about a convolution that follows from its tensors' descriptions, worked out once."""
+"""Plans a convolution as an implicit GEMM: a row for each output pixel, with K over the taps."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from tritongemm.core.conv_geometry import Pair, ConvGeometry
+from tritongemm.core.conv_geometry import ConvGeometry, Pair
 from tritongemm.core.hardware import Gpu
 from tritongemm.core.layout import Layout
 from tritongemm.core.packing import PackedDtype, Packing
-from tritongemm.core.problem import Arguments, Problem, EpilogueInputs, max_split_length
+from tritongemm.core.problem import (
+    Arguments,
+    EpilogueInputs,
+    OperandTensors,
+    Problem,
+    max_split_length,
+)
 from tritongemm.core.tile_config import TileConfig
-from tritongemm.formats.tensor import PackedTensor, data_and_sums, from_content
+from tritongemm.device.epilogue.activations import needs_floats
+from tritongemm.formats.tensor import PackedTensor, data_and_sums, from_content, from_words
 from tritongemm.kernels.conv import pool
 from tritongemm.kernels.dispatch.tuned import TunedGemm
 from tritongemm.ops.common import shapes, tensor_info, type_rules
-from tritongemm.ops.common.plan import Call
+from tritongemm.ops.common.plan import CallPlan
+from tritongemm.ops.common.plan_cache import fields_except, scalars_key
 from tritongemm.ops.common.tensor_info import Dtype, TensorInfo
+from tritongemm.runtime.launch import run_on
 
 IMAGES = ("x", "w", "residual")  # four axes each, and perhaps packed
 _MAX_PIXELS = 2**29  # kernels count them in 32 bits
 
 
-class Given(NamedTuple):
+class Tensors(NamedTuple):
     x: Any
     w: Any
-    scale: Any
-    bias: Any
-    residual: Any
+    scale: Any = None
+    bias: Any = None
+    residual: Any = None
+
+    @property
+    def epilogue_inputs(self) -> tuple[Any, ...]:
+        return self.scale, self.bias, self.residual
 
 
 class Options(NamedTuple):
     alpha: float  # a scale that is a number
     beta: float
-    precision: None
+
     out_dtype: Dtype | None
     config: TileConfig | None
     activation: str | None
@@ -46,37 +59,42 @@ class Options(NamedTuple):
     pool_padding: Pair
 
 
-def describe(given: Given, fake: bool = False) -> dict[str, TensorInfo]:
+_fixed_options = fields_except(Options, "alpha", "beta")
+
+
+def describe(tensors: Tensors, fake: bool = False) -> dict[str, TensorInfo]:
     return {
         name: (tensor_info.describe_rows if name in IMAGES else tensor_info.describe)(
             name, tensor, fake
         )
-        for name, tensor in given._asdict().items()
+        for name, tensor in tensors._asdict().items()
         if tensor is not None
     }
 
 
-def has_floats(given: Given, options: Options) -> bool:
+def has_floats(tensors: Tensors, options: Options) -> bool:
     float_scale = type_rules.is_float_scalar("scale", options.alpha)
     float_residual = type_rules.is_float_scalar("residual_scale", options.beta)
     return (
         float_scale
-        or (float_residual and given.residual is not None)
-        or any(term is not None and term.dtype.is_floating_point for term in given[2:])
-        or options.activation not in (None, "relu")
+        or (float_residual and tensors.residual is not None)
+        or any(
+            term is not None and term.dtype.is_floating_point for term in tensors.epilogue_inputs
+        )
+        or needs_floats(options.activation)
         or options.pool == "avg"
     )
 
 
-def result_type(given: Given, options: Options) -> Dtype:
+def result_type(tensors: Tensors, options: Options) -> Dtype:
     """Checks every type."""
-    for name, tensor in zip(Given._fields, given, strict=True):
+    for name, tensor in zip(Tensors._fields, tensors, strict=True):
         if name in ("x", "w") and not type_rules.is_integer_operand(tensor.dtype):
             raise TypeError(f"{name} is {tensor.dtype}; it must be int8, uint8 or packed")
         if isinstance(tensor, torch.Tensor) and tensor.dtype.is_complex:
             raise TypeError(f"{name} is {tensor.dtype}; it must be real")
     return type_rules.result_dtype(
-        given.x.dtype, has_floats(given, options), None, options.out_dtype
+        tensors.x.dtype, has_floats(tensors, options), None, options.out_dtype
     )
 
 
@@ -89,9 +107,11 @@ def _fitting(conv: ConvGeometry, what: str) -> ConvGeometry:
     return conv
 
 
-def check_shapes(given: Given, options: Options) -> tuple[ConvGeometry, ConvGeometry | None, shapes.Shape]:
+def check_shapes(
+    tensors: Tensors, options: Options
+) -> tuple[ConvGeometry, ConvGeometry | None, shapes.Shape]:
     """Gives the filter, any pool, and the result's shape."""
-    x, w = list(given.x.shape), list(given.w.shape)
+    x, w = list(tensors.x.shape), list(tensors.w.shape)
     if len(x) != 4 or len(w) != 4 or x[3] != w[3]:
         raise ValueError(
             f"x has shape {x} and w {w}; they must be [N, H, W, C] and [O, R, S, C], with the "
@@ -99,20 +119,22 @@ def check_shapes(given: Given, options: Options) -> tuple[ConvGeometry, ConvGeom
         )
     if w[1] == 0 or w[2] == 0:
         raise ValueError(f"w has shape {w}; a filter needs at least one tap")
-    filters = ConvGeometry(x[0], (x[1], x[2]), (w[1], w[2]), options.stride, options.padding)
-    unpooled = [x[0], *_fitting(filters, "w's filter").positions, w[0]]
-    if given.residual is not None and list(given.residual.shape) != unpooled:
+    (images, height, width, _), (outputs, *size, _) = x, w
+    filters = ConvGeometry(images, (height, width), tuple(size), options.stride, options.padding)
+    unpooled = [images, *_fitting(filters, "w's filter").positions, outputs]
+    if tensors.residual is not None and list(tensors.residual.shape) != unpooled:
         raise ValueError(
-            f"residual has shape {list(given.residual.shape)}; it must have the result's before "
+            f"residual has shape {list(tensors.residual.shape)}; it must have the result's before "
             f"any pool, {unpooled}"
         )
-    for name, term in (("scale", given.scale), ("bias", given.bias)):
+    for name, term in (("scale", tensors.scale), ("bias", tensors.bias)):
         if term is not None:
-            shapes.check_broadcast(name, term.shape, (1, 1, 1, w[0]), term.shape)
+            shapes.check_broadcast(name, term.shape, (1, 1, 1, outputs), term.shape)
     if not options.pool:
         return filters, None, tuple(unpooled)
-    pools = _fitting(ConvGeometry(x[0], filters.positions, *options[-3:]), "pool_size")
-    return filters, pools, (x[0], *pools.positions, w[0])
+    window = options.pool_size, options.pool_stride, options.pool_padding
+    pools = _fitting(ConvGeometry(images, filters.positions, *window), "pool_size")
+    return filters, pools, (images, *pools.positions, outputs)
 
 
 def _pixels(dtype: Dtype, count: int, channels: int) -> Layout:
@@ -140,18 +162,21 @@ def _contiguous(tensor: Any) -> Any:
     return from_content(words.contiguous(), sums, tensor.dtype, tensor.shape[-1])
 
 
-class ConvCall(Call):
-    def __init__(self, given: Given, options: Options, gpu: Gpu | None = None) -> None:
-        infos = describe(given)
-        self.dtype, self.has_floats = result_type(given, options), has_floats(given, options)
+class ConvPlan(CallPlan):
+    scalar_names = ("scale", "residual_scale")
+
+    def __init__(self, tensors: Tensors, options: Options, gpu: Gpu | None = None) -> None:
+        infos = describe(tensors)
+        self.dtype, floats = result_type(tensors, options), has_floats(tensors, options)
+        self.in_integers, self.has_c = not floats, "residual" in infos
         self._place(infos, gpu)
-        filters, pools, self.shape = check_shapes(given, options)
-        if pools and pools[2:5] == ((2, 2), (2, 2), (0, 0)):
+        filters, pools, self.shape = check_shapes(tensors, options)
+        if pools and (pools.size, pools.stride, pools.padding) == ((2, 2), (2, 2), (0, 0)):
             filters, pools = filters._replace(pool=options.pool), None
         layouts = _layouts(infos, filters.rows)
         self.stored_shape, self.stored_dtype = shapes.stored(self.shape, self.dtype)
 
-        strided = [x for x in IMAGES if x in infos and not _data(given, x).is_contiguous()]
+        strided = [x for x in IMAGES if x in infos and not _data(tensors, x).is_contiguous()]
         self.staged = list(dict.fromkeys([*self._staging.needed_by(infos), *strided]))
         self.staged += ["out"] * (self._staging.dtype(self.stored_dtype) != self.stored_dtype)
         self._pool = None
@@ -166,13 +191,13 @@ class ConvCall(Call):
 
         gpu, channels = self._gpu, self.shape[3]
         c = layouts.get("residual") if options.beta != 0 else None
-        terms, scaled = (
-            EpilogueInputs(None, layouts.get("scale"), layouts.get("bias"), c),
-            options.alpha != 1,
+        epilogue = EpilogueInputs(b_scale=layouts.get("scale"), bias=layouts.get("bias"), c=c)
+        has_alpha = bool(options.alpha != 1)
+        safe_length = max_split_length(
+            layouts["x"], layouts["w"], filters.taps * layouts["x"].columns
         )
-        span = max_split_length(layouts["x"], layouts["w"], filters.taps * layouts["x"].columns)
-        may_overflow = scaled or any(terms) or span > 0
-        wide = type_rules.epilogue_dtype(infos, self.dtype, self.has_floats, may_overflow)
+        may_overflow = has_alpha or any(epilogue) or safe_length > 0
+        wide = type_rules.epilogue_dtype(infos, self.dtype, floats, may_overflow)
         # A cast keeps the order of all values but NaN, so a maximum may follow it.
         may_hold_nan = c and c.dtype.is_floating_point and not self.dtype.is_floating_point
         early = wide if pools and (options.pool == "avg" or may_hold_nan) else self.dtype
@@ -181,32 +206,61 @@ class ConvCall(Call):
             result = _pixels(self.dtype, pools.result_pixels, channels)
             self._pool = pool.prepare(gpu, pools, str(options.pool), self._out, result)
         problem = Problem(
-            *(gpu, (1,), layouts["x"], layouts["w"], self._out, "ieee"),
+            gpu=gpu,
+            batch=(1,),
+            a=layouts["x"],
+            b=layouts["w"],
+            out=self._out,
+            precision="ieee",
             epilogue_dtype=wide,
-            terms=terms,
-            has_alpha=bool(scaled),
+            epilogue=epilogue,
+            has_alpha=has_alpha,
             activation=options.activation,
             conv=filters,
-            max_split_length=span,
+            max_split_length=safe_length,
         )
-        self.product = TunedGemm(problem, options.config)
+        self.gemm = TunedGemm(problem, options.config)
 
-    def run(self, arguments: Arguments) -> None:
+    @staticmethod
+    def options_key(tensors: Tensors, options: Options) -> Hashable:
+        return _fixed_options(options), scalars_key(options.alpha, options.beta)
+
+    def _launch(self, arguments: Arguments) -> None:
         if self._pool is None:
-            return self.product.run(arguments)
-        images = arguments.out.new_empty(
-            self._out.rows * self._out.row_stride, dtype=self._out.dtype
-        )
-        self.product.run(arguments._replace(out=images))
+            self.gemm.run(arguments)
+            return
+        length = self._out.rows * self._out.row_stride
+        images = arguments.out.new_empty(length, dtype=self._out.dtype)
+        self.gemm.run(arguments._replace(out=images))
         self._pool(images, arguments.out)
 
-    def stage(self, given: Given, options: Options) -> tuple[Given, Options]:
-        """The same convolution, on copies that kernels can load and to a type that they store."""
-        readable = {name: self._staging.readable(x) for name, x in given._asdict().items()}
+    def run(self, tensors: Tensors, options: Options) -> Any:
+        out = torch.empty(self.stored_shape, dtype=self.stored_dtype, device=self.device)
+        residual = _data(tensors, "residual")
+        arguments = Arguments(
+            a=OperandTensors(*data_and_sums(tensors.x)),
+            b=OperandTensors(*data_and_sums(tensors.w)),
+            out=out,
+            epilogue=EpilogueInputs(b_scale=tensors.scale, bias=tensors.bias, c=residual),
+            alpha=float(options.alpha),
+            beta=float(options.beta) if self.has_c else 0.0,
+        )
+        run_on(self.device, self._launch, arguments)
+        if isinstance(self.dtype, PackedDtype):
+            return from_words(out, self.dtype, self.shape[-1])
+        return out
+
+    def run_staged(self, run: Callable[[Any, Any], Any], tensors: Tensors, options: Options) -> Any:
+        result = run(*self.stage(tensors, options))
+        return result.to(self.dtype) if "out" in self.staged else result
+
+    def stage(self, tensors: Tensors, options: Options) -> tuple[Tensors, Options]:
+        readable = {name: self._staging.readable(x) for name, x in tensors._asdict().items()}
         readable |= {name: _contiguous(readable[name]) for name in IMAGES if name in self.staged}
         out_dtype = self._staging.dtype(self.stored_dtype) if "out" in self.staged else self.dtype
-        return Given(**readable), options._replace(out_dtype=out_dtype)
+        return Tensors(**readable), options._replace(out_dtype=out_dtype)
 
 
-def _data(given: Given, name: str) -> torch.Tensor:
-    return data_and_sums(getattr(given, name))[0]
+def _data(tensors: Tensors, name: str) -> torch.Tensor:
+    data, _ = data_and_sums(getattr(tensors, name))
+    return data

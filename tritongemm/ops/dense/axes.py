@@ -1,5 +1,7 @@
 """Names each axis of a dense call's tensors, for the rules that map or shard along one."""
 
+from typing import Any
+
 from tritongemm.ops.dense.plan import INPUTS, Options, Tensors
 
 Axis = int | str  # "m", "n", "k", "group", or a batch axis counted from the last, which is -1
@@ -10,9 +12,13 @@ def with_batch(count: int, *matrix: str) -> Axes:
     return (*range(-count, 0), *matrix)
 
 
-def name_axes(given: Tensors, options: Options) -> dict[str, Axes]:
-    """Of each input that is given, and of "out"."""
-    ranks = {name: len(x.shape) for name, x in zip(INPUTS, given, strict=False) if x is not None}
+def present_inputs(tensors: Tensors) -> dict[str, Any]:
+    return {name: x for name in INPUTS if (x := getattr(tensors, name)) is not None}
+
+
+def name_axes(tensors: Tensors, options: Options) -> dict[str, Axes]:
+    """The axes of each input that is present, and of "out"."""
+    ranks = {name: len(x.shape) for name, x in present_inputs(tensors).items()}
     batch = max(2, ranks["a"], ranks["b"]) - 2
     result = with_batch(batch, *"m" * (ranks["a"] > 1), *"n" * (ranks["b"] > 1))
     whole = {"a": with_batch(batch, "m", "k"), "b": with_batch(batch, "k", "n"), "c": result}

@@ -36,14 +36,15 @@ def real_operands(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def finish(
-    multiply_into: Callable[[Tensor], Any], given: Any, alpha: Any, beta: Any, out: Tensor
+    multiply_into: Callable[[Tensor], Any], tensors: Any, alpha: Any, beta: Any, out: Tensor
 ) -> Tensor:
-    """`multiply_into` writes the product of the `real_operands`."""
+    """Completes a complex call. `multiply_into` writes the product of the `real_operands`."""
     if not out.numel():
         return out
-    a, b = given[:2]
+    a, b = tensors.a, tensors.b
     left, right, transposed = _factors(a, b)
-    terms = {name: x for name, x in zip(EpilogueInputs._fields, given[2:], strict=False) if x is not None}
+    named = tensors._asdict().items()
+    terms = {name: x for name, x in named if name in EpilogueInputs._fields and x is not None}
     batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     shape, plain = torch.Size((*batch, left.shape[-2], right.shape[-1])), not terms and alpha == 1
     lazy = out.is_conj() or out.is_neg()

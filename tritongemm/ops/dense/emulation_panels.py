@@ -1,4 +1,4 @@
-"""How an emulated product is cut up, so that its bytes fit one workspace."""
+"""Cuts an emulated float64 GEMM into panels whose int8 copies fit one workspace."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from tritongemm.core.moduli import LONGEST_SPAN
+from tritongemm.core.moduli import MAX_PANEL_K
 from tritongemm.core.problem import Problem
 from tritongemm.core.rounding import ceil_div, round_up
 from tritongemm.kernels.emulation.residues import BLOCK
@@ -28,7 +28,7 @@ class Panel(NamedTuple):
     @classmethod
     def fitting(cls, problem: Problem, count: int) -> Iterator["Panel"]:
         """From the largest down. Wide ones come first, since a is converted again for each."""
-        k = _share(problem.k, ceil_div(problem.k, LONGEST_SPAN))
+        k = _share(problem.k, ceil_div(problem.k, MAX_PANEL_K))
         panel, least = cls(_share(problem.m, 1), _share(problem.n, 1), k, count), BLOCK.value
         while True:
             if sum(panel.lengths) <= MOST_BYTES:
@@ -46,7 +46,7 @@ class Panel(NamedTuple):
         return [self.moduli * size for size in (self.m * self.k, self.n * self.k, self.m * self.n)]
 
     def corners(self, problem: Problem) -> Iterator[tuple[int, int, int]]:
-        """Each one's matrix, first column and first row."""
+        """Each panel's matrix, first column and first row."""
         columns, rows = range(0, problem.n, self.n), range(0, problem.m, self.m)
         return itertools.product(range(math.prod(problem.batch)), columns, rows)
 

@@ -1,4 +1,4 @@
-"""Derivatives of `gemm`. Their products are `gemm` again, so they can be differentiated in turn."""
+"""The derivatives of `gemm`. They call `gemm` again, so they can be differentiated in turn."""
 
 import functools
 import math
@@ -8,11 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from tritongemm.device.epilogue.activations import ACTIVATIONS
 from tritongemm.formats.tensor import plain
 from tritongemm.ops.common import unfused
 from tritongemm.ops.common.autograd import Gradients, Recorded
 from tritongemm.ops.common.type_rules import is_integer_operand
-from tritongemm.ops.dense.plan import INPUTS, Options
+from tritongemm.ops.dense.plan import INPUTS, Options, Tensors
 from tritongemm.ops.dense.sharding import can_merge_rows
 
 Tensor = torch.Tensor
@@ -22,57 +23,59 @@ _FACTORS = {*_LINEAR, "b_zero"}
 
 
 def needed(options: Options, wanted: Collection[str]) -> Collection[str]:
-    if options.activation not in (None, "relu"):
+    """The tensors that these gradients need, by name."""
+    if options.activation and not ACTIVATIONS[options.activation].backward_takes_output:
         return INPUTS
     others = {other for name in _FACTORS.intersection(wanted) for other in _FACTORS - {name}}
     return others | {"out"} if options.activation else others
 
 
 def _wide(call: Recorded) -> torch.dtype:
-    return unfused.widened(*[form.dtype for form in call.forms.values()])
+    return unfused.widened(*[form.dtype for form in call.described.values()])
 
 
 def _matmul(
     call: Recorded, a: Tensor, b: Tensor, b_scale: Tensor | None = None, **options: Any
 ) -> Tensor:
     chosen = Options(alpha=call.options.alpha, precision=call.options.precision, **options)
-    given = {"a": a, "b": b, "b_scale": b_scale}
-    return call.multiply((*map(given.get, INPUTS), None), chosen)
+    return call.multiply(Tensors(a, b, b_scale=b_scale), chosen)
 
 
 def _before_activation(call: Recorded, values: Mapping[str, Any]) -> Tensor:
     options = call.options._replace(activation=None, out_dtype=_wide(call), config=None)
-    return call.multiply((*map(values.get, INPUTS), None), options)
+    return call.multiply(Tensors(**{name: values.get(name) for name in INPUTS}), options)
 
 
 def _product_with(call: Recorded, **changes: Tensor | None) -> Tensor:
-    """Of the factors alone, with some of them replaced."""
+    """The scaled product, without the bias or c, and with some factors replaced."""
     return _before_activation(call, {name: call.values[name] for name in _FACTORS} | changes)
 
 
 def _through_activation(call: Recorded, change: Tensor) -> Tensor:
-    """Times the slope. A smooth activation's input is computed again, rather than kept."""
-    name = call.options.activation
-    if name is None:
+    """Multiplies by the activation's slope. Its input is computed again, instead of being saved."""
+    if call.options.activation is None:
         return change
-    if name == "relu":
-        return torch.ops.aten.threshold_backward(change, call.values["out"].to(change.dtype), 0)
-    x, change = _before_activation(call, call.values), change.to(_wide(call))
-    if name == "silu":  # aten's own backward has no derivative
-        return change * (sigmoid := x.sigmoid()) * (1 + x * (1 - sigmoid))
-    return torch.ops.aten.gelu_backward(change, x, approximate="none" if name == "gelu" else "tanh")
+    activation = ACTIVATIONS[call.options.activation]
+    if activation.backward_takes_output:
+        return activation.backward(change, call.values["out"].to(change.dtype))
+    return activation.backward(change.to(_wide(call)), _before_activation(call, call.values))
 
 
 def _matrix_shapes(call: Recorded) -> tuple[tuple[int, ...], ...]:
-    """Of a, b and the result, with the axes that a vector lacks."""
-    a, b = call.forms["a"].shape, call.forms["b"].shape
+    """The shapes of a, b and the result, with the axes that a vector lacks."""
+    a, b = call.described["a"].shape, call.described["b"].shape
     left, right = (1, *a) if len(a) == 1 else a, (*b, 1) if len(b) == 1 else b
     return left, right, (*torch.broadcast_shapes(left[:-2], right[:-2]), left[-2], right[-1])
 
 
+def _result_matrices(call: Recorded) -> tuple[int, ...]:
+    *_, result = _matrix_shapes(call)
+    return result
+
+
 def _summed_for(call: Recorded, name: str, grad: Tensor) -> Tensor:
-    """Over the axes that a term is broadcast along, in the wider of the two types."""
-    shape, dtype, _ = call.forms[name]
+    """Sums over the axes that this input is broadcast along, in the wider of the two types."""
+    shape, dtype, _ = call.described[name]
     laid: tuple[int, ...] = (*shape, 1) if name == "a_scale" and len(shape) == 1 else shape
     laid = (1,) * (grad.ndim - len(laid)) + tuple(laid)
     if axes := [axis for axis, size in enumerate(laid) if size == 1]:
@@ -86,18 +89,18 @@ def _b_gradient(call: Recorded, grad: Tensor, **options: Any) -> Tensor:
     if len(right_shape) == 2 and can_merge_rows(a) and can_merge_rows(grad):
         rows = math.prod(left_shape[:-1])  # one long K, rather than a gradient for each matrix
         a, grad = a.reshape(rows, a.shape[-1]), grad.reshape(rows, grad.shape[-1])
-    if call.forms["b"].is_column_major:  # in b's own layout, or autograd would copy it
+    if call.described["b"].is_column_major:  # in b's own layout, or autograd would copy it
         transposed = _matmul(call, grad.transpose(-1, -2), a, **options)
         return transposed.transpose(-1, -2).sum_to_size(right_shape)
     return _matmul(call, a.mT, grad, **options).sum_to_size(right_shape)
 
 
 def _constant_weights(call: Recorded, value: int) -> Tensor:
-    return call.values["a"].new_full((), value, dtype=torch.int8).expand(call.forms["b"].shape)
+    return call.values["a"].new_full((), value, dtype=torch.int8).expand(call.described["b"].shape)
 
 
 def _group_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
-    """Of scales and zero points by group, from that of the decoded weights."""
+    """The gradients of grouped scales and zero points, from that of the dequantized weights."""
     of_weights, size = _b_gradient(call, grad, out_dtype=_wide(call)), call.options.group_size
     b, scale, zero = (call.values[name] for name in ("b", "b_scale", "b_zero"))
 
@@ -124,11 +127,11 @@ def _scale_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> G
 
 
 def _operand_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
-    """And those of the terms by group, which lie inside the product."""
-    grads, wide, (shape, dtype, _) = {}, _wide(call), call.forms["a"]
+    """The gradients of a and b, and of grouped scales and zero points."""
+    grads, wide, (shape, dtype, _) = {}, _wide(call), call.described["a"]
     left_shape, right_shape, _ = _matrix_shapes(call)
     a_scale, b_scale, b_zero = (call.values[name] for name in ("a_scale", "b_scale", "b_zero"))
-    quantized = is_integer_operand(call.forms["b"].dtype)
+    quantized = is_integer_operand(call.described["b"].dtype)
     # The small scales of quantized weights would flush the gradient, so they stay with b.
     scales = {"a_scale": a_scale, "b_scale": None if quantized else b_scale}
     if any(scale is not None for scale in scales.values()):
@@ -143,7 +146,7 @@ def _operand_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) ->
             product = _matmul(call, grad, b.mT)
         grads["a"] = product.sum_to_size(left_shape).reshape(shape)
     if "b" in wanted:
-        grads["b"] = _b_gradient(call, grad).reshape(call.forms["b"].shape)
+        grads["b"] = _b_gradient(call, grad).reshape(call.described["b"].shape)
     if "b_scale" in wanted or "b_zero" in wanted:
         grads |= _group_gradients(call, grad, wanted)
     return grads
@@ -156,7 +159,7 @@ def _transposed(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradie
     if "c" in wanted:
         summed, beta = _summed_for(call, "c", grad), call.options.beta
         grads["c"] = summed if beta == 1 else summed * beta
-    grad = grad.reshape(_matrix_shapes(call)[-1])
+    grad = grad.reshape(_result_matrices(call))
     if "bias" in wanted:
         grads["bias"] = _summed_for(call, "bias", grad)
     grads |= _scale_gradients(call, grad, wanted)
@@ -169,18 +172,18 @@ def gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradient
     if not grad.is_complex():
         return _transposed(call, grad, wanted)
     return {  # the Jacobian's adjoint
-        name: x.conj_physical() if call.forms[name].dtype.is_complex else x.real
+        name: x.conj_physical() if call.described[name].dtype.is_complex else x.real
         for name, x in _transposed(call, grad.conj_physical(), wanted).items()
     }
 
 
 def tangent(call: Recorded, tangents: Mapping[str, Tensor]) -> Tensor:
-    shape, dtype, _ = call.forms["out"]
+    shape, dtype, _ = call.described["out"]
     parts = [_product_with(call, **{name: tangents[name]}) for name in _LINEAR if name in tangents]
     if "b_zero" in tangents:
         parts.append(_product_with(call, b=_constant_weights(call, 0), b_zero=tangents["b_zero"]))
     if "bias" in tangents:
-        parts.append(tangents["bias"].expand(_matrix_shapes(call)[-1]).reshape(shape))
+        parts.append(tangents["bias"].expand(_result_matrices(call)).reshape(shape))
     if "c" in tangents:
         parts.append(call.options.beta * tangents["c"].expand(shape))
     total = functools.reduce(torch.add, (part.to(_wide(call)) for part in parts))

@@ -1,28 +1,51 @@
-"""Everything about a dense call that follows from its tensors' descriptions, worked out once."""
+"""Plans a dense call: checks it, simplifies its batch, and reduces it to a `Problem`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
+import torch
+
 from tritongemm.core.hardware import Gpu
+from tritongemm.core.layout import Quantization
 from tritongemm.core.packing import PackedDtype, Packing
-from tritongemm.core.problem import Decoding, Problem, EpilogueInputs, max_split_length
+from tritongemm.core.problem import (
+    Arguments,
+    EpilogueInputs,
+    OperandTensors,
+    Problem,
+    max_split_length,
+)
 from tritongemm.core.tile_config import TileConfig
-from tritongemm.formats.tensor import data_and_sums
+from tritongemm.device.epilogue.activations import needs_floats
+from tritongemm.formats.tensor import cast_and_pack, data_and_sums, from_words
 from tritongemm.kernels.dispatch.tuned import TunedGemm
-from tritongemm.ops.common import aliasing, checks, shapes, tensor_info, type_rules
-from tritongemm.ops.common.plan import Call
+from tritongemm.ops.common import checks, graph_capture, shapes, tensor_info, type_rules
+from tritongemm.ops.common.aliasing import OutGuard
+from tritongemm.ops.common.plan import CallPlan
+from tritongemm.ops.common.plan_cache import fields_except, precision_key, scalars_key
 from tritongemm.ops.common.tensor_info import Dtype, TensorInfo
 from tritongemm.ops.dense import complex_gemm
 from tritongemm.ops.dense.emulation import emulating
+from tritongemm.runtime.launch import allocate, run_on
 
-INPUTS = ("a", "b", *EpilogueInputs._fields, "b_zero")
 
-Tensors = tuple[Any, ...]  # the inputs, then out: tensors, None, and for a and b PackedTensors
+class Tensors(NamedTuple):
+    a: Any  # a tensor or a `PackedTensor`, as is b
+    b: Any
+    a_scale: Any = None
+    b_scale: Any = None
+    bias: Any = None
+    c: Any = None
+    b_zero: Any = None
+    out: Any = None
+
+
+INPUTS = tuple(name for name in Tensors._fields if name != "out")
 
 
 class Options(NamedTuple):
-    alpha: float = 1
-    beta: float = 1
+    alpha: Any = 1  # a real or complex number, as is beta
+    beta: Any = 1
     precision: str | None = None
     out_dtype: Dtype | None = None
     config: TileConfig | None = None
@@ -31,11 +54,20 @@ class Options(NamedTuple):
     wide_a: bool = False  # in a weights-only product, a may be float32 or float64
 
 
+_fixed_options = fields_except(Options, "alpha", "beta")
+_NO_EPILOGUE_INPUTS: EpilogueInputs[torch.Tensor] = EpilogueInputs()
+
+
+def check_options(options: Options) -> None:
+    checks.check_options(options.activation, options.out_dtype, options.precision, options.config)
+    checks.check_group_size(options.group_size)
+
+
 def result_type(infos: Mapping[str, TensorInfo], options: Options) -> tuple[Dtype, bool]:
     """Checks every type. Gives the result's, and whether any float takes part."""
     inputs = {name: info for name, info in infos.items() if name != "out"}
     has_floats = type_rules.has_floats(inputs, options.alpha, options.beta)
-    has_floats |= options.activation not in (None, "relu")
+    has_floats |= needs_floats(options.activation)
     type_rules.check_dtypes(infos, options.wide_a)
     if ("b_zero" in infos or options.group_size) and not type_rules.is_weight_only(infos):
         name = "b_zero" if "b_zero" in infos else "group_size"
@@ -48,14 +80,10 @@ def result_type(infos: Mapping[str, TensorInfo], options: Options) -> tuple[Dtyp
     return dtype, has_floats
 
 
-class DenseCall(Call):
-    def __init__(self, given: Tensors, fields: tuple[Any, ...], gpu: Gpu | None = None) -> None:
-        options = Options(*fields)
-        checks.check_options(
-            options.activation, options.out_dtype, options.precision, options.config
-        )
-        checks.check_group_size(options.group_size)
-        infos = tensor_info.describe_all(dict(zip((*INPUTS, "out"), given, strict=True)))
+class DensePlan(CallPlan):
+    def __init__(self, tensors: Tensors, options: Options, gpu: Gpu | None = None) -> None:
+        check_options(options)
+        infos = tensor_info.describe_all(tensors._asdict())
         inputs = {name: info for name, info in infos.items() if name != "out"}
         out, operands = infos.get("out"), inputs["a"].value_type
         self.dtype, has_floats = result_type(infos, options)
@@ -64,9 +92,11 @@ class DenseCall(Call):
         precision = type_rules.check_precision(operands, options.precision)
         self.shape = shapes.result_shape(inputs["a"], inputs["b"])
         self.in_integers, self.is_complex = not has_floats, inputs["a"].dtype.is_complex
-        self.has_packed_operand = bool(inputs["a"].packing or inputs["b"].packing)
+        self.has_c = "c" in inputs
+        self._has_packed_operand = bool(inputs["a"].packing or inputs["b"].packing)
+        self._has_epilogue_inputs = len(inputs) > 2
         self.packing = Packing.of(self.dtype) if isinstance(self.dtype, PackedDtype) else None
-        needs_grad = any(getattr(tensor, "requires_grad", False) for tensor in given)
+        needs_grad = any(getattr(tensor, "requires_grad", False) for tensor in tensors)
         self.requires_grad = needs_grad and (self.dtype.is_floating_point or self.is_complex)
 
         # What a new result allocates.
@@ -77,19 +107,18 @@ class DenseCall(Call):
             self.shape, self.strides, self.stored_dtype, self.device, True, False, self.packing
         )
         self.staged = self._staging.needed_by({**inputs, "out": result})
-        if self.packing and len(inputs["b"].shape) == 1:  # no loop packs along M
+        if self.packing and len(inputs["b"].shape) == 1:  # no kernel packs along M
             self.staged.append("out")
         groups = shapes.lay_out_groups(inputs, options.group_size)
         whole = {name: info for name, info in inputs.items() if name not in groups}
         batch, layouts = shapes.lay_out({**whole, "out": result})
         if out:
-            aliasing.check_distinct_elements(out)
-        stored = {
-            name: tensor_info.describe(name, data_and_sums(given[INPUTS.index(name)])[0])
-            for name in inputs
-        }
-        self.guard = aliasing.Guard(result, stored, INPUTS, layouts.get("c") == layouts["out"])
-
+            stored = {
+                name: tensor_info.describe(name, data)
+                for name in inputs
+                for data, _ in [data_and_sums(getattr(tensors, name))]
+            }
+            self.out_guard = OutGuard(out, stored, layouts.get("c") == layouts["out"])
         if self.is_complex:
             self.staged, self.staged_form = ["one operand"], "a real matrix of twice its bytes"
         if 0 in self.shape or self.is_meta or self.is_complex:
@@ -97,40 +126,78 @@ class DenseCall(Call):
         if options.beta == 0:
             layouts.pop("c", None)
         batch, layouts = shapes.simplify(batch, layouts)
-        terms, scaled = EpilogueInputs(*map(layouts.get, EpilogueInputs._fields)), bool(options.alpha != 1)
-        decoding = None
+        epilogue = EpilogueInputs(**{name: layouts.get(name) for name in EpilogueInputs._fields})
+        b, has_alpha = layouts["b"], bool(options.alpha != 1)
         if type_rules.is_weight_only(inputs):
             zero = layouts["b_zero"].transposed._replace(columns=1) if "b_zero" in layouts else None
             groups = {key: x._replace(batch_strides=(0,) * len(batch)) for key, x in groups.items()}
             scale, zero = groups.get("b_scale"), groups.get("b_zero", zero)
-            decoding = Decoding(scale, zero, options.group_size or 0)
-        span = max_split_length(layouts["a"], layouts["b"], layouts["a"].columns)
-        may_overflow = scaled or any(terms) or span > 0
+            b = b._replace(quantization=Quantization(scale, zero, options.group_size or 0))
+        safe_length = max_split_length(layouts["a"], layouts["b"], layouts["a"].columns)
+        may_overflow = has_alpha or any(epilogue) or safe_length > 0
         problem = Problem(
             gpu=self._gpu,
             batch=batch,
             a=layouts["a"],
-            b=layouts["b"],
+            b=b,
             out=layouts["out"],
             precision=precision,
             epilogue_dtype=type_rules.epilogue_dtype(inputs, self.dtype, has_floats, may_overflow),
-            terms=terms,
-            has_alpha=scaled,
+            epilogue=epilogue,
+            has_alpha=has_alpha,
             activation=options.activation,
-            decoding=decoding,
-            max_split_length=span,
+            max_split_length=safe_length,
         )
         native = TunedGemm(problem, options.config)
-        self.product = emulating(native) if options.precision == "emulated" else native
+        self.gemm = emulating(native) if options.precision == "emulated" else native
 
-    def stage(self, given: Tensors, options: Options) -> tuple[Tensors, Options]:
-        """The same product, on copies that kernels can load and into a new result."""
-        if self.is_complex:  # only its product
-            operands = complex_gemm.real_operands(*given[:2])
+    @staticmethod
+    def options_key(tensors: Tensors, options: Options) -> Hashable:
+        scalars = scalars_key(options.alpha, options.beta)
+        return _fixed_options(options), scalars, precision_key(tensors.a, options.precision)
+
+    def _result(self, tensors: Tensors) -> torch.Tensor:
+        if tensors.b_scale is not None:
+            graph_capture.note(tensors.b_scale)
+        if tensors.out is not None:
+            return tensors.out
+        return allocate(self.stored_shape, self.strides, self.stored_dtype, self.device)
+
+    def run(self, tensors: Tensors, options: Options) -> Any:
+        a, b, a_sums, b_sums = tensors.a, tensors.b, None, None
+        if self._has_packed_operand:
+            (a, a_sums), (b, b_sums) = data_and_sums(a), data_and_sums(b)
+        epilogue, out = _NO_EPILOGUE_INPUTS, self._result(tensors)
+        if self._has_epilogue_inputs:
+            epilogue = EpilogueInputs(tensors.a_scale, tensors.b_scale, tensors.bias, tensors.c)
+        arguments = Arguments(
+            OperandTensors(a, a_sums),
+            OperandTensors(b, b_sums, tensors.b_scale, tensors.b_zero),
+            out,
+            epilogue,
+            float(options.alpha),
+            float(options.beta) if self.has_c else 0.0,
+        )
+        run_on(self.device, self.gemm.run, arguments)
+        return from_words(out, self.packing.dtype, self.shape[-1]) if self.packing else out
+
+    def stage(self, tensors: Tensors, options: Options) -> tuple[Tensors, Options]:
+        if self.is_complex:  # only the product is staged, and torch applies the epilogue
             real = Options(precision=options.precision, config=options.config)
-            return (*operands, *[None] * (len(given) - 2)), real
+            return Tensors(*complex_gemm.real_operands(tensors.a, tensors.b)), real
         out_dtype = self._uncast if self.packing else self._staging.dtype(self.stored_dtype)
-        precision = self._staging.precision(given[0].dtype, options.precision)
-        inputs = map(self._staging.readable, given[:-1])
-        options = options._replace(out_dtype=out_dtype, precision=precision, wide_a=True)
-        return (*inputs, None), options
+        precision = self._staging.precision(tensors.a.dtype, options.precision)
+        readable = Tensors._make(map(self._staging.readable, tensors._replace(out=None)))
+        return readable, options._replace(out_dtype=out_dtype, precision=precision, wide_a=True)
+
+    def run_staged(self, run: Callable[[Any, Any], Any], tensors: Tensors, options: Options) -> Any:
+        out, (staged, staged_options) = self._result(tensors), self.stage(tensors, options)
+        if self.is_complex:
+            beta = options.beta if self.has_c else 0
+
+            def multiply_into(real: torch.Tensor) -> None:
+                run(staged._replace(out=real), staged_options)
+
+            return complex_gemm.finish(multiply_into, tensors, options.alpha, beta, out)
+        result = run(staged, staged_options)
+        return cast_and_pack(result, self.packing.dtype) if self.packing else out.copy_(result)

@@ -1,15 +1,16 @@
 """The ways in which DTensor may split `gemm` along one axis of a mesh. It picks the cheapest."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from tritongemm.core.dtypes import BYTE_DTYPES
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import max_split_length
-from tritongemm.ops.common.type_rules import BYTE_DTYPES
-from tritongemm.ops.dense.axes import Axis, name_axes
-from tritongemm.ops.dense.plan import INPUTS, Options, Tensors
+from tritongemm.ops.common.operation import Operation
+from tritongemm.ops.dense.axes import Axis, name_axes, present_inputs
+from tritongemm.ops.dense.plan import Options, Tensors
 
 _ADDED = ("bias", "c")
 
@@ -21,7 +22,7 @@ def can_merge_rows(x: Any) -> bool:
 
 
 def _can_sum_parts(inputs: dict[str, Any], options: Options) -> bool:
-    """The epilogue is linear, and its cast loses no more than a sum of floats does."""
+    """Whether K may be sharded: the epilogue is linear, and its cast loses nothing in a sum."""
     dtypes = {name: x.tensor_meta.dtype for name, x in inputs.items()}
     # DTensor adds a term once by giving each rank a fraction of it.
     divisible = all(dtypes[name].is_floating_point for name in _ADDED if name in dtypes)
@@ -39,17 +40,17 @@ def _can_sum_parts(inputs: dict[str, Any], options: Options) -> bool:
     return options.activation is None and divisible and faithful
 
 
-def register(operator: Any, parse: Callable[..., tuple[Tensors, Options]]) -> None:
+def register(operation: Operation) -> None:
     if not torch.distributed.is_available():
         return
     from torch.distributed.tensor import Partial, Replicate, Shard
     from torch.distributed.tensor.experimental import register_sharding
 
-    names = [argument.name for argument in operator._schema.arguments]
+    names = operation.argument_names
 
-    def splits(given: Tensors, options: Options) -> Iterator[dict[str, Any]]:
-        inputs = {name: x for name, x in zip(INPUTS, given, strict=False) if x is not None}
-        axes = name_axes(given, options)
+    def splits(tensors: Tensors, options: Options) -> Iterator[dict[str, Any]]:
+        inputs = present_inputs(tensors)
+        axes = name_axes(tensors, options)
 
         def along(axis: Axis) -> dict[str, Any]:
             """A tensor that is broadcast along it stays whole."""
@@ -63,7 +64,7 @@ def register(operator: Any, parse: Callable[..., tuple[Tensors, Options]]) -> No
         if not options.group_size and _can_sum_parts(inputs, options) and (split := along("k")):
             yield split | dict.fromkeys((*_ADDED, "out"), Partial())
 
-    @register_sharding(operator)
+    @register_sharding(operation.operator)
     def placements(*arguments: Any) -> list[tuple[list[Any], list[Any]]]:
         specs = [x if hasattr(x, "placements") else None for x in arguments]
         return [
@@ -71,5 +72,5 @@ def register(operator: Any, parse: Callable[..., tuple[Tensors, Options]]) -> No
                 [split.get("out", Replicate())],
                 [x and split.get(name, Replicate()) for name, x in zip(names, specs, strict=True)],
             )
-            for split in splits(*parse(*arguments))
+            for split in splits(*operation.parse(*arguments))
         ]

@@ -1,6 +1,6 @@
 """`vmap` over `gemm`: the mapped axis becomes the first batch axis of one product."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,18 +14,19 @@ _MATRIX_AXES = {"a": "mk", "b": "kn"}
 
 
 def over_axis(
-    multiply: Multiply, given: Tensors, options: Options, axes: Sequence[int | None]
+    multiply: Multiply, tensors: Tensors, options: Options, axes: Mapping[str, int | None]
 ) -> torch.Tensor:
     """`axes` has each input's mapped axis, or None. The result's is its first."""
-    inputs = dict(zip(INPUTS, given, strict=False))
+    inputs = {name: getattr(tensors, name) for name in INPUTS}
     mapped: dict[str, Any] = {}
-    for name, axis in zip(INPUTS, axes, strict=True):
+    for name in INPUTS:
+        axis = axes[name]
         if isinstance(inputs[name], PackedTensor) and (axis is not None or inputs[name].ndim == 1):
             raise ValueError(f"{name} is packed; under vmap it must be a matrix that is not mapped")
         if axis is not None:
             mapped[name] = inputs[name].movedim(axis, 0)
             inputs[name] = mapped[name].new_empty(mapped[name].shape[1:], device="meta")
-    named = name_axes(tuple(inputs.values()), options)
+    named = name_axes(Tensors(**inputs), options)
     batch = sum(isinstance(axis, int) for axis in named["out"])
 
     def laid_out(name: str, x: Any) -> Any:
@@ -40,5 +41,5 @@ def over_axis(
     if "a" not in mapped and "b" not in mapped:  # a term may not enlarge the result
         count, a = next(iter(mapped.values())).shape[0], laid["a"]
         laid["a"] = a.expand(count, *[1] * (batch + 2 - a.ndim), *a.shape)
-    result = multiply((*laid.values(), None), options)
+    result = multiply(Tensors(**laid), options)
     return result.squeeze([at for at, axis in ((-2, "m"), (-1, "n")) if axis not in named["out"]])

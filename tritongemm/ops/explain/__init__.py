@@ -1,0 +1,1 @@
+"""`explain` and `tile_configs`."""

@@ -6,16 +6,18 @@ from typing import Any
 import torch
 
 from tritongemm.autotune import cache
+from tritongemm.autotune.hooks import Source
 from tritongemm.autotune.keys import layout_word
-from tritongemm.autotune.selector import Choice, Source
+from tritongemm.autotune.selector import Choice
 from tritongemm.core import moduli
+from tritongemm.core.dtypes import COMPLEX_DTYPES, type_name
 from tritongemm.core.layout import Layout
-from tritongemm.core.problem import Problem, type_name
+from tritongemm.core.problem import Problem
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.kernels.convert import normalize_scales
-from tritongemm.kernels.dispatch import spaces, whole_gemm
+from tritongemm.kernels.dispatch import whole_gemm
+from tritongemm.kernels.dispatch.spaces import SELECTOR
 from tritongemm.ops.common.tensor_info import Operand
-from tritongemm.ops.common.type_rules import COMPLEX_DTYPES
 from tritongemm.ops.dense.emulation import Emulation
 from tritongemm.ops.explain.lookup import find_gemm, problem_of
 
@@ -25,7 +27,7 @@ class Plan:
     """What `explain` returns. It prints as a short report.
 
     Attributes:
-        kernel: the main loop; `"none"` for an empty result, which has no `config`.
+        kernel: the kernel's name; `"none"` for an empty result, which has no `config`.
         config: the tile, ready to pass as `config=`. For packed operands it has their `path`.
         instruction: the PTX instruction that multiplies.
         source: `"user"` (the user's cache, or `config=`), `"shipped"`, `"model"` or `"timed"`
@@ -70,19 +72,21 @@ def _copies(problem: Problem, tile: TileConfig) -> list[str]:
             "b_scale, into float16's range",
             *_copies(normalize_scales.normalized(problem), tile),
         ]
-    taken = whole_gemm.as_read(problem, tile)
+    read = whole_gemm.as_read(problem, tile)
     operands = [
-        (f"a ({layout_word(problem.a)})", problem.a, taken.a, ("rows", "columns")),
-        (f"b ({layout_word(problem.b.transposed)})", problem.b, taken.b, ("columns", "rows")),
+        (f"a ({layout_word(problem.a)})", problem.a, read.a, ("rows", "columns")),
+        (f"b ({layout_word(problem.b.transposed)})", problem.b, read.b, ("columns", "rows")),
     ]
-    terms = zip(("b_scale", "b_zero"), problem.read[2:], taken.read[2:], strict=True)
-    operands += [(name, x, y, ("columns", "rows")) for name, x, y in terms if x and y]
+    sources, targets = problem.inputs, read.inputs
+    for name in ("b_scale", "b_zero"):
+        if name in targets:
+            operands.append((name, sources[name], targets[name], ("columns", "rows")))
     return [
         f"{name}, into {_copy_form(target, *lines)}"
         f"{_new_type(source, target)}: "
         f"{target.count_bytes(problem.batch):,} bytes"
         for name, source, target, lines in operands
-        if source != target
+        if source.values != target.values
     ]
 
 
@@ -92,10 +96,10 @@ def _path(problem: Problem, tile: TileConfig) -> dict[str, str]:
         "int4": "4-bit products",
         "widen": "int8 products, of values that are widened in registers",
         "int8": "int8 products, of values that are copied first",
-        "float": "float products, of weights that are decoded first",
+        "float": "float products, of weights that are dequantized first",
     }
-    if problem.decoding:
-        meanings["widen"] = "float products, of weights that are decoded in registers"
+    if problem.b.quantization:
+        meanings["widen"] = "float products, of weights that are dequantized in registers"
     return {"path": f"{tile.path}: {meanings[tile.path]}"} if tile.path else {}
 
 
@@ -149,11 +153,11 @@ def explain(
     if (problem := tuned.problem) is None:
         return Plan("none", None, "none", "model")
     tile, source, _ = choice = tuned.choice()
-    gpu, demands = problem.gpu, whole_gemm.demands(problem, tile)
+    gpu, needs = problem.gpu, whole_gemm.resource_needs(problem, tile)
     copies += _copies(problem, tile)
-    spans = whole_gemm.with_required_splits(problem, tile).split_k
-    tiles = problem.count_tiles(tile.height, tile.width, tile.cluster) * spans
-    split = f", then a sum of {spans} spans of K" if spans > 1 else ""
+    splits = whole_gemm.with_required_splits(problem, tile).split_k
+    tiles = problem.count_tiles(tile.height, tile.width, tile.cluster) * splits
+    split = f", then a sum of {splits} K splits" if splits > 1 else ""
     most_moduli = tuned.most_moduli if isinstance(tuned, Emulation) else 0
     asked = arguments.get("precision") == "emulated"
     lines = {
@@ -161,19 +165,17 @@ def explain(
         "kernel": f"{tile.loop}{split}",
         **_path(problem, tile),
         "tile": f"{tile}: {tiles:,} of them, {tiles / gpu.sm_count:.2f} for each SM",
-        "instruction": demands.instruction,
+        "instruction": needs.instruction,
         "copies": "; ".join(copies) or "none",
         "source": f"{source}: {_origin(problem, choice, arguments.get('config') is not None)}",
-        "key": spaces.tuner_for(problem).key(problem),
+        "key": SELECTOR.key(problem),
     }
     types = " by ".join(dict.fromkeys([type_name(a.dtype), type_name(b.dtype)]))
     types += f", as {type_name(problem.a.dtype)}" * (a.dtype in COMPLEX_DTYPES)
     sizes = f"{types} {problem.m}x{problem.n}x{problem.k}"
     report = f"{sizes} on {gpu.name} with {gpu.sm_count} SMs"
     report += "".join(f"\n  {name:<12} {text}" for name, text in lines.items())
-    return Plan(
-        str(tile.loop), tile, demands.instruction, source, tuple(copies), most_moduli, report
-    )
+    return Plan(str(tile.loop), tile, needs.instruction, source, tuple(copies), most_moduli, report)
 
 
 def tile_configs(
@@ -192,4 +194,4 @@ def tile_configs(
         [8.0, 8.0]
     """
     problem = problem_of(a, b, c=c, arch=arch, **arguments)
-    return spaces.tuner_for(problem).whole_space(problem) if problem else []
+    return SELECTOR.whole_space(problem) if problem else []

@@ -1,19 +1,17 @@
-"""`gather_scatter_gemm`, `gather_k_gemm` and `sort_groups`."""
+"""The public functions `gather_scatter_gemm`, `gather_k_gemm` and `sort_groups`."""
 
 from collections.abc import Sequence
 
 import torch
 
-from tritongemm.autotune.selector import is_capturing
 from tritongemm.core.argument_checks import as_int, dense_tensor
 from tritongemm.core.tile_config import TileConfig
-from tritongemm.kernels.dispatch.tuned import run_on
 from tritongemm.kernels.gather_scatter.sorting import sort_ids
-from tritongemm.ops.common import autocast, checks, tensor_info
+from tritongemm.ops.common import autocast, tensor_info
 from tritongemm.ops.gather_scatter import index_checks
-from tritongemm.ops.gather_scatter import operation as indexed_operator
-from tritongemm.ops.gather_scatter.plan import Given, IndexedCall, Options, arguments_of
-from tritongemm.runtime.operators import is_plain, traceable
+from tritongemm.ops.gather_scatter.operation import GATHER_SCATTER
+from tritongemm.ops.gather_scatter.plan import Options, Tensors
+from tritongemm.runtime.operators import traceable
 
 
 def gather_scatter_gemm(
@@ -65,13 +63,15 @@ def gather_scatter_gemm(
         [[0.0, 0.0], [4.0, 40.0]]
     """
     a, b = autocast.operands(a, b, out, precision)
-    given = Given(
-        a, b, c, bias, row_weights, None, a_rows, b_cols, None, None, offsets,
-        out_rows, out_cols, out,
+    tensors = Tensors(
+        a, b, c, bias=bias, row_weights=row_weights, a_rows=a_rows, b_cols=b_cols, offsets=offsets,
+        out_rows=out_rows, out_cols=out_cols, out=out,
     )  # fmt: skip
-    shape = index_checks.as_shape(out_shape)
-    flags = (bool(unique), False, False, bool(check_indices))
-    return _multiply(given, Options(alpha, beta, precision, out_dtype, config, shape, *flags))
+    options = Options(
+        alpha, beta, precision, out_dtype, config, out_shape=index_checks.as_shape(out_shape),
+        unique=bool(unique), check_indices=bool(check_indices),
+    )  # fmt: skip
+    return GATHER_SCATTER(tensors, options)
 
 
 def gather_k_gemm(
@@ -103,11 +103,15 @@ def gather_k_gemm(
         [[10.0]]
     """
     a, b = autocast.operands(a, b, None, precision)
-    given = Given(a, b, k_weights=k_weights, a_cols=a_cols, b_rows=b_rows, offsets=offsets)
+    tensors = Tensors(a, b, k_weights=k_weights, a_cols=a_cols, b_rows=b_rows, offsets=offsets)
     options = Options(
-        1, 1, precision, out_dtype, config, along_k=True, check_indices=bool(check_indices)
+        precision=precision,
+        out_dtype=out_dtype,
+        config=config,
+        along_k=True,
+        check_indices=bool(check_indices),
     )
-    return _multiply(given, options)
+    return GATHER_SCATTER(tensors, options)
 
 
 def sort_groups(ids: torch.Tensor, num_groups: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -137,39 +141,4 @@ def _fake_sort(ids: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tenso
     return ids.new_empty(ids.numel(), dtype=torch.int32), ids.new_empty(count, dtype=torch.int32)
 
 
-def _multiply(given: Given, options: Options) -> torch.Tensor:
-    if is_plain(given):
-        return _run(given, options)
-    return indexed_operator.dispatch(_OPERATION, given, options)
-
-
-def _run(given: Given, options: Options) -> torch.Tensor:
-    call, out = IndexedCall.known(given, options), given.out
-    if call.is_meta:
-        return indexed_operator.dispatch(_OPERATION, given, options)
-    if call.in_integers:
-        checks.check_integer_scalars(options.alpha, 0 if given.c is None else options.beta)
-    if recording := call.requires_grad and torch.is_grad_enabled():
-        checks.refuse_out_with_gradients(out)
-    if out is not None:
-        call.guard.check(given, out)
-    if options.check_indices and not is_capturing():
-        index_checks.check_values({name: getattr(given, name) for name in call.limits}, call.limits)
-    if recording:
-        return _OPERATION.record(given, options._replace(check_indices=False))
-
-    if out is not None:
-        torch.autograd.graph.increment_version(out)
-    if call.staged:
-        result = _run(*call.stage(given, options))
-        if out is None:
-            return result.to(call.dtype)
-        return out.copy_(result) if "out" in call.staged else out
-    if out is None:
-        out = torch.empty(call.shape, dtype=call.dtype, device=call.device)
-    run_on(call.device, call.run, arguments_of(given, options, out))
-    return out
-
-
 _sort_groups = traceable("sort_groups", _sort, _fake_sort)
-_OPERATION = indexed_operator.register(_multiply, _run)

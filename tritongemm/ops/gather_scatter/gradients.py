@@ -1,22 +1,22 @@
-"""Gradients of the indexed operations. Their products are these same two operations."""
+"""The gradients of both gather-scatter operations, which are made of those same operations."""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
 
-from tritongemm.kernels.gather_scatter.routing_weights import weigh
+from tritongemm.kernels.gather_scatter.routing_weights import routing_weights_backward
 from tritongemm.ops.common.autograd import Gradients, Multiply, Recorded
 from tritongemm.ops.common.staging import Staging
 from tritongemm.ops.common.unfused import places, take, widened
-from tritongemm.ops.gather_scatter.plan import Given, Options
+from tritongemm.ops.gather_scatter.plan import Options, Tensors
 from tritongemm.runtime.operators import traceable
 
 Tensor = torch.Tensor
 
 
-class Products(NamedTuple):
-    """Both operations, unchecked."""
+class Gemms(NamedTuple):
+    """Calls both operations, without checking their indices."""
 
     multiply: Multiply
     precision: str | None
@@ -24,7 +24,7 @@ class Products(NamedTuple):
     def _run(self, a: Tensor, b: Tensor, arguments: dict[str, Any]) -> Tensor:
         options = {name: arguments.pop(name) for name in Options._fields if name in arguments}
         precision = self.precision if a.dtype == torch.float32 else None
-        return self.multiply(Given(a, b, **arguments), Options(precision=precision, **options))
+        return self.multiply(Tensors(a, b, **arguments), Options(precision=precision, **options))
 
     def rows(self, a: Tensor, b: Tensor, **arguments: Any) -> Tensor:
         return self._run(a, b, arguments)
@@ -36,23 +36,27 @@ class Products(NamedTuple):
         return self.rows(a, b, out_shape=tuple(like.shape), is_gradient=True, **arguments)
 
 
-def _fake_weigh(grad: Tensor, a: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+def _fake_routing_weights_backward(
+    grad: Tensor, a: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor]:
     return torch.empty_like(grad), grad.new_empty(grad.shape[0], dtype=widened(grad.dtype))
 
 
-_weigh = traceable("weigh", weigh, _fake_weigh, mutates_args=("grad",))
+_routing_weights_backward = traceable(
+    "weigh", routing_weights_backward, _fake_routing_weights_backward, mutates_args=("grad",)
+)
 
 
 def _row_dots(product: Tensor, other: Tensor) -> Tensor:
-    """A line that an index drops is zero in one of them, and the other may hold anything."""
+    """Each row's dot product. A row that an index drops is zero in one, and anything in the other."""
     other = other.to(product.dtype)
     if not torch.is_grad_enabled():
         return torch.where((product == 0) | (other == 0), 0, product * other).sum(1)
     return (product * other).sum(1)
 
 
-def _as_groups(x: Given) -> Given:
-    """Joined rows, as a group of single rows for each slot, with repeated destinations."""
+def _as_groups(x: Tensors) -> Tensors:
+    """Rewrites joined rows as one group of single rows for each slot, with repeated destinations."""
     (m, slots), device = x.a_rows.shape, x.a.device
     rows = torch.arange(m, device=device)
     ends = rows.new_full((1,), m) if x.offsets is None else x.offsets.cummax(0).values.clamp(0, m)
@@ -68,9 +72,9 @@ def _as_groups(x: Given) -> Given:
     )
 
 
-def _b_gradient(products: Products, x: Given, grad: Tensor, alpha: float) -> Tensor:
+def _b_gradient(gemms: Gemms, x: Tensors, grad: Tensor, alpha: float) -> Tensor:
     a, weights = x.a, x.row_weights
-    if weights is not None and x.a_rows is None:  # so that the fastest loop can run
+    if weights is not None and x.a_rows is None:  # so that the fastest kernel can run
         a, weights = (a * weights.to(widened(a.dtype))[:, None]).to(a.dtype), None
     exact = alpha == 1 and x.b_cols is None
     shared = {
@@ -79,9 +83,9 @@ def _b_gradient(products: Products, x: Given, grad: Tensor, alpha: float) -> Ten
         "out_dtype": a.dtype if exact else widened(a.dtype),
     }
     if x.b.stride(-2) == 1:  # in b's own layout, or autograd would copy it
-        found = products.along_k(grad.T, a, a_cols=x.out_rows, b_rows=x.a_rows, **shared).mT
+        found = gemms.along_k(grad.T, a, a_cols=x.out_rows, b_rows=x.a_rows, **shared).mT
     else:
-        found = products.along_k(a.T, grad, a_cols=x.a_rows, b_rows=x.out_rows, **shared)
+        found = gemms.along_k(a.T, grad, a_cols=x.a_rows, b_rows=x.out_rows, **shared)
     if x.b_cols is not None:
         count = x.b.shape[-1]
         with_spare = found.new_zeros((*found.shape[:-1], count + 1))
@@ -89,8 +93,8 @@ def _b_gradient(products: Products, x: Given, grad: Tensor, alpha: float) -> Ten
     return found if alpha == 1 else alpha * found
 
 
-def _can_weigh_at_once(x: Given, wanted: Collection[str]) -> bool:
-    """The second product of a mixture of experts."""
+def _is_expert_down_projection(x: Tensors, wanted: Collection[str]) -> bool:
+    """Whether one fused pass can give the gradient of the routing weights."""
     plain = x.a_rows is None and x.bias is None and x.a.numel() > 0
     if not plain or "row_weights" not in wanted or torch.is_grad_enabled():
         return False
@@ -102,29 +106,29 @@ def _can_weigh_at_once(x: Given, wanted: Collection[str]) -> bool:
 
 
 def _operand_gradients(
-    products: Products, x: Given, grad: Tensor, alpha: float, wanted: Collection[str]
+    gemms: Gemms, x: Tensors, grad: Tensor, alpha: float, wanted: Collection[str]
 ) -> Gradients:
-    """Of a and b, and of the weights where that comes cheaply. `grad` has the product's columns."""
+    """The gradients of a and b, and of the routing weights where those come cheaply."""
     grads, given_b = {}, x.b
     if joined := x.a_rows is not None and x.a_rows.ndim == 2:
         slots, x = x.a_rows.shape[1], _as_groups(x)
     back = {"a_rows": x.out_rows, "offsets": x.offsets, "alpha": alpha}
-    if _can_weigh_at_once(x, wanted):
-        grads["a"] = products.rows(grad, take(x.b, -1, x.b_cols).mT, **back)
-        weighted, grads["row_weights"] = _weigh(grads["a"], x.a, x.row_weights)
+    if _is_expert_down_projection(x, wanted):
+        grads["a"] = gemms.rows(grad, take(x.b, -1, x.b_cols).mT, **back)
+        weighted, grads["row_weights"] = _routing_weights_backward(grads["a"], x.a, x.row_weights)
         x = x._replace(a=weighted, row_weights=None)
     elif "a" in wanted:
         back |= {"out_rows": x.a_rows, "row_weights": x.row_weights}
-        grads["a"] = products.to_rows_of(x.a, grad, take(x.b, -1, x.b_cols).mT, **back)
+        grads["a"] = gemms.to_rows_of(x.a, grad, take(x.b, -1, x.b_cols).mT, **back)
     if "b" in wanted:
-        grads["b"] = _b_gradient(products, x, grad, alpha)
+        grads["b"] = _b_gradient(gemms, x, grad, alpha)
         if joined:
             grads["b"] = grads["b"].unflatten(0, (slots, -1)).transpose(0, 1).reshape(given_b.shape)
     return grads
 
 
 def _gather_scatter(
-    products: Products, x: Given, options: Options, grad: Tensor, wanted: Collection[str]
+    gemms: Gemms, x: Tensors, options: Options, grad: Tensor, wanted: Collection[str]
 ) -> Gradients:
     grads: Gradients = {}
     m = (x.a if x.a_rows is None else x.a_rows).shape[0]
@@ -137,54 +141,54 @@ def _gather_scatter(
                 for s in ((m, 0), (*x.b.shape[:-2], 0, n))
             )
             where = {"out_rows": x.out_rows, "out_cols": x.out_cols, "offsets": x.offsets}
-            grads["c"] = products.rows(a, b, c=grad, beta=options.beta, **where)
+            grads["c"] = gemms.rows(a, b, c=grad, beta=options.beta, **where)
 
     if x.out_cols is not None:
         grad = take(take(grad, 0, x.out_rows), 1, x.out_cols)
         x = x._replace(out_rows=None)
     grad = grad.to(x.a.dtype if x.a.is_floating_point() else widened(grad.dtype))
     if x.a.numel() and x.b.numel() and m:
-        grads |= _operand_gradients(products, x, grad, options.alpha, wanted)
+        grads |= _operand_gradients(gemms, x, grad, options.alpha, wanted)
     else:
         grads |= {name: torch.zeros_like(getattr(x, name)) for name in "ab" if name in wanted}
     if "bias" in wanted:
         row = grad.new_ones(1, m) if x.row_weights is None else x.row_weights.to(grad.dtype)[None]
         summed = {"b_rows": x.out_rows, "offsets": x.offsets, "out_dtype": widened(grad.dtype)}
-        grads["bias"] = products.along_k(row, grad, **summed).squeeze(-2)
+        grads["bias"] = gemms.along_k(row, grad, **summed).squeeze(-2)
     if "row_weights" in wanted and "row_weights" not in grads:
         read = {"a_rows": x.a_rows, "b_cols": x.b_cols, "offsets": x.offsets, "bias": x.bias}
-        unweighted = products.rows(
+        unweighted = gemms.rows(
             x.a, x.b, alpha=1.0 * options.alpha, out_dtype=widened(grad.dtype), **read
         )
         grads["row_weights"] = _row_dots(unweighted, take(grad, 0, x.out_rows))
     return grads
 
 
-def _gather_k(products: Products, x: Given, grad: Tensor, wanted: Collection[str]) -> Gradients:
+def _gather_k(gemms: Gemms, x: Tensors, grad: Tensor, wanted: Collection[str]) -> Gradients:
     grads: Gradients = {}
     dtype = x.a.dtype if x.a.is_floating_point() else widened(grad.dtype)
     a, grad = x.a.T.to(dtype), grad.to(dtype)
     shared = {"offsets": x.offsets, "row_weights": x.k_weights}
     if "a" in wanted:
-        grads["a"] = products.to_rows_of(
+        grads["a"] = gemms.to_rows_of(
             a, x.b, grad.mT, a_rows=x.b_rows, out_rows=x.a_cols, **shared
         ).T
     if "b" in wanted:
-        grads["b"] = products.to_rows_of(x.b, a, grad, a_rows=x.a_cols, out_rows=x.b_rows, **shared)
+        grads["b"] = gemms.to_rows_of(x.b, a, grad, a_rows=x.a_cols, out_rows=x.b_rows, **shared)
     if "k_weights" in wanted:
-        terms = products.rows(a, grad, a_rows=x.a_cols, offsets=x.offsets, out_dtype=widened(dtype))
+        terms = gemms.rows(a, grad, a_rows=x.a_cols, offsets=x.offsets, out_dtype=widened(dtype))
         grads["k_weights"] = _row_dots(terms, take(x.b, 0, x.b_rows))
     return grads
 
 
 def needed(options: Options, wanted: Collection[str]) -> Collection[str]:
-    return set(Given._fields) - {"c", "out"}
+    return set(Tensors._fields) - {"c", "out"}
 
 
 def gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
-    products, given = Products(call.multiply, call.options.precision), Given(**call.values)
+    gemms, tensors = Gemms(call.multiply, call.options.precision), Tensors(**call.values)
     if call.options.along_k:
-        grads = _gather_k(products, given, grad, wanted)
+        grads = _gather_k(gemms, tensors, grad, wanted)
     else:
-        grads = _gather_scatter(products, given, call.options, grad, wanted)
-    return {name: grads[name].sum_to_size(call.forms[name].shape) for name in wanted}
+        grads = _gather_scatter(gemms, tensors, call.options, grad, wanted)
+    return {name: grads[name].sum_to_size(call.described[name].shape) for name in wanted}

@@ -1,24 +1,24 @@
-"""The shape rules of the indexed operations, and the layouts that they come to."""
+"""The shape rules of the gather-scatter operations, and the layouts that they come to."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tritongemm.core.layout import Layout
-from tritongemm.core.problem import IndexLayout, IndexLayouts, EpilogueInputs
+from tritongemm.core.problem import EpilogueInputs, IndexInputs, IndexLayout
 from tritongemm.ops.common.shapes import Shape, check_broadcast, spread
 from tritongemm.ops.common.tensor_info import TensorInfo
 
 Infos = Mapping[str, TensorInfo]
 
 
-class Operands(NamedTuple):
+class Inputs(NamedTuple):
     """A problem's inputs, and the shape of its result."""
 
     batch: Shape
     a: Layout
     b: Layout
-    terms: EpilogueInputs
-    indices: IndexLayouts
+    epilogue: EpilogueInputs[Layout]
+    indices: IndexInputs[IndexLayout]
     shape: Shape
 
 
@@ -42,7 +42,7 @@ def _length(infos: Infos, name: str, otherwise: int) -> int:
     return infos[name].shape[0] if name in infos else otherwise
 
 
-def _lookup(infos: Infos, name: str, limit: int, **fields: Any) -> IndexLayout | None:
+def _index(infos: Infos, name: str, limit: int, **fields: Any) -> IndexLayout | None:
     return (info := infos.get(name)) and IndexLayout(info.dtype, info.strides, limit, **fields)
 
 
@@ -68,7 +68,7 @@ def _result_shape(infos: Infos, out_shape: Shape | None, product: Shape) -> Shap
 
 
 def result_shape(infos: Infos, out_shape: Shape | None, along_k: bool) -> Shape:
-    """Alone, since under tracing the layouts would specialise sizes."""
+    """The shape alone, for tracing, where working out the layouts would specialise sizes."""
     a, b = infos["a"].shape, infos["b"].shape
     if along_k:
         groups = infos["offsets"].shape if "offsets" in infos else ()
@@ -77,11 +77,12 @@ def result_shape(infos: Infos, out_shape: Shape | None, along_k: bool) -> Shape:
     return _result_shape(infos, out_shape, product)
 
 
-def _terms(infos: Infos, batch: Shape, product: Shape, result: Shape) -> EpilogueInputs:
-    (m, n), terms = product, EpilogueInputs()
+def _epilogue(infos: Infos, batch: Shape, product: Shape, result: Shape) -> EpilogueInputs[Layout]:
+    m, n = product
+    epilogue: EpilogueInputs[Layout] = EpilogueInputs()
     if weights := infos.get("row_weights"):
         column = weights._replace(shape=(m, 1), strides=(*weights.strides, 0))
-        terms = terms._replace(a_scale=_over(column, batch, product))
+        epilogue = epilogue._replace(row_weights=_over(column, batch, product))
     if bias := infos.get("bias"):
         allowed = [(n,), (*batch, n)][: 1 + ("offsets" in infos)]
         if bias.shape not in allowed:
@@ -89,15 +90,15 @@ def _terms(infos: Infos, batch: Shape, product: Shape, result: Shape) -> Epilogu
             raise ValueError(f"bias has shape {list(bias.shape)}; it must be {shapes}")
         *groups, stride = bias.strides
         row = bias._replace(shape=(*bias.shape[:-1], 1, n), strides=(*groups, 0, stride))
-        terms = terms._replace(bias=_over(row, batch, product))
+        epilogue = epilogue._replace(bias=_over(row, batch, product))
     if c := infos.get("c"):
         check_broadcast("c", c.shape, result, c.shape)
-        terms = terms._replace(c=_over(c, batch, result))
-    return terms
+        epilogue = epilogue._replace(c=_over(c, batch, result))
+    return epilogue
 
 
-def gather_scatter(infos: Infos, out_shape: Shape | None) -> Operands:
-    """Checks every shape. `terms.c` lies over the whole result."""
+def gather_scatter(infos: Infos, out_shape: Shape | None) -> Inputs:
+    """Checks every shape. `epilogue.c` lies over the whole result."""
     a, b, grouped = infos["a"], infos["b"], "offsets" in infos
     _check_axes(infos, "a", "[rows, K]")
     _check_axes(infos, "b", "[G, K, N] with offsets" if grouped else "[K, N] without offsets")
@@ -125,18 +126,18 @@ def gather_scatter(infos: Infos, out_shape: Shape | None) -> Operands:
         indexed_rows=grouped or "a_rows" in infos,
         indexed_columns=width % left.vector > 0,  # a vector would run from one row into the next
     )
-    indices = IndexLayouts(
-        a=_lookup(infos, "a_rows", a.shape[0], width=width) if k else None,
-        b=_lookup(infos, "b_cols", b.shape[-1]),
-        offsets=_lookup(infos, "offsets", m),
-        out_rows=_lookup(infos, "out_rows", shape[0]),
-        out_columns=_lookup(infos, "out_cols", shape[1]),
+    indices = IndexInputs(
+        a=_index(infos, "a_rows", a.shape[0], width=width) if k else None,
+        b=_index(infos, "b_cols", b.shape[-1]),
+        offsets=_index(infos, "offsets", m),
+        out_rows=_index(infos, "out_rows", shape[0]),
+        out_columns=_index(infos, "out_cols", shape[1]),
     )
     right = right._replace(rows=n, indexed_rows="b_cols" in infos)
-    return Operands(batch, left, right, _terms(infos, batch, (m, n), shape), indices, shape)
+    return Inputs(batch, left, right, _epilogue(infos, batch, (m, n), shape), indices, shape)
 
 
-def gather_k(infos: Infos) -> Operands:
+def gather_k(infos: Infos) -> Inputs:
     a, b, grouped = infos["a"], infos["b"], "offsets" in infos
     forms = {"a": "[M, K]", "b": "[K, N]", "a_cols": "[K]", "b_rows": "[K]", "offsets": "[G]"}
     for name, form in forms.items():
@@ -152,13 +153,13 @@ def gather_k(infos: Infos) -> Operands:
         )
     _check_lengths(infos, k, "term of the sum", "k_weights")
     batch = (_length(infos, "offsets", 1),)
-    indices = IndexLayouts(
-        a=_lookup(infos, "a_cols", a.shape[1], along_k=True),
-        b=_lookup(infos, "b_rows", b.shape[0], along_k=True),
-        offsets=_lookup(infos, "offsets", k, along_k=True),
-        k_weights=_lookup(infos, "k_weights", k, along_k=True),
+    indices = IndexInputs(
+        a=_index(infos, "a_cols", a.shape[1], along_k=True),
+        b=_index(infos, "b_rows", b.shape[0], along_k=True),
+        offsets=_index(infos, "offsets", k, along_k=True),
+        k_weights=_index(infos, "k_weights", k, along_k=True),
     )
-    return Operands(
+    return Inputs(
         batch,
         _over(a, batch)._replace(columns=k, indexed_columns=grouped or bool(indices.a)),
         _over(b, batch).transposed._replace(columns=k, indexed_columns=grouped or bool(indices.b)),

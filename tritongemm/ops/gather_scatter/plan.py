@@ -1,26 +1,39 @@
-"""Everything about an indexed call that follows from its tensors' descriptions, worked out once."""
+"""Plans a gather-scatter call: checks it, and reduces it to a `Problem` with indices."""
 
-from typing import Any, NamedTuple, Self, cast
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, cast
 
 import torch
 
+from tritongemm.autotune.selector import is_capturing
+from tritongemm.core.dtypes import FLOAT_DTYPES
 from tritongemm.core.hardware import Gpu
 from tritongemm.core.layout import Layout
-from tritongemm.core.problem import Arguments, Problem, Runner, max_split_length
+from tritongemm.core.problem import (
+    Arguments,
+    EpilogueInputs,
+    IndexInputs,
+    OperandTensors,
+    Problem,
+    Runner,
+    max_split_length,
+)
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.kernels.dispatch.tuned import TunedGemm
 from tritongemm.kernels.gather_scatter import scatter
 from tritongemm.kernels.gather_scatter.finalize import Destinations
-from tritongemm.ops.common import aliasing, checks, shapes, tensor_info, type_rules
-from tritongemm.ops.common.plan import Call
-from tritongemm.ops.common.plan_cache import known_call
+from tritongemm.ops.common import checks, shapes, tensor_info, type_rules
+from tritongemm.ops.common.aliasing import OutGuard
+from tritongemm.ops.common.plan import CallPlan
+from tritongemm.ops.common.plan_cache import fields_except, precision_key, scalars_key
 from tritongemm.ops.common.tensor_info import TensorInfo
 from tritongemm.ops.gather_scatter import index_checks, layouts
+from tritongemm.runtime.launch import run_on
 
 INDICES = ("a_rows", "b_cols", "a_cols", "b_rows", "offsets", "out_rows", "out_cols")
 
 
-class Given(NamedTuple):
+class Tensors(NamedTuple):
     """The tensors of both operations."""
 
     a: Any
@@ -55,17 +68,20 @@ class Options(NamedTuple):
     unique: bool = False
     along_k: bool = False  # the operation is `gather_k_gemm`
     is_gradient: bool = False
-    check_indices: bool = False  # last, since no preparation depends on it
+    check_indices: bool = False
+
+
+_fixed_options = fields_except(Options, "alpha", "beta", "check_indices")
 
 
 def check_plain_types(a: tensor_info.Dtype, b: tensor_info.Dtype, out_dtype: Any) -> None:
-    if a != b or a not in (*type_rules.FLOAT_DTYPES, torch.int8):
+    if a != b or a not in (*FLOAT_DTYPES, torch.int8):
         raise TypeError(
             f"a is {a} and b is {b}; both must be the same one of float16, bfloat16, float32, "
             "float64, int8"
         )
     if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
-        raise TypeError(f"out_dtype is {out_dtype}; an indexed product needs a torch.dtype")
+        raise TypeError(f"out_dtype is {out_dtype}; a gather-scatter GEMM needs a torch.dtype")
 
 
 def result_type(infos: dict[str, TensorInfo], options: Options) -> tuple[torch.dtype, bool]:
@@ -82,13 +98,12 @@ def result_type(infos: dict[str, TensorInfo], options: Options) -> tuple[torch.d
     return cast(torch.dtype, dtype), has_floats
 
 
-class IndexedCall(Call):
-    """It checks all but the indices' values."""
+class GatherScatterPlan(CallPlan):
+    """Making one checks everything but the indices' values."""
 
-    def __init__(self, given: Given, fields: tuple[Any, ...], gpu: Gpu | None = None) -> None:
-        options = Options(*fields)
+    def __init__(self, tensors: Tensors, options: Options, gpu: Gpu | None = None) -> None:
         checks.check_options(None, options.out_dtype, options.precision, options.config)
-        infos = tensor_info.describe_all(given._asdict())
+        infos = tensor_info.describe_all(tensors._asdict())
         out = infos.get("out")
         inputs = {name: info for name, info in infos.items() if name != "out"}
         self.dtype, has_floats = result_type(infos, options)
@@ -96,14 +111,14 @@ class IndexedCall(Call):
         self._place(infos, gpu)
         dtype = infos["a"].dtype
         precision = type_rules.check_precision(dtype, options.precision)
-        self.in_integers = not has_floats
-        needs_grad = any(getattr(tensor, "requires_grad", False) for tensor in given)
+        self.in_integers, self.has_c = not has_floats, "c" in inputs
+        needs_grad = any(getattr(tensor, "requires_grad", False) for tensor in tensors)
         self.requires_grad = needs_grad and self.dtype.is_floating_point
         if options.along_k:
             operands = layouts.gather_k(infos)
         else:
             operands = layouts.gather_scatter(infos, options.out_shape)
-        batch, a, b, terms, indices, self.shape = operands
+        batch, a, b, epilogue, indices, self.shape = operands
         self.limits = _limits(infos, operands, options.along_k)
 
         strides = shapes.contiguous_strides(self.shape)
@@ -111,17 +126,15 @@ class IndexedCall(Call):
         self.staged = self._staging.needed_by({**inputs, "out": result})
         whole = shapes.spread(result, (*batch, *self.shape[-2:]))
         if out:
-            aliasing.check_distinct_elements(out)
-        self.guard = aliasing.Guard(result, inputs, Given._fields, terms.c == whole)
-
-        self.run: Runner = self.product.run
+            self.out_guard = OutGuard(out, inputs, epilogue.c == whole)
+        self._launch: Runner = self.gemm.run
         if 0 in self.shape or self.is_meta:
             return
         scatters = bool(indices.out_rows or indices.out_columns)
         target = Destinations(
             out=_alone(whole),
-            c=terms.c and _alone(terms.c),
-            keeps=bool(out) and (not terms.c or given.in_place),
+            c=epilogue.c and _alone(epilogue.c),
+            keeps=bool(out) and (not epilogue.c or tensors.in_place),
             unit_beta=options.beta == 1,
             repeats=scatters and not options.unique,
             in_order=torch.are_deterministic_algorithms_enabled(),
@@ -132,17 +145,18 @@ class IndexedCall(Call):
             "picked_rows": grouped or bool(indices.out_rows),
             "picked_columns": bool(indices.out_columns),
         }
-        terms = terms._replace(
-            a_scale=terms.a_scale and terms.a_scale._replace(indexed_rows=grouped),
-            c=terms.c._replace(**picked) if terms.c and options.beta != 0 else None,
+        epilogue = epilogue._replace(
+            row_weights=epilogue.row_weights
+            and epilogue.row_weights._replace(indexed_rows=grouped),
+            c=epilogue.c._replace(**picked) if epilogue.c and options.beta != 0 else None,
         )
-        scaled = bool(options.alpha != 1)
+        has_alpha = bool(options.alpha != 1)
         if indices.k_weights and has_floats and dtype == torch.int8:
             precision = "tf32x3"  # the weighted values are float32
         # The indices may send every element of the product to one destination.
         hits = (a.rows if indices.out_rows else 1) * (b.rows if indices.out_columns else 1)
         summed = a.columns * (hits if target.repeats else 1)
-        may_overflow = scaled or any(operands.epilogue)
+        may_overflow = has_alpha or any(operands.epilogue)
         may_overflow |= max_split_length(a, b, summed, indices.k_weights) > 0
         problem = Problem(
             gpu=self._gpu,
@@ -152,50 +166,76 @@ class IndexedCall(Call):
             out=whole._replace(rows=a.rows, columns=b.rows, **picked),
             precision=precision,
             epilogue_dtype=type_rules.epilogue_dtype(inputs, self.dtype, has_floats, may_overflow),
-            terms=terms,
-            has_alpha=scaled,
+            epilogue=epilogue,
+            has_alpha=has_alpha,
             indices=indices,
-            scales_bias=bool(terms.a_scale),
             max_split_length=max_split_length(a, b, a.columns, indices.k_weights),
         )
-        self.product = product = TunedGemm(scatter.gemm_problem(problem, target), options.config)
-        self.run = scatter.prepare(problem, target, lambda arguments: product.run(arguments))
+        self.gemm = gemm = TunedGemm(scatter.gemm_problem(problem, target), options.config)
+        # `gemm.run` is replaced after the first launch, so it is looked up at each call.
+        self._launch = scatter.prepare(problem, target, lambda arguments: gemm.run(arguments))
 
-    @classmethod
-    def known(cls, given: Given, options: Options) -> Self:
-        return known_call(cls, given, options[:-1], given.in_place)
+    @staticmethod
+    def options_key(tensors: Tensors, options: Options) -> Hashable:
+        scalars = scalars_key(options.alpha, options.beta)
+        precision = precision_key(tensors.a, options.precision)
+        return _fixed_options(options), scalars, precision, tensors.in_place
 
-    def stage(self, given: Given, options: Options) -> tuple[Given, Options]:
-        """The same product on copies that kernels can take."""
-        precision = self._staging.precision(given.a.dtype, options.precision)
+    def check_values(self, tensors: Tensors, options: Options) -> Options:
+        if not options.check_indices:
+            return options
+        if not is_capturing():
+            indices = {name: getattr(tensors, name) for name in self.limits}
+            index_checks.check_values(indices, self.limits)
+        return options._replace(check_indices=False)
+
+    def run(self, tensors: Tensors, options: Options) -> torch.Tensor:
+        if (out := tensors.out) is None:
+            out = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        arguments = Arguments(
+            a=OperandTensors(tensors.a),
+            b=OperandTensors(tensors.b),
+            out=out,
+            epilogue=EpilogueInputs(
+                bias=tensors.bias, c=tensors.c, row_weights=tensors.row_weights
+            ),
+            alpha=float(options.alpha),
+            beta=float(options.beta),
+            indices=IndexInputs(
+                a=tensors.a_cols if options.along_k else tensors.a_rows,
+                b=tensors.b_rows if options.along_k else tensors.b_cols,
+                offsets=tensors.offsets,
+                k_weights=tensors.k_weights,
+                out_rows=tensors.out_rows,
+                out_columns=tensors.out_cols,
+            ),
+        )
+        run_on(self.device, self._launch, arguments)
+        return out
+
+    def run_staged(self, run: Callable[[Any, Any], Any], tensors: Tensors, options: Options) -> Any:
+        result = run(*self.stage(tensors, options))
+        if tensors.out is None:
+            return result.to(self.dtype)
+        return tensors.out.copy_(result) if "out" in self.staged else tensors.out
+
+    def stage(self, tensors: Tensors, options: Options) -> tuple[Tensors, Options]:
+        precision = self._staging.precision(tensors.a.dtype, options.precision)
         dtype = self._staging.dtype(self.dtype)
         options = options._replace(precision=precision, out_dtype=dtype, check_indices=False)
-        return Given._make(map(self._staging.readable, given)), options
+        return Tensors._make(map(self._staging.readable, tensors)), options
 
 
 def _alone(layout: Layout) -> Layout:
-    """Without the batch axis, unless the matrices differ along it."""
+    """The layout without its batch axis, unless the matrices differ along that."""
     return layout if any(layout.batch_strides) else layout._replace(batch_strides=())
 
 
 def _limits(
-    infos: dict[str, TensorInfo], operands: layouts.Operands, along_k: bool
+    infos: dict[str, TensorInfo], operands: layouts.Inputs, along_k: bool
 ) -> dict[str, int]:
-    """How many lines each index that is given picks from."""
+    """How many rows or columns each index picks from."""
     (a_rows, a_cols), (b_rows, b_cols) = infos["a"].shape, infos["b"].shape[-2:]
     cut = operands.a.columns if along_k else operands.a.rows
     limits = (a_rows, b_cols, a_cols, b_rows, cut, *operands.shape[-2:])
     return {name: limit for name, limit in zip(INDICES, limits, strict=True) if name in infos}
-
-
-def arguments_of(given: Given, options: Options, out: torch.Tensor) -> Arguments:
-    gathers = (given.a_cols, given.b_rows) if options.along_k else (given.a_rows, given.b_cols)
-    return Arguments(
-        given.a,
-        given.b,
-        out,
-        (given.row_weights, None, given.bias, given.c),
-        float(options.alpha),
-        float(options.beta),
-        indices=(*gathers, given.offsets, given.k_weights, given.out_rows, given.out_cols),
-    )

@@ -1,0 +1,1 @@
+"""The `pointer` kernel, which runs everywhere."""

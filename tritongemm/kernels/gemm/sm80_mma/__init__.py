@@ -1,0 +1,1 @@
+"""The `mma_sync` kernel, for the warp-level MMAs that Triton lacks."""

@@ -1,70 +1,69 @@
-"""The tiles that the Hopper loop offers to the tuner."""
+"""The Hopper kernel's tile configurations. Stages that do not fit are dropped.
 
-import dataclasses
+Powers of two alone can leave a third of the SMs idle in the last wave. So a third consumer makes a
+tile 192 rows high, and a second panel of B makes it 96, 192 or 320 columns wide.
 
-from tritongemm.core.problem import Problem
-from tritongemm.core.rounding import ceil_div
-from tritongemm.core.tile_config import TileConfig
-from tritongemm.kernels.gemm import integer_mma, tiling
-from tritongemm.kernels.gemm.sm90_wgmma.resources import ASM_LINE_BYTES
+`CLUSTER` multicasts B to two programs. That gains a quarter where rows do not start on 128 bytes,
+and is within 3% elsewhere. `TEAMS` is the ping-pong schedule. Its tiles are half as large, so it
+gains only with a short K, a wide result, or a last wave that larger tiles would not fill.
+"""
 
-# height, width, bytes of K, warps, stages
-_TILES: tuple[tiling.TileRow, ...] = (
-    (128, 256, 128, 8, 4),
-    (256, 128, 128, 8, 4),
-    (128, 320, 64, 8, 7),
-    (192, 256, 64, 8, 7),
-    (192, 192, 128, 8, 4),
-    (192, 128, 128, 8, 5),
-    (192, 96, 128, 8, 6),
-    (128, 192, 128, 8, 5),
-    (128, 96, 128, 8, 7),
-    (64, 96, 256, 4, 5),
-    (256, 64, 128, 8, 5),
-    (128, 128, 128, 8, 6),
-    (128, 128, 128, 4, 6),
-    (128, 64, 256, 8, 4),
-    (128, 64, 128, 8, 8),
-    (64, 128, 256, 4, 4),
-    (64, 128, 128, 4, 8),
-    (64, 64, 256, 4, 6),
-    (64, 32, 256, 4, 8),
-)
-# A filter of bits is a few hundred bytes long, and long steps would run far past its end.
-_CONVOLUTION_TILES: tuple[tiling.TileRow, ...] = tuple(
-    (height, width, k_bytes, warps, 512 // k_bytes)
-    for height, width, warps in [
-        (128, 256, 8),
-        (256, 128, 8),
-        (128, 128, 8),
-        (256, 64, 8),
-        (64, 64, 4),
-    ]
-    for k_bytes in (128, 64, 32)
-    if height * k_bytes <= 2**14
-)
-# Beside 256 columns, a third warpgroup has no registers for a whole block's sums.
-_SEARCH_TILES = (*(row for row in _TILES if row[:2] != (192, 256)), (64, 256, 128, 4, 5))
+import triton
 
-# By height, width and warps: each form's teams and cluster. Any other tile has one of each.
-_FORMS = {
-    **dict.fromkeys([(128, 256, 8), (256, 128, 8), (192, 192, 8), (128, 192, 8)], ((1, 1), (1, 2))),
-    (128, 320, 8): ((1, 2),),
-    (128, 128, 4): ((2, 1), (2, 2)),
-}
+from tritongemm.kernels.gemm.spec import only_if
 
+GEMM = [
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 256, "K_BYTES": 128}, num_warps=8, num_stages=4),
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 256, "K_BYTES": 128, "CLUSTER": 2}, num_warps=8, num_stages=4),
+    triton.Config({"BLOCK_M": 256, "BLOCK_N": 128, "K_BYTES": 128}, num_warps=8, num_stages=4),
+    triton.Config({"BLOCK_M": 256, "BLOCK_N": 128, "K_BYTES": 128, "CLUSTER": 2}, num_warps=8, num_stages=4),
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 320, "K_BYTES": 64, "CLUSTER": 2}, num_warps=8, num_stages=7),
+    triton.Config({"BLOCK_M": 192, "BLOCK_N": 192, "K_BYTES": 128}, num_warps=8, num_stages=4),
+    triton.Config({"BLOCK_M": 192, "BLOCK_N": 192, "K_BYTES": 128, "CLUSTER": 2}, num_warps=8, num_stages=4),
+    triton.Config({"BLOCK_M": 192, "BLOCK_N": 128, "K_BYTES": 128}, num_warps=8, num_stages=5),
+    triton.Config({"BLOCK_M": 192, "BLOCK_N": 96, "K_BYTES": 128}, num_warps=8, num_stages=6),
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 192, "K_BYTES": 128}, num_warps=8, num_stages=5),
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 192, "K_BYTES": 128, "CLUSTER": 2}, num_warps=8, num_stages=5),
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 96, "K_BYTES": 128}, num_warps=8, num_stages=7),
+    triton.Config({"BLOCK_M": 64, "BLOCK_N": 96, "K_BYTES": 256}, num_warps=4, num_stages=5),
+    triton.Config({"BLOCK_M": 256, "BLOCK_N": 64, "K_BYTES": 128}, num_warps=8, num_stages=5),
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 128, "K_BYTES": 128}, num_warps=8, num_stages=6),
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 128, "K_BYTES": 128, "TEAMS": 2}, num_warps=4, num_stages=6),
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 128, "K_BYTES": 128, "TEAMS": 2, "CLUSTER": 2}, num_warps=4, num_stages=6),
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 64, "K_BYTES": 256}, num_warps=8, num_stages=4),
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 64, "K_BYTES": 128}, num_warps=8, num_stages=8),
+    triton.Config({"BLOCK_M": 64, "BLOCK_N": 128, "K_BYTES": 256}, num_warps=4, num_stages=4),
+    triton.Config({"BLOCK_M": 64, "BLOCK_N": 128, "K_BYTES": 128}, num_warps=4, num_stages=8),
+    triton.Config({"BLOCK_M": 64, "BLOCK_N": 64, "K_BYTES": 256}, num_warps=4, num_stages=6),
+    triton.Config({"BLOCK_M": 64, "BLOCK_N": 32, "K_BYTES": 256}, num_warps=4, num_stages=8),
+]  # fmt: skip
+# Not for a top-k, where a third consumer has too few registers beside 256 columns.
+LARGEST = [
+    triton.Config({"BLOCK_M": 192, "BLOCK_N": 256, "K_BYTES": 64}, num_warps=8, num_stages=7),
+]  # fmt: skip
+TOP_K = [
+    triton.Config({"BLOCK_M": 64, "BLOCK_N": 256, "K_BYTES": 128}, num_warps=4, num_stages=5),
+]  # fmt: skip
+# A 1-bit filter is a few hundred bytes long, and long k-tiles would run far past its end.
+CONVOLUTION = [
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 256, "K_BYTES": 128}, num_warps=8, num_stages=4),
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 256, "K_BYTES": 64}, num_warps=8, num_stages=8),
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 256, "K_BYTES": 32}, num_warps=8, num_stages=16),
+    triton.Config({"BLOCK_M": 256, "BLOCK_N": 128, "K_BYTES": 64}, num_warps=8, num_stages=8),
+    triton.Config({"BLOCK_M": 256, "BLOCK_N": 128, "K_BYTES": 32}, num_warps=8, num_stages=16),
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 128, "K_BYTES": 128}, num_warps=8, num_stages=4),
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 128, "K_BYTES": 64}, num_warps=8, num_stages=8),
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 128, "K_BYTES": 32}, num_warps=8, num_stages=16),
+    triton.Config({"BLOCK_M": 256, "BLOCK_N": 64, "K_BYTES": 64}, num_warps=8, num_stages=8),
+    triton.Config({"BLOCK_M": 256, "BLOCK_N": 64, "K_BYTES": 32}, num_warps=8, num_stages=16),
+    triton.Config({"BLOCK_M": 64, "BLOCK_N": 64, "K_BYTES": 128}, num_warps=4, num_stages=4),
+    triton.Config({"BLOCK_M": 64, "BLOCK_N": 64, "K_BYTES": 64}, num_warps=4, num_stages=8),
+    triton.Config({"BLOCK_M": 64, "BLOCK_N": 64, "K_BYTES": 32}, num_warps=4, num_stages=16),
+]  # fmt: skip
 
-def tiles(problem: Problem) -> list[tiling.TileRow]:
-    rows = _CONVOLUTION_TILES if problem.conv else _SEARCH_TILES if problem.best_of else _TILES
-    if integer_mma.needs_inline_asm(problem):  # the same bytes in flight, in shorter lines
-        shortened = [
-            (m, n, min(k, ASM_LINE_BYTES), w, s * ceil_div(k, ASM_LINE_BYTES))
-            for m, n, k, w, s in rows
-        ]
-        rows = tuple(dict.fromkeys(shortened))
-    return tiling.in_elements(rows, integer_mma.operand_bits(problem))
-
-
-def forms(tile: TileConfig) -> list[TileConfig]:
-    listed = _FORMS.get((tile.height, tile.width, tile.num_warps), ((1, 1),))
-    return [dataclasses.replace(tile, teams=teams, cluster=cluster) for teams, cluster in listed]
+CONFIGS = [
+    *only_if(lambda problem: not problem.conv, GEMM),
+    *only_if(lambda problem: not problem.conv and not problem.best_of, LARGEST),
+    *only_if(lambda problem: problem.best_of, TOP_K),
+    *only_if(lambda problem: problem.conv, CONVOLUTION),
+]

@@ -1,281 +1,156 @@
-"""The warps of the Hopper loop.
+"""The Hopper kernel's consumers: warpgroups that run the main loop and then the epilogue.
 
-One warp keeps the ring filled by TMA, or four where they must copy an operand themselves. Up to
-three warpgroups multiply, each its own rows of the tile. They meet only at the ring's barriers, so
-while one is in its epilogue the others have the tensor cores to themselves.
-
-Or two warpgroups are teams, which take whole tiles in turn. Seats number the warpgroups of both.
+Up to three share a tile, each with its own rows. They meet only at the pipeline's barriers, so
+while one is in its epilogue the others have the tensor cores to themselves. In the ping-pong
+schedule, two consumers take whole tiles in turn instead.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from tritongemm.device.epilogue.apply import Output, prefetch_vectors, split_columns
+from tritongemm.device.epilogue.apply import Output, prefetch_epilogue, split_subtiles
 from tritongemm.device.gluon_compat import barrier
-from tritongemm.device.ptx.scalar import pdl_launch_dependents, pdl_wait, meet_cluster
+from tritongemm.device.pipeline import advance
+from tritongemm.device.ptx.pdl import pdl_wait
 from tritongemm.device.scheduler import Cursor, Schedule, first_work, next_work, tile_at
 from tritongemm.device.subbyte.bit_planes import count_passes, doublings, first_pair, next_pair
-from tritongemm.device.views import TmaView
-from tritongemm.kernels.gemm.sm90_wgmma import multicast
 from tritongemm.kernels.gemm.sm90_wgmma.epilogue_store import (
-    Outbox,
-    drain,
+    EpilogueBuffers,
     target_rows,
-    write_strip,
+    write_subtile,
 )
-from tritongemm.kernels.gemm.sm90_wgmma.producer import (
-    Ring,
-    advance,
-    await_stage,
-    barriers_of,
-    begin,
-    blocks_at,
-    complete,
-    copy_stage,
-    fill_stage,
-    first_blocks,
+from tritongemm.kernels.gemm.sm90_wgmma.mma import (
+    begin_mmas,
+    complete_mmas,
     multiply_stage,
+    zero_accumulators,
+)
+from tritongemm.kernels.gemm.sm90_wgmma.pipeline import (
+    Pipeline,
+    barriers_of,
     release_stage,
-    round_stage,
-    zeros,
+    wait_stage,
 )
 
 
 @gluon.jit
-def _fill_ring(
-    ring: Ring,
-    a: TmaView,
-    b: gl.tuple,
-    schedule: Schedule,
-    FETCH_A: gl.constexpr,
-    FETCH_B: gl.constexpr,
-    PDL: gl.constexpr,
-) -> None:
-    COPIES: gl.constexpr = ring.a_lanes is not None or ring.b_lanes is not None
-    ROUNDS: gl.constexpr = COPIES and ring.a.dtype == gl.float32
-    barriers = barriers_of(ring)
-    stage = 0
-    phase = 1
-    unrounded = -1  # the previous stage, which is rounded while this one's copies are in flight
-    cursor = first_work(schedule, PDL)
-    while cursor.work < cursor.end_work:
-        tile = tile_at(schedule, cursor)
-        pdl_wait(PDL)
-        if COPIES:
-            firsts = first_blocks(ring, a, b, schedule, tile)
-        pair = first_pair(schedule)
-        for _ in range(count_passes(schedule)):
-            if COPIES:
-                blocks = blocks_at(ring, a, b, firsts, tile.k)
-            for step in range(tile.k_tiles):
-                k = tile.k + step * schedule.block_k
-                if COPIES:  # loads return in order, so the next indices go before these copies
-                    following = blocks_at(ring, a, b, firsts, tile.k + (step + 1) * ring.depth)
-                await_stage(ring, barriers.empty, stage, phase)
-                if ring.loads is None:
-                    fill_stage(ring, stage, a, b, schedule, tile, pair, k, FETCH_A, FETCH_B)
-                else:
-                    multicast.fill(barriers, stage, a, b[0], schedule, tile, pair, k, ring.loads)
-                if COPIES:
-                    copy_stage(ring, stage, a, b, schedule, tile, pair, blocks, FETCH_A, FETCH_B)
-                    blocks = following
-                if ROUNDS:
-                    if unrounded >= 0:
-                        round_stage(ring, unrounded, 1)
-                    unrounded = stage
-                stage, phase = advance(stage, phase, ring.stages)
-            pair = next_pair(schedule, pair)
-        cursor = next_work(schedule, cursor)
-    if ROUNDS and unrounded >= 0:
-        round_stage(ring, unrounded, 0)
-    pdl_launch_dependents(PDL)
-    if ring.loads is not None:  # this program must outlast the other's arrivals at its barriers
-        for _ in range(ring.stages):
-            await_stage(ring, barriers.empty, stage, phase)
-            stage, phase = advance(stage, phase, ring.stages)
-
-
-@gluon.jit
-def _strips(acc: gl.tuple, WIDTH: gl.constexpr) -> gl.tuple:
-    strips: gl.tuple = ()
+def _subtiles(acc: gl.tuple, WIDTH: gl.constexpr) -> gl.tuple:
+    subtiles: gl.tuple = ()
     for i in gl.static_range(len(acc)):
-        strips += split_columns(acc[i], WIDTH)
-    return strips
+        subtiles += split_subtiles(acc[i], WIDTH)
+    return subtiles
 
 
 @gluon.jit
-def _pass_over(
-    ring: Ring, schedule: Schedule, cursor: Cursor, stage: gl.tensor, phase: gl.tensor
+def _skip_tile(
+    schedule: Schedule, cursor: Cursor, stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr
 ) -> gl.tuple:
-    """The other team's tile, and its stages."""
+    """Moves past the other ping-pong consumer's tile, and past its stages."""
     end = stage + tile_at(schedule, cursor).k_tiles * count_passes(schedule)
-    return next_work(schedule, cursor), end % ring.stages, phase ^ (end // ring.stages & 1)
+    return next_work(schedule, cursor), end % STAGES, phase ^ (end // STAGES & 1)
 
 
 @gluon.jit
-def _accumulate(
-    acc: gl.tuple,
-    ring: Ring,
-    a: TmaView,
-    b: gl.tuple,
-    schedule: Schedule,
-    stage: gl.tensor,
-    phase: gl.tensor,
-    steps: gl.tensor,
-    is_last: gl.tensor,
-    SEAT: gl.constexpr,
-) -> gl.tuple:
-    """Multiply the ring's next `steps` stages, and hand each back once it has been read."""
-    GROUP: gl.constexpr = SEAT % ring.warpgroups
-    barriers = barriers_of(ring)
-    pending = begin(acc, ring)
-    previous = 0  # not `stage`: Triton would miss that the loop changes it, and the ring would hang
-    for step in range(steps):
-        await_stage(ring, barriers.full, stage, phase)
-        pending = multiply_stage(pending, ring, stage, a, b, schedule, GROUP)
-        finished = previous if ring.lag else stage
-        release_stage(ring, schedule, barriers.empty, finished, step >= ring.lag)
+def _mainloop(
+    acc: gl.tuple, pipeline: Pipeline, stage: gl.tensor, phase: gl.tensor, k_tiles: gl.tensor,
+    ends_tile: gl.tensor, CONSUMER: gl.constexpr, TRAITS: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """Multiplies the pipeline's next `k_tiles` stages, and releases each once it has been read."""
+    GROUP: gl.constexpr = CONSUMER % TRAITS.warpgroups
+    barriers = barriers_of(pipeline, TRAITS)
+    pending = begin_mmas(acc, TRAITS)
+    # If this started as `stage`, Triton would miss that the loop changes it, and the kernel hang.
+    previous = 0
+    for k_tile in range(k_tiles):
+        wait_stage(barriers.full, stage, phase, TRAITS)
+        pending = multiply_stage(pending, pipeline, stage, GROUP, TRAITS)
+        finished = previous if TRAITS.mmas_in_flight else stage
+        release_stage(barriers.empty, finished, k_tile >= TRAITS.mmas_in_flight, TRAITS)
         previous = stage
-        stage, phase = advance(stage, phase, ring.stages)
-    if schedule.teams > 1:  # the other team's first step queues up behind this last one
+        stage, phase = advance(stage, phase, TRAITS.stages)
+    if TRAITS.ping_pong > 1:  # the other consumer's first MMA can queue up behind our last one
         barrier()
-        mbarrier.arrive(ring.turns[SEAT].index(0), pred=is_last)
-    acc = complete(pending, ring)
-    if ring.lag:
-        release_stage(ring, schedule, barriers.empty, previous, steps > 0)
+        mbarrier.arrive(pipeline.order[CONSUMER].index(0), pred=ends_tile)
+    acc = complete_mmas(pending, TRAITS)
+    if TRAITS.mmas_in_flight:
+        release_stage(barriers.empty, previous, k_tiles > 0, TRAITS)
     return acc, stage, phase
 
 
 @gluon.jit
-def _multiply(
-    ring: Ring,
-    a: TmaView,
-    b: gl.tuple,
-    out: Output,
-    outbox: Outbox,
-    schedule: Schedule,
-    SEAT: gl.constexpr,
-    HELD: gl.constexpr,
-    PDL: gl.constexpr,
-) -> None:
-    """A tile's last HELD strips wait in registers, and go out one by one during the next tile."""
-    GROUP: gl.constexpr = SEAT % ring.warpgroups
-    ROWS: gl.constexpr = schedule.block_m // ring.warpgroups
-    PROMPT: gl.constexpr = schedule.block_n // out.strip - HELD
-    empty = zeros(ring, ROWS, schedule.block_n)
-    held = _strips(empty, out.strip)[PROMPT:]
-    cursor = first_work(schedule, PDL)
+def run_consumer(
+    pipeline: Pipeline, out: Output, buffers: EpilogueBuffers, schedule: Schedule,
+    CONSUMER: gl.constexpr, TRAITS: gl.constexpr,
+) -> None:  # fmt: skip
+    """Computes this consumer's part of each of the program's tiles.
+
+    All SMs finish their tiles at once, and their stores would queue at L2. So a tile's last
+    subtiles stay in registers, and are stored one by one during the next tile's main loop.
+    """
+    GROUP: gl.constexpr = CONSUMER % TRAITS.warpgroups
+    ROWS: gl.constexpr = TRAITS.block_m // TRAITS.warpgroups
+    DEFERRED: gl.constexpr = TRAITS.deferred_subtiles
+    AT_ONCE: gl.constexpr = TRAITS.block_n // TRAITS.store.subtile_n - DEFERRED
+    zeros = zero_accumulators(pipeline, ROWS, TRAITS.block_n, TRAITS)
+    deferred = _subtiles(zeros, TRAITS.store.subtile_n)[AT_ONCE:]
+    cursor = first_work(schedule, TRAITS.pdl)
     stage = 0
     phase = 0
-    if SEAT != GROUP:  # the second team
-        cursor, stage, phase = _pass_over(ring, schedule, cursor, stage, phase)
+    if CONSUMER != GROUP:  # the second ping-pong consumer starts on the second tile
+        cursor, stage, phase = _skip_tile(schedule, cursor, stage, phase, TRAITS.stages)
     tile = tile_at(schedule, cursor)
-    turn = -1  # counts this warpgroup's tiles
-
-    pdl_wait(PDL)
-    targets = target_rows(out, outbox, tile, GROUP, ROWS)
+    number = -1  # of `tile`, among this consumer's tiles
+    pdl_wait(TRAITS.pdl)
+    targets = target_rows(out, tile, GROUP, TRAITS)
     while cursor.work < cursor.end_work:
         following = tile_at(schedule, cursor)
-        steps = following.k_tiles
-        interval = steps // (HELD + 1)
-        acc = empty
-        for i in gl.static_range(HELD):
-            acc, stage, phase = _accumulate(
-                acc, ring, a, b, schedule, stage, phase, interval, False, SEAT
+        k_tiles = following.k_tiles
+        interval = k_tiles // (DEFERRED + 1)
+        acc = zeros
+        for i in gl.static_range(DEFERRED):
+            acc, stage, phase = _mainloop(
+                acc, pipeline, stage, phase, interval, False, CONSUMER, TRAITS
             )
-            if turn >= 0:
-                write_strip(held[i], out, outbox, schedule, tile, targets, turn, GROUP, PROMPT + i)
+            if number >= 0:
+                write_subtile(
+                    deferred[i], out, buffers, tile, targets, number, GROUP, AT_ONCE + i, TRAITS
+                )
         tile = following
-        turn += 1
-        targets = target_rows(out, outbox, tile, GROUP, ROWS)
+        number += 1
+        targets = target_rows(out, tile, GROUP, TRAITS)
         lanes = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
         rows = tile.row + GROUP * ROWS + lanes * ROWS // 128
-        columns = tile.column + lanes * schedule.block_n // 128
-        prefetch_vectors(out.epilogue, tile, rows, columns)
-        rest = steps - HELD * interval
-        if schedule.teams > 1:
-            mbarrier.wait(ring.turns[1 - SEAT].index(0), (turn + 1 - SEAT) & 1)
+        columns = tile.column + lanes * TRAITS.block_n // 128
+        prefetch_epilogue(out.epilogue, tile, rows, columns)
+
+        rest = k_tiles - DEFERRED * interval
+        if TRAITS.ping_pong > 1:
+            mbarrier.wait(pipeline.order[1 - CONSUMER].index(0), (number + 1 - CONSUMER) & 1)
         passes = count_passes(schedule)
-        acc, stage, phase = _accumulate(
-            acc, ring, a, b, schedule, stage, phase, rest, passes == 1, SEAT
+        acc, stage, phase = _mainloop(
+            acc, pipeline, stage, phase, rest, passes == 1, CONSUMER, TRAITS
         )
         if schedule.planes is not None:
             pair = first_pair(schedule)
             for done in range(1, passes):
                 next_planes = next_pair(schedule, pair)
                 acc = [panel << doublings(pair, next_planes) for panel in acc]
-                acc, stage, phase = _accumulate(
-                    acc, ring, a, b, schedule, stage, phase, steps, done == passes - 1, SEAT
+                acc, stage, phase = _mainloop(
+                    acc, pipeline, stage, phase, k_tiles, done == passes - 1, CONSUMER, TRAITS
                 )
                 pair = next_planes
-        strips = _strips(acc, out.strip)
-        for i in gl.static_range(PROMPT):
-            write_strip(strips[i], out, outbox, schedule, tile, targets, turn, GROUP, i)
-        held = strips[PROMPT:]
+
+        subtiles = _subtiles(acc, TRAITS.store.subtile_n)
+        for i in gl.static_range(AT_ONCE):
+            write_subtile(subtiles[i], out, buffers, tile, targets, number, GROUP, i, TRAITS)
+        deferred = subtiles[AT_ONCE:]
         cursor = next_work(schedule, cursor)
-        if schedule.teams > 1:
-            cursor, stage, phase = _pass_over(ring, schedule, cursor, stage, phase)
-    if turn >= 0:  # groups may leave a program no tile
-        for i in gl.static_range(HELD):
-            write_strip(held[i], out, outbox, schedule, tile, targets, turn, GROUP, PROMPT + i)
+        if TRAITS.ping_pong > 1:
+            cursor, stage, phase = _skip_tile(schedule, cursor, stage, phase, TRAITS.stages)
+    if number >= 0:  # with groups, a program may have had no tile
+        for i in gl.static_range(DEFERRED):
+            write_subtile(
+                deferred[i], out, buffers, tile, targets, number, GROUP, AT_ONCE + i, TRAITS
+            )
     tma.store_wait(0)
-
-
-@gluon.jit
-def _play_role(
-    ring: Ring,
-    a: TmaView,
-    b: gl.tuple,
-    out: Output,
-    outboxes: gl.tuple,
-    schedule: Schedule,
-    FETCH_A: gl.constexpr,
-    FETCH_B: gl.constexpr,
-    HELD: gl.constexpr,
-    PDL: gl.constexpr,
-    ROLE: gl.constexpr,
-    FILLER: gl.constexpr,
-) -> None:
-    SEATS: gl.constexpr = ring.warpgroups * schedule.teams
-    SEAT: gl.constexpr = ROLE % SEATS
-    if ring.loads is not None:
-        meet_cluster()
-    if ROLE < SEATS:
-        _multiply(ring, a, b, out, outboxes[SEAT], schedule, SEAT, HELD, PDL)
-    elif ROLE < FILLER:
-        TEAM: gl.constexpr = SEAT // ring.warpgroups
-        drain(out, outboxes[SEAT], schedule, SEAT % ring.warpgroups, TEAM, PDL)
-    elif ROLE == FILLER:
-        _fill_ring(ring, a, b, schedule, FETCH_A, FETCH_B, PDL)
-
-
-@gluon.jit
-def run_warps(
-    ring: Ring,
-    a: TmaView,
-    b: gl.tuple,
-    out: Output,
-    outboxes: gl.tuple,
-    schedule: Schedule,
-    FETCH_A: gl.constexpr,
-    FETCH_B: gl.constexpr,
-    HELD: gl.constexpr,
-    WARPS: gl.constexpr,
-    REGISTERS: gl.constexpr,
-    FILLER: gl.constexpr,
-    PDL: gl.constexpr,
-) -> None:
-    """Any roles after the FILLER are spare warps, which a cluster's barrier would wait for."""
-    gl.warp_specialize(
-        [
-            (_play_role, (
-                ring, a, b, out, outboxes, schedule, FETCH_A, FETCH_B, HELD, PDL, role, FILLER,
-            ))
-            for role in (0, 1, 2, 3, 4, 5, 6)[: len(WARPS) + 1]
-        ],
-        WARPS,
-        REGISTERS,
-    )  # fmt: skip
-    if ring.loads is not None:
-        ring.a._keep_alive()  # or Triton would drop a ring that only asm touches

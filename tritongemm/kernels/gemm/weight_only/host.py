@@ -1,10 +1,11 @@
-"""What the two weights loops share on the host: formats, buffers, rules and the launch."""
+"""What the two weight-only kernels share on the host: formats, buffers, limits and the launch."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
+import triton
 from triton.experimental.gluon import language as gl
 
 from tritongemm.autotune.rules import ResourceNeeds
@@ -13,122 +14,133 @@ from tritongemm.core.layout import VECTOR_BYTES, Layout
 from tritongemm.core.packing import WORD_BITS
 from tritongemm.core.problem import Arguments, Problem, Runner
 from tritongemm.core.tile_config import TileConfig
-from tritongemm.device.subbyte.dequantize_half2 import CHUNK, Format
-from tritongemm.kernels.common.binding import Buffer, as_elements, bind_view, reinterpreting
+from tritongemm.device.subbyte.dequantize_half2 import CHUNK, WeightFormat
+from tritongemm.kernels.common.binding import as_elements, bind_optional, bind_view, reinterpreting
+from tritongemm.kernels.common.tensor_map import Buffer
 from tritongemm.kernels.gemm import tiling
+from tritongemm.kernels.gemm.spec import bind_gemm, common_traits, tile_from
+from tritongemm.kernels.gemm.weight_only.mainloop import WeightOnlyTraits
 from tritongemm.runtime.triton_internals import Binder
 
-NEEDS = (
+REQUIREMENTS = (
     "float activations and quantized weights, in groups of 32 or of a multiple of 64 (128 for "
     "planes), and sizes from 1 to 2^30"
 )
-_STRIP = 16  # rows of the result that go through the epilogue together
-_BLOCK_ALIGNMENT = 128  # TMA's, in shared memory
+_SUBTILE = 16  # rows of the result that go through the epilogue together
+_BLOCK_ALIGNMENT = 128  # that TMA needs in shared memory
 _BOOKKEEPING_BYTES = 2048  # barriers, the other warps' arguments, and what the driver keeps
 _MOST_STAGES = 8
 
-# Makes a binder and the kernel's constants, for matrices of this batch that fill this buffer.
-Source = Callable[[Layout, tuple[int, ...], Buffer], tuple[Binder, tuple[Any, ...]]]
+
+class StageBlock(NamedTuple):
+    """The part of one tensor that a stage holds for one consumer and one bit plane."""
+
+    layout: Layout
+    lines: int
+    length: int
+    planes: int = 1
+    swizzled: bool = True
+
+    @property
+    def buffer(self) -> Buffer:
+        return Buffer.of(self.layout.dtype, self.lines, self.length, self.swizzled)
+
+    @property
+    def nbytes(self) -> int:
+        return self.layout.dtype.itemsize * self.lines * self.length * self.planes
 
 
-def _terms(problem: Problem) -> list[Layout]:
-    """With a row for each group."""
-    assert problem.decoding
-    return [term.transposed for term in problem.decoding[:2] if term]
-
-
-def _format(problem: Problem) -> Format:
-    assert problem.decoding
-    (scale, zero, group_size), packing = problem.decoding, problem.b.packing
-    dtype, in_pairs = problem.b.integer_type, not scale or scale.dtype == problem.a.dtype
+def _format(problem: Problem) -> WeightFormat:
+    assert problem.b.quantization
+    (scale, zero, group_size), packing = problem.b.quantization, problem.b.packing
+    dtype, in_half2 = problem.b.integer_type, not scale or scale.dtype == problem.a.dtype
     if zero and zero.dtype in (torch.int8, torch.uint8):
         zeros = zero.integer_type
         farthest = max(zeros.max - dtype.min, dtype.max - zeros.min)
-        in_pairs &= farthest * torch.finfo(problem.a.dtype).eps <= 2  # each difference is exact
+        in_half2 &= farthest * torch.finfo(problem.a.dtype).eps <= 2  # each difference is exact
     elif zero:
-        in_pairs = False
+        in_half2 = False
     planes, per_element = 1, 16 // dtype.bits
     if packing and packing.order == "planes":
         planes, per_element = dtype.bits, WORD_BITS
-    return Format(dtype, planes, per_element, group_size, bool(scale), bool(zero), in_pairs)
+    return WeightFormat(dtype, planes, per_element, group_size, bool(scale), bool(zero), in_half2)
 
 
 def _depths(problem: Problem) -> tuple[int, int]:
-    """A line is at least a vector. A stage holds whole groups, or lies within one."""
+    """The range of `block_k`. A row is at least 16 bytes, and a stage holds whole groups or part of
+    one.
+    """
     form = _format(problem)
     group, least = form.group_size, 8 * VECTOR_BYTES if form.per_element == WORD_BITS else 0
     return max(least, CHUNK.value), min(1024, group & -group if group.bit_count() > 1 else 1024)
 
 
-def serves(problem: Problem) -> bool:
-    if not problem.decoding or problem.gpu == INTERPRETER or problem.needs_int64 or not problem.k:
+def can_implement(problem: Problem) -> bool:
+    sized = problem.k > 0 and not problem.needs_int64
+    if not problem.b.quantization or problem.gpu == INTERPRETER or not sized:
         return False
     least, most = _depths(problem)
     return least <= most
 
 
-def takes(_: Problem, operand: Layout) -> bool:
+def can_read(_: Problem, operand: Layout) -> bool:
     return operand.rows_vectorized and not operand.repeats
 
 
 def as_run(problem: Problem, tile: TileConfig) -> TileConfig:
-    """No tile has fewer than 16 rows, and products of up to 8 need only half of those."""
+    """Halves a tile of 16 rows for M up to 8, which is the least that the MMA takes."""
     thin = problem.m <= MMA_SYNC.n and tile.block_m == 16
     return dataclasses.replace(tile, block_m=MMA_SYNC.n) if thin else tile
 
 
-def _elements(problem: Problem) -> Layout:
-    stored = problem.b.stored
-    return stored if _format(problem).per_element == WORD_BITS else as_elements(stored, torch.int16)
-
-
-def _blocks(problem: Problem, tile: TileConfig, teams: int) -> list[tuple[Layout, int, int]]:
-    """What a stage holds of a, and for each team of a plane of b and of each term."""
-    form, rows = _format(problem), max(1, tile.block_n // teams)
+def stage_blocks(problem: Problem, tile: TileConfig, consumers: int) -> dict[str, StageBlock]:
+    """By the names of the kernel's parameters."""
+    assert problem.b.quantization
+    form, rows = _format(problem), max(1, tile.block_n // consumers)
+    words = problem.b.stored
+    elements = words if form.per_element == WORD_BITS else as_elements(words, torch.int16)
+    blocks = {
+        "a": StageBlock(problem.a, tile.block_m, tile.block_k),
+        "b": StageBlock(elements, rows, tile.block_k // form.per_element, form.planes),
+    }
     groups = tile.block_k // (form.group_size or tile.block_k)
-    return [
-        (problem.a, tile.block_m, tile.block_k),
-        (_elements(problem), rows, tile.block_k // form.per_element),
-        *(
-            (term, max(1, groups, _BLOCK_ALIGNMENT // (rows * term.dtype.itemsize)), rows)
-            for term in _terms(problem)
-        ),
-    ]
+    for name, layout in problem.b.quantization.tensors.items():
+        lines = max(1, groups, _BLOCK_ALIGNMENT // (rows * layout.dtype.itemsize))
+        blocks[name] = StageBlock(layout.transposed, lines, rows, swizzled=False)
+    return blocks
 
 
-def stage_bytes(problem: Problem, tile: TileConfig, teams: int) -> int:
-    blocks = _blocks(problem, tile, teams)
-    a, b, *terms = (x.dtype.itemsize * lines * length for x, lines, length in blocks)
-    return a + teams * (b * _format(problem).planes + sum(terms))
+def stage_bytes(problem: Problem, tile: TileConfig, consumers: int) -> int:
+    blocks = stage_blocks(problem, tile, consumers)
+    return blocks.pop("a").nbytes + consumers * sum(block.nbytes for block in blocks.values())
 
 
 def _regroups_result(problem: Problem, tile: TileConfig) -> bool:
-    """Only eight lanes hold neighbours in a row, which in 16 bits is half a sector."""
-    return tile.block_m > _STRIP and problem.out.dtype.itemsize < 4 and problem.out.rows_vectorized
+    """Whether to change layout before storing. In the MMA's, a 16-bit row fills only half a sector."""
+    return (
+        tile.block_m > _SUBTILE and problem.out.dtype.itemsize < 4 and problem.out.rows_vectorized
+    )
 
 
 def _other_bytes(problem: Problem, tile: TileConfig) -> int:
-    return _BOOKKEEPING_BYTES + (tile.block_m > _STRIP) * 2 * _STRIP * tile.block_n
+    return _BOOKKEEPING_BYTES + (tile.block_m > _SUBTILE) * 2 * _SUBTILE * tile.block_n
 
 
-def tiles(
-    problem: Problem, rows: Iterable[tiling.TileRow], teams: Callable[[int], int]
-) -> list[tiling.TileRow]:
-    """Rows give `block_k` for nibbles, and end with how many programs are to share an SM."""
-    (least, most), found = _depths(problem), []
-    for height, width, block_k, warps, programs in rows:
-        depth = block_k // 2 if problem.b.bits > 4 else block_k
-        tile = TileConfig(height, width, min(max(depth, least), most))
-        room = problem.gpu.shared_bytes // programs - _other_bytes(problem, tile)
-        stages = min(_MOST_STAGES, max(2, room // stage_bytes(problem, tile, teams(warps))))
-        found.append((height, width, tile.block_k, warps, stages))
-    return list(dict.fromkeys(found))
+def size_config(problem: Problem, config: triton.Config, consumers: int) -> TileConfig:
+    least, most = _depths(problem)
+    block_k = config.kwargs["BLOCK_K"] // (2 if problem.b.bits > 4 else 1)
+    tile = tile_from(config, min(max(block_k, least), most))
+    room = problem.gpu.shared_bytes // config.kwargs["OCCUPANCY"] - _other_bytes(problem, tile)
+    stages = min(tile.num_stages, max(2, room // stage_bytes(problem, tile, consumers)))
+    return dataclasses.replace(tile, num_stages=stages)
 
 
-def demands(problem: Problem, tile: TileConfig, teams: int, wgmma: bool) -> ResourceNeeds:
-    """Each warp has one or two MMAs' rows of weights."""
+def resource_needs(
+    problem: Problem, tile: TileConfig, consumers: int, wgmma: bool
+) -> ResourceNeeds:
+    """Each warp takes 16 or 32 rows of the weights."""
     name = WGMMA.spell(16).replace("N", str(tile.block_m)) if wgmma else MMA_SYNC.spell(16)
-    stages = tile.num_stages * stage_bytes(problem, tile, teams)
+    stages = tile.num_stages * stage_bytes(problem, tile, consumers)
     most_warps = max(1, tile.block_n // MMA_SYNC.m)
     return ResourceNeeds(
         instruction=name,
@@ -142,51 +154,49 @@ def demands(problem: Problem, tile: TileConfig, teams: int, wgmma: bool) -> Reso
     )
 
 
-def bind(
-    kernel: Any,
-    problem: Problem,
-    tile: TileConfig,
-    source: Source,
-    teams: int,
-    wgmma: bool,
-    *constants: Any,
-    **options: Any,
-) -> Runner:
-    tile = as_run(problem, tile)
-    form, blocks, warps = _format(problem), _blocks(problem, tile, teams), tile.num_warps // teams
-    layouts = [layout for layout, _, _ in blocks]
-    buffers = [
-        Buffer.of(layout.dtype, lines, length, swizzled=i < 2)
-        for i, (layout, lines, length) in enumerate(blocks)
-    ]
-    sources: list[Sequence[Any]] = [
-        source(layout, (*problem.batch, form.planes)[: len(layout.batch_strides)], buffer)
-        for layout, buffer in zip(layouts, buffers, strict=True)
-    ]
-    sources += [(lambda _: None, (None,) * len(sources[0][1]))] * (4 - len(sources))
-    binders = [binder for binder, _ in sources]
-    binders[1] = reinterpreting(binders[1], layouts[1].dtype)
-    first, second = int(not form.has_alpha), int(form.zeroed)
-
-    def operands(given: Arguments) -> Sequence[Any]:
-        """An absent term's binder ignores the tensor that it gets."""
-        terms = given.decoding if len(layouts) > 2 else (given.b, given.b)
-        return given.a, given.b, terms[first], terms[second], given.out
-
+def traits(
+    problem: Problem, tile: TileConfig, consumers: int, wgmma: bool, **more: Any
+) -> WeightOnlyTraits:
+    buffers = {name: x.buffer for name, x in stage_blocks(problem, tile, consumers).items()}
+    warps, width = tile.num_warps // consumers, tile.block_n // consumers
     version, shape = ([3, 0], [16, tile.block_m, 16]) if wgmma else ([2, 0], [16, 8])
-    lanes = None
+    store_layout = None
     if _regroups_result(problem, tile):
-        lanes = tiling.copy_layout(problem.out, _STRIP, tile.block_n // teams, warps, WARP_THREADS)
-    return tiling.bind_loop(
+        store_layout = tiling.copy_layout(problem.out, _SUBTILE, width, warps, WARP_THREADS)
+    return WeightOnlyTraits(
+        **common_traits(problem, tile),
+        format=_format(problem),
+        a_buffer=buffers["a"],
+        b_buffer=buffers["b"],
+        scale_buffer=buffers.get("scale"),
+        zero_buffer=buffers.get("zero"),
+        stages=tile.num_stages,
+        consumers=consumers,
+        mma_layout=gl.NVMMADistributedLayout(version, [warps, 1], shape),
+        subtile_m=_SUBTILE,
+        store_layout=store_layout,
+        **more,
+    )
+
+
+def bind_weight_only(
+    kernel: Any, problem: Problem, tile: TileConfig, binders: Mapping[str, Binder], **named: Any
+) -> Runner:
+    """`binders` has one for each of `stage_blocks`."""
+    element = torch.int32 if _format(problem).per_element == WORD_BITS else torch.int16
+    bind_scale, bind_zero = binders.get("scale"), binders.get("zero")
+    bind_b, bind_out = reinterpreting(binders["b"], element), bind_view(problem.out)
+
+    def tensors(arguments: Arguments) -> Sequence[Any]:
+        b = arguments.b  # every binder needs a tensor, even one that ignores it
+        scale, zero = b.scale if bind_scale else b.data, b.zero if bind_zero else b.data
+        return arguments.a.data, b.data, scale, zero, arguments.out
+
+    return bind_gemm(
         kernel,
-        problem._replace(decoding=None),
+        problem._replace(b=problem.b.values),  # the scales are parameters of their own
         tile,
-        (*binders, bind_view(problem.out)),
-        *(constant for _, each in sources for constant in each),
-        *(*buffers, None, None)[:4],
-        *(tile.num_stages, form),
-        *(gl.NVMMADistributedLayout(version, [warps, 1], shape), _STRIP, lanes),
-        *constants,
-        operands=operands,
-        **options,
+        (binders["a"], bind_b, bind_optional(bind_scale), bind_optional(bind_zero), bind_out),
+        tensors=tensors,
+        **named,
     )

@@ -1,0 +1,56 @@
+"""Picks the few tiles, of all kernels together, that a first call compiles and times."""
+
+import functools
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from tritongemm.autotune import cost_model
+from tritongemm.autotune.hooks import Request, SizedConfig, prune_all
+from tritongemm.autotune.space import Estimates, Space
+from tritongemm.core.tile_config import TileConfig
+
+MAX_CANDIDATES = 4
+_SHARED_BINARIES = 11  # that a problem and its siblings may compile between them
+_WORTH_TIMING = 1.25  # times the best estimate
+_HOPELESS_PATH = 2.5  # times the best estimate
+
+
+def estimates_of(configs: Sequence[SizedConfig]) -> Estimates:
+    """Their clocks, likeliest first. Hopeless paths are left out: timing them takes minutes."""
+    best: dict[tuple[str | None, str | None], float] = {}
+    ranked = sorted(configs, key=lambda config: config.clocks)
+    for config in ranked:
+        best.setdefault((config.tile.loop, config.tile.path), config.clocks)
+    return {
+        config.tile: config.clocks
+        for config in ranked
+        if config.tile.path is None
+        or best[config.tile.loop, config.tile.path] <= _HOPELESS_PATH * ranked[0].clocks
+    }
+
+
+def estimate_all(space: Space, problem: Any) -> Estimates:
+    """The whole tuning space, whatever the caches hold."""
+    return estimates_of(prune_all(Request(space, problem)))
+
+
+@functools.lru_cache(maxsize=256)
+def _shared_binaries(space: Space, siblings: tuple[Any, ...]) -> set[Hashable]:
+    """Every sibling's first choice, then their second choices, and so on while there is room."""
+    rankings = [
+        [space.binary(each, tile) for tile in [*estimate_all(space, each)][:MAX_CANDIDATES]]
+        for each in siblings
+    ]
+    in_turn = itertools.chain.from_iterable(zip(*rankings, strict=False))
+    return set(itertools.islice(dict.fromkeys(in_turn), _SHARED_BINARIES))
+
+
+def shortlist(space: Space, problem: Any, estimates: Estimates) -> list[TileConfig]:
+    """The tiles that are worth timing, likeliest first."""
+    shared = _shared_binaries(space, tuple(space.siblings(problem)))
+    tiles = [tile for tile in estimates if space.binary(problem, tile) in shared] or [*estimates]
+    best = estimates[tiles[0]]
+    if best < 2 * cost_model.LAUNCH:  # the launch takes most of the time, whatever the tile
+        return tiles[:1]
+    return [tile for tile in tiles[:MAX_CANDIDATES] if estimates[tile] <= _WORTH_TIMING * best]

@@ -1,0 +1,105 @@
+"""The benchmark's suites. Each has groups of cases, and each group is summed up by itself."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tritongemm.bench.binary import (
+    BINARY_SUITES,
+    Convolution,
+    Search,
+    measure_convolution,
+    measure_search,
+)
+from tritongemm.bench.cases import LAYOUTS, Case
+from tritongemm.bench.dense import measure
+from tritongemm.bench.gather_scatter import measure_gather_scatter
+from tritongemm.bench.gather_scatter_cases import GATHER_SCATTER_SUITES, GatherScatterCase
+from tritongemm.bench.measurement import AnyCase, Measurement
+from tritongemm.bench.quantized import measure_quantizing, measure_weight_only
+
+
+def _large(kind: str) -> list[Case]:
+    return [
+        Case(kind, 2048, 2048, 2048),
+        *(Case(kind, 4096, 4096, 4096, layout) for layout in LAYOUTS),
+        Case(kind, 8192, 8192, 8192),
+        Case(kind, 4096, 14336, 4096),
+        Case(kind, 4096, 4096, 14336),
+        Case(kind, 8192, 8192, 512),
+        Case(kind, 1024, 1024, 128, batch=64),
+        Case(kind, 4096, 14336, 4096, bias_gelu=True),
+    ]
+
+
+_SKINNY = (
+    (1, 8192, 8192),
+    (16, 4096, 4096),
+    (16, 14336, 4096),
+    (128, 4096, 4096),
+    (512, 512, 512),
+    (1024, 1024, 1024),
+    (64, 64, 262144),
+)
+_ODD = ((4095, 4097, 4099), (4096, 50257, 768), (1001, 1001, 1001))
+_INT8 = ((4096, 4096, 4096), (8192, 8192, 8192), (4096, 14336, 4096), (32, 8192, 8192))
+_CUBE = (8192, 8192, 8192)
+_LAYERS = ((28672, 8192), (4096, 4096))
+
+
+DENSE_SUITES: dict[str, dict[str, list[Case]]] = {
+    "large": {"large": _large("fp16") + _large("bf16")},
+    "skinny": {"skinny": [Case("fp16", *s, layout) for s in _SKINNY for layout in ("nn", "nt")]},
+    "odd": {"odd": [Case("fp16", *shape) for shape in _ODD]},
+    "int8": {
+        "int8, B as [N, K]": [Case("int8", *shape, "nt") for shape in _INT8],
+        "int8, B row-major": [Case("int8", *shape) for shape in _INT8],
+    },
+    "packed": {
+        "1-bit": [
+            *(Case("uint1", *_CUBE, "nt", out_type=out) for out in (None, "int16", "uint1")),
+            *(Case(kind, 8192, 8192, 65536, "nt") for kind in ("uint1", "int1")),
+        ],
+        "several planes": [
+            Case(kind, 8192, 8192, 32768, "nt") for kind in ("w1a2", "w2a2", "w1a4")
+        ],
+        "int4": [Case("int4", *shape, "nt") for shape in (_CUBE, (16, 28672, 8192))],
+        "w1a2, small": [Case("w1a2", 64, side, side, "nt") for side in range(128, 1025, 128)],
+    },
+    "weights": {
+        "int4 weights": [
+            Case("int4-fp16", m, n, k, "nt") for n, k in _LAYERS for m in (1, 16, 64, 256, 4096)
+        ],
+        "W8A8": [Case("int8", 4096, *nk, "nt", out_type="fp16", quantizes=True) for nk in _LAYERS],
+    },
+    "fp64": {
+        "fp64": [Case("fp64", side, side, side) for side in (2048, 4096, 8192)],
+        # A graph would capture the native kernel.
+        "emulated": [Case("fp64 emulated", n, n, n, graphed=False) for n in (8192, 16384)],
+        "emulation refused": [Case("fp64 emulated", *_CUBE, graphed=False, imbalance=200)],
+        "complex": [Case("complex128", 4096, 4096, 4096)],
+    },
+    "fp32": {
+        kind: [Case(kind, 4096, 4096, 4096, layout) for layout in ("nn", "nt")]
+        for kind in ("fp32", "tf32", "tf32x3")
+    },
+    "launch": {
+        "launch": [Case("fp16", side, side, side, graphed=False) for side in (96, 256, 512)]
+    },
+}
+
+Groups = Mapping[str, Sequence[AnyCase]]
+SUITES: dict[str, Groups] = {**DENSE_SUITES, **GATHER_SCATTER_SUITES, **BINARY_SUITES}
+_MEASURES: dict[type, Callable[[Any, int], Measurement]] = {
+    GatherScatterCase: measure_gather_scatter,
+    Convolution: measure_convolution,
+    Search: measure_search,
+}
+
+
+def measure_case(case: AnyCase, rounds: int) -> Measurement:
+    """Checks any kind of case, and times it beside its peers."""
+    if not isinstance(case, Case):
+        return _MEASURES[type(case)](case, rounds)
+    if case.is_weight_only:
+        return measure_weight_only(case, rounds)
+    return measure_quantizing(case, rounds) if case.quantizes else measure(case, rounds)

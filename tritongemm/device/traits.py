@@ -1,0 +1,50 @@
+"""`Traits`: a kernel's compile-time parameters, as one argument with named fields."""
+
+import dataclasses
+from typing import Any, dataclass_transform
+
+import triton
+import triton.language as tl
+
+from tritongemm.core.hardware import INTERPRETED
+from tritongemm.runtime.triton_internals import source_hash
+
+
+def constant(value: Any) -> Any:
+    """Marks a field of a kernel argument as compile-time. The interpreter needs the bare value."""
+    return value if INTERPRETED else tl.constexpr(value)
+
+
+def _described(value: Any) -> str:
+    value = value.value if isinstance(value, tl.constexpr) else value
+    if isinstance(value, triton.JITFunction):
+        return f"{value.__name__}_{source_hash(value)[:16]}"
+    return repr(value)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class Traits:
+    """Subclasses are frozen dataclasses, which a kernel takes as one `constexpr`.
+
+    Each field is wrapped as a `constexpr` too. A bare attribute is a plain Python value, which
+    Triton refuses in some loops and calls.
+    """
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True, repr=False)(cls)
+
+    def __post_init__(self) -> None:
+        vars(self).update({name: constant(value) for name, value in vars(self).items()})
+
+    def __repr__(self) -> str:
+        """Triton keys compiled kernels on this, so it must change when a function's source does."""
+        return f"{type(self).__name__}({', '.join(map(_described, vars(self).values()))})"
+
+
+class GemmTraits(Traits):
+    """What every GEMM kernel has."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    pdl: bool  # the kernel may start before the previous one has ended

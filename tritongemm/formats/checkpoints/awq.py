@@ -1,0 +1,26 @@
+"""Reads the tensors of one AWQ layer."""
+
+import torch
+
+from tritongemm.formats.checkpoints.layer import (
+    CheckpointLayer,
+    check_checkpoint_tensors,
+    check_columns,
+    checked_group_size,
+    unpack_fields,
+)
+
+Tensor = torch.Tensor
+_AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # a word holds columns 0, 2, 4, 6, 1, 3, 5, 7
+
+
+def read_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> CheckpointLayer:
+    check_checkpoint_tensors(qweight=qweight, qzeros=qzeros, scales=scales)
+    check_columns(8 * qweight.shape[1], qzeros, scales, 4)
+    k, groups = qweight.shape[0], scales.shape[0]
+    size = checked_group_size(k // groups, k, groups, "scales divides")
+    codes, zero = (
+        unpack_fields(words, 4).unflatten(1, (-1, 8))[..., _AWQ_FIELDS].flatten(1)
+        for words in (qweight, qzeros)
+    )
+    return CheckpointLayer(codes.T, scales, zero, size)

@@ -1,0 +1,106 @@
+"""Lists the steps of a problem's epilogue, and binds their inputs for a kernel."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import triton.language as tl
+
+from tritongemm.core.problem import Arguments, Problem
+from tritongemm.device.epilogue import steps
+from tritongemm.device.epilogue.activations import ACTIVATIONS
+from tritongemm.device.epilogue.apply import Epilogue, EpilogueTraits, Step
+from tritongemm.device.epilogue.binary_metrics import key_of
+from tritongemm.device.epilogue.steps import RowSums
+from tritongemm.device.traits import constant
+from tritongemm.kernels.common.binding import (
+    bind_im2col,
+    bind_index,
+    bind_once,
+    bind_optional,
+    bind_view,
+    triton_dtype,
+)
+
+Reader = Callable[[Arguments], Any]  # gives a step's run-time inputs
+BoundStep = tuple[Step, Reader | None]
+
+
+def _tensor_step(problem: Problem, name: str, apply: Any, prefetch: Any) -> Iterator[BoundStep]:
+    """A step that reads the field `name` of `EpilogueInputs`, if the problem has that."""
+    if layout := getattr(problem.epilogue, name):
+        bind, tensor_of = bind_view(layout, broadcast=True), operator.attrgetter(f"epilogue.{name}")
+        yield Step(apply=apply, prefetch=prefetch), lambda arguments: bind(tensor_of(arguments))
+
+
+def _row_sums(problem: Problem) -> Reader:
+    bind_a, bind_b = (bind_optional(x and bind_view(x, broadcast=True)) for x in problem.sums)
+    a, b = problem.a.integer_type, problem.b.integer_type
+    k = 0 if problem.conv else problem.k  # a convolution's patch sums include the constant
+    encoding = (a.step * b.step, a.min, b.min, -k * a.min * b.min)
+    # Scores do not use the encoding, and as constexprs it takes no kernel parameters.
+    both_steps, a_min, b_min, shift = map(tl.constexpr if problem.metric else int, encoding)
+    per_tap = tl.constexpr(problem.conv is not None)
+    return lambda call: RowSums(
+        bind_a(call.a.sums), bind_b(call.b.sums), both_steps, a_min, b_min, shift, per_tap
+    )
+
+
+def _needs_activation(problem: Problem) -> bool:
+    """A cast to an unsigned type is a ReLU already, unless an average comes between."""
+    out, averages = problem.out, problem.conv and problem.conv.pool == "avg"
+    unsigned = not (out.packing.dtype.signed if out.packing else out.dtype.is_signed)
+    return not (problem.activation == "relu" and unsigned and not averages)
+
+
+def _steps(problem: Problem) -> Iterator[BoundStep]:
+    """The steps in their order, each with the reader of any run-time inputs."""
+    if any(problem.sums):
+        apply = steps.score_bits if problem.metric else steps.codes_to_values
+        step = Step(apply=apply, prefetch=steps.prefetch_sums, option=problem.metric)
+        yield step, _row_sums(problem)
+    yield Step(apply=steps.convert, option=triton_dtype(problem.epilogue_dtype)), None
+    if problem.has_alpha:
+        yield Step(apply=steps.multiply_by_alpha), None
+    yield from _tensor_step(problem, "a_scale", steps.multiply_by_vector, steps.prefetch_vector)
+    yield from _tensor_step(problem, "b_scale", steps.multiply_by_vector, steps.prefetch_vector)
+    yield from _tensor_step(problem, "bias", steps.add_vector, steps.prefetch_vector)
+    yield from _tensor_step(problem, "row_weights", steps.multiply_by_vector, steps.prefetch_vector)
+    yield from _tensor_step(problem, "c", steps.add_beta_c, None)
+    if problem.activation and _needs_activation(problem):
+        yield Step(apply=steps.elementwise, option=ACTIVATIONS[problem.activation].kernel), None
+    if problem.conv and problem.conv.pool:
+        yield Step(apply=steps.pool_2x2, option=problem.conv.pool), None
+    if problem.best_of:
+        yield Step(apply=steps.elementwise, option=key_of), None
+    elif problem.modular:
+        yield Step(apply=steps.reduce_by_modulus), None
+    elif problem.out.packing:
+        yield Step(apply=steps.cast_result_to_packed, option=problem.out.packing), None
+    else:
+        yield Step(apply=steps.cast_result, option=triton_dtype(problem.out.dtype)), None
+
+
+def bind_epilogue(problem: Problem) -> Callable[[Arguments], Epilogue]:
+    listed, readers = zip(*_steps(problem), strict=True)
+    traits = EpilogueTraits(
+        steps=listed,
+        count=len(listed),
+        dtype=triton_dtype(problem.epilogue_dtype),
+        out_dtype=triton_dtype(problem.out.dtype),
+        packing=problem.out.packing,
+        atomic_add=problem.atomic_add,
+        keeps_best=problem.best_of > 0,
+        pooled=bool(problem.conv and problem.conv.pool),
+    )
+    scattered = problem.indices.out_rows, problem.indices.out_columns
+    bind_rows, bind_columns = (bind_optional(index and bind_index(index)) for index in scattered)
+    im2col = problem.conv and bind_im2col(problem.conv)
+    fixed, nothing = constant(traits), tl.constexpr(0)
+
+    def bind(arguments: Arguments) -> Epilogue:
+        inputs = tuple([read(arguments) if read else nothing for read in readers])
+        rows, columns = arguments.indices.out_rows, arguments.indices.out_columns
+        return Epilogue(inputs, bind_rows(rows), bind_columns(columns), im2col, fixed)
+
+    return bind if any(readers) or any(scattered) else bind_once(bind)

@@ -1,0 +1,79 @@
+"""TMA descriptors, and the buffers in shared memory that they fill."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import torch
+from triton.experimental.gluon import language as gl
+
+from tritongemm.core.layout import Layout
+from tritongemm.kernels.common.binding import triton_dtype
+from tritongemm.runtime.triton_internals import Binder, descriptor_binder
+
+
+def tma_can_store(layout: Layout) -> bool:
+    # TMA stores whole vectors, even past the end of a ragged row.
+    return layout.rows_vectorized
+
+
+def shared_layout(dtype: torch.dtype, length: int, swizzled: bool = True) -> gl.NVMMASharedLayout:
+    line_bytes = length * dtype.itemsize
+    swizzle = min(128, line_bytes) if swizzled and line_bytes >= 32 else 0
+    return gl.NVMMASharedLayout(swizzle, 8 * dtype.itemsize, rank=3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """The shared memory that holds one k-tile of an operand."""
+
+    dtype: gl.dtype
+    lines: int
+    length: int
+    layout: gl.NVMMASharedLayout
+
+    @classmethod
+    def of(cls, dtype: torch.dtype, lines: int, length: int, swizzled: bool = True) -> "Buffer":
+        return cls(triton_dtype(dtype), lines, length, shared_layout(dtype, length, swizzled))
+
+
+class TensorMap(NamedTuple):
+    """A layout as three TMA axes: matrix, line and element.
+
+    The matrix axis steps by the greatest common divisor of the batch strides. That reaches
+    every matrix of any number of batch axes, broadcast or not.
+    """
+
+    shape: list[int]
+    strides: list[int]
+    block: list[int]
+    matrix_strides: tuple[int, ...]
+    transposed: bool
+
+    @classmethod
+    def of(cls, layout: Layout, batch: tuple[int, ...], rows: int, columns: int) -> "TensorMap":
+        if packing := layout.packing:
+            batch += (packing.planes,) * (packing.order == "planes")
+            layout, columns = layout.stored, columns // packing.per_word
+        transposed = not layout.rows_aligned
+        if transposed:
+            layout, rows, columns = layout.transposed, columns, rows
+        pitch = layout.row_stride or layout.vector
+        unit = math.gcd(*layout.batch_strides) or pitch
+        steps = tuple(stride // unit for stride in layout.batch_strides)
+        matrices = 1 + sum((size - 1) * step for size, step in zip(batch, steps, strict=True))
+        shape = [matrices, layout.rows, layout.columns]
+        return cls(shape, [unit, pitch, 1], [1, rows, columns], steps, transposed)
+
+    def bind(self, descriptor_type: type, *layout: Any) -> Binder:
+        """Gluon's descriptors also take the buffer's shared-memory layout."""
+        return descriptor_binder(descriptor_type, self.shape, self.strides, self.block, *layout)
+
+    @property
+    def lines(self) -> int:
+        return self.block[1]
+
+    @property
+    def length(self) -> int:
+        """Of each of the block's lines, in elements."""
+        return self.block[2]

@@ -1,0 +1,20 @@
+"""The tile configurations of the gather-scatter GEMMs."""
+
+import triton
+
+from tritongemm.kernels.gemm.portable import configs as portable
+from tritongemm.kernels.gemm.sm80_mma import configs as sm80_mma
+from tritongemm.kernels.gemm.sm90_wgmma import configs as sm90_wgmma
+
+PORTABLE = portable.CONFIGS
+# Multicast needs TMA for both operands, and ping-pong gains nothing behind a gathering producer.
+WGMMA = [
+    config
+    for config in sm90_wgmma.GEMM + sm90_wgmma.LARGEST
+    if config.kwargs.keys().isdisjoint({"CLUSTER", "TEAMS"})
+]
+FP64 = [
+    *sm80_mma.FP64,
+    # With three stages one more program fits on each SM, which hides a slow scatter.
+    triton.Config({"BLOCK_M": 64, "BLOCK_N": 64, "K_BYTES": 128}, num_warps=4, num_stages=3),
+]

@@ -1,0 +1,50 @@
+"""The portable kernel's tile configurations. Stages that do not fit a GPU are dropped."""
+
+import triton
+
+from tritongemm.kernels.gemm import tl_dot
+from tritongemm.kernels.gemm.spec import only_if
+
+# Also for bfloat16 and packed integers.
+FP16_INT8 = [
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 256, "K_BYTES": 128}, num_warps=8, num_stages=3),
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 128, "K_BYTES": 128}, num_warps=8, num_stages=3),
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 64, "K_BYTES": 128}, num_warps=4, num_stages=5),
+    triton.Config({"BLOCK_M": 64, "BLOCK_N": 64, "K_BYTES": 256}, num_warps=4, num_stages=4),
+    triton.Config({"BLOCK_M": 64, "BLOCK_N": 64, "K_BYTES": 128}, num_warps=4, num_stages=3),
+    triton.Config({"BLOCK_M": 64, "BLOCK_N": 64, "K_BYTES": 64}, num_warps=4, num_stages=4),
+    triton.Config({"BLOCK_M": 64, "BLOCK_N": 32, "K_BYTES": 256}, num_warps=4, num_stages=6),
+    triton.Config({"BLOCK_M": 64, "BLOCK_N": 16, "K_BYTES": 256}, num_warps=4, num_stages=4),
+    triton.Config({"BLOCK_M": 32, "BLOCK_N": 128, "K_BYTES": 128}, num_warps=4, num_stages=4),
+    triton.Config({"BLOCK_M": 32, "BLOCK_N": 64, "K_BYTES": 256}, num_warps=4, num_stages=4),
+    triton.Config({"BLOCK_M": 16, "BLOCK_N": 128, "K_BYTES": 256}, num_warps=4, num_stages=4),
+    triton.Config({"BLOCK_M": 16, "BLOCK_N": 64, "K_BYTES": 512}, num_warps=4, num_stages=5),
+    triton.Config({"BLOCK_M": 16, "BLOCK_N": 64, "K_BYTES": 256}, num_warps=4, num_stages=4),
+    triton.Config({"BLOCK_M": 16, "BLOCK_N": 32, "K_BYTES": 512}, num_warps=4, num_stages=4),
+    triton.Config({"BLOCK_M": 16, "BLOCK_N": 16, "K_BYTES": 64}, num_warps=1, num_stages=3),
+]  # fmt: skip
+TF32_FP64 = [
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 128, "K_BYTES": 128}, num_warps=8, num_stages=3),
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 64, "K_BYTES": 128}, num_warps=4, num_stages=3),
+    triton.Config({"BLOCK_M": 64, "BLOCK_N": 64, "K_BYTES": 128}, num_warps=4, num_stages=3),
+    triton.Config({"BLOCK_M": 64, "BLOCK_N": 16, "K_BYTES": 256}, num_warps=4, num_stages=3),
+    triton.Config({"BLOCK_M": 32, "BLOCK_N": 32, "K_BYTES": 256}, num_warps=4, num_stages=3),
+    triton.Config({"BLOCK_M": 16, "BLOCK_N": 64, "K_BYTES": 256}, num_warps=4, num_stages=3),
+    triton.Config({"BLOCK_M": 16, "BLOCK_N": 16, "K_BYTES": 128}, num_warps=1, num_stages=3),
+]  # fmt: skip
+# IEEE float32 runs on FMA units, not on tensor cores.
+FP32 = [
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 128, "K_BYTES": 64}, num_warps=8, num_stages=3),
+    triton.Config({"BLOCK_M": 64, "BLOCK_N": 128, "K_BYTES": 128}, num_warps=4, num_stages=3),
+    triton.Config({"BLOCK_M": 64, "BLOCK_N": 64, "K_BYTES": 64}, num_warps=4, num_stages=3),
+    triton.Config({"BLOCK_M": 64, "BLOCK_N": 16, "K_BYTES": 128}, num_warps=4, num_stages=4),
+    triton.Config({"BLOCK_M": 32, "BLOCK_N": 32, "K_BYTES": 128}, num_warps=4, num_stages=4),
+    triton.Config({"BLOCK_M": 16, "BLOCK_N": 64, "K_BYTES": 128}, num_warps=4, num_stages=4),
+    triton.Config({"BLOCK_M": 16, "BLOCK_N": 16, "K_BYTES": 64}, num_warps=1, num_stages=3),
+]  # fmt: skip
+
+CONFIGS = [
+    *only_if(lambda problem: tl_dot.operand_bits(problem) <= 16, FP16_INT8),
+    *only_if(lambda problem: tl_dot.operand_bits(problem) > 16 and not tl_dot.uses_fma(problem), TF32_FP64),
+    *only_if(tl_dot.uses_fma, FP32),
+]  # fmt: skip

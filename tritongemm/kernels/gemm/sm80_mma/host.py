@@ -1,0 +1,170 @@
+"""What the `mma.sync` kernel can implement, and how it is launched."""
+
+from typing import Any
+
+import torch
+import triton
+from triton.experimental.gluon import language as gl
+
+from tritongemm.autotune.rules import ResourceNeeds
+from tritongemm.core.hardware import INTERPRETER, MMA_SYNC, WARP_THREADS, WIDE_FP64, Instruction
+from tritongemm.core.layout import WORD_BYTES, Layout
+from tritongemm.core.packing import PackedDtype
+from tritongemm.core.problem import Problem, Runner
+from tritongemm.core.tile_config import TileConfig
+from tritongemm.device.ptx.mma_fp64_int8_int4_int1 import (
+    mma_m16n8k8_f64,
+    mma_m16n8k32_int8,
+    mma_m16n8k64_int4,
+    mma_m16n8k256_b1,
+)
+from tritongemm.device.traits import GemmTraits, Traits
+from tritongemm.kernels.common.binding import as_elements, bind_view, reinterpreting
+from tritongemm.kernels.gemm import integer_mma, tiling
+from tritongemm.kernels.gemm.spec import KernelSpec, bind_gemm, block_k_of, common_traits, tile_from
+from tritongemm.runtime.triton_internals import Binder
+
+_SUBTILE = 32
+
+
+class OperandTraits(Traits):
+    words: int  # in each row of a k-tile
+    copy_layout: gl.BlockedLayout
+    widen: PackedDtype | None  # the type of int4 values that become int8 in registers
+
+
+class MmaSyncTraits(GemmTraits):
+    a: OperandTraits
+    b: OperandTraits
+    mma: Any  # the instruction's wrapper
+    mma_types: str  # as PTX writes them
+    mmas_per_k_tile: int
+    stages: int
+    warps_m: int
+    warps_n: int
+    subtile_n: int
+
+
+# By the bits of an operand.
+_MMAS = {
+    1: mma_m16n8k256_b1,
+    4: mma_m16n8k64_int4,
+    8: mma_m16n8k32_int8,
+    64: mma_m16n8k8_f64,
+}
+
+
+def _is_integer(problem: Problem) -> bool:
+    return not problem.a.dtype.is_floating_point
+
+
+def _can_implement(problem: Problem) -> bool:
+    fp64 = problem.gpu.wide_fp64_mma and problem.a.dtype == torch.float64
+    integers = _is_integer(problem) and not problem.is_gather_scatter
+    fits = problem.gpu != INTERPRETER and not problem.needs_int64  # the interpreter runs no Gluon
+    return (fp64 or integers) and fits and not problem.indices.k_weights
+
+
+def _can_read(problem: Problem, operand: Layout) -> bool:
+    if problem.has_short_taps:
+        in_words = operand.base_aligned and operand.row_stride % WORD_BYTES == 0
+        return in_words and (operand.columns % WORD_BYTES == 0 or operand.zero_padded)
+    return operand.rows_vectorized or not _is_integer(problem)
+
+
+def _instruction(problem: Problem) -> Instruction:
+    return MMA_SYNC if _is_integer(problem) else WIDE_FP64
+
+
+def _resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
+    mma, bits = _instruction(problem), integer_mma.operand_bits(problem)
+    # Each warp needs two accumulators. With one, ptxas omits the wait between a loop's last MMA
+    # and its first, and a busy GPU loses terms of the sum.
+    most_warps = min(8, tile.block_m // 4, tile.block_m * tile.block_n // (2 * mma.m * mma.n))
+    most_mmas = 16 if _is_integer(problem) else 8  # per stage, since all stages are unrolled
+    return ResourceNeeds(
+        instruction=integer_mma.spell(mma, problem) if _is_integer(problem) else mma.spell(bits),
+        block_m=(mma.m, 256),
+        block_n=(tiling.least_width(problem, _SUBTILE), 256),
+        # Fragments load one instruction ahead.
+        block_k=(2 * mma.depth(bits), most_mmas * mma.depth(bits)),
+        num_warps=(1, max(1, most_warps)),
+        num_stages=(2, 8),
+        shared_bytes=tile.num_stages * tiling.stage_bytes(problem, tile),
+        accumulator_bytes=problem.accumulator.itemsize,
+    )
+
+
+def _per_word(layout: Layout) -> int:
+    return (
+        layout.packing.per_word if layout.packing else max(1, WORD_BYTES // layout.dtype.itemsize)
+    )
+
+
+def _warps_along_m(problem: Problem, tile: TileConfig) -> int:
+    if tiling.required_subtile_n(
+        problem
+    ):  # the epilogue combines columns, which is cheap within a warp
+        return min(tile.num_warps, tile.block_m // MMA_SYNC.m)
+    return max(1, min(tile.block_m // 32, tile.num_warps // 2), tile.num_warps // 4)
+
+
+def _operand(
+    problem: Problem, layout: Layout, outer: int, tile: TileConfig
+) -> tuple[Binder, OperandTraits]:
+    words, bind = tile.block_k // _per_word(layout), bind_view(layout.stored)
+    if layout.dtype.itemsize == 1:
+        layout = as_elements(layout, torch.int32)
+        bind = reinterpreting(bind_view(layout), layout.dtype)
+    widen = layout.packing.dtype if layout.packing and problem.path == "widen" else None
+    lanes = tiling.copy_layout(layout, outer, words, tile.num_warps, WARP_THREADS)
+    if problem.has_short_taps:  # each lane copies one word, and neighbours take neighbouring pixels
+        lanes = gl.BlockedLayout([1, 1], [8, 4], [tile.num_warps, 1], [1, 0])
+    return bind, OperandTraits(words=words, copy_layout=lanes, widen=widen)
+
+
+def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
+    bind_a, a = _operand(problem, problem.a, tile.block_m, tile)
+    bind_b, b = _operand(problem, problem.b, tile.block_n, tile)
+    bits, warps_m = integer_mma.operand_bits(problem), _warps_along_m(problem, tile)
+
+    traits = MmaSyncTraits(
+        **common_traits(problem, tile),
+        a=a,
+        b=b,
+        mma=_MMAS[bits],
+        mma_types=integer_mma.operand_types(problem) if _is_integer(problem) else "f64.f64",
+        mmas_per_k_tile=tile.block_k // _instruction(problem).depth(bits),
+        stages=tile.num_stages,
+        warps_m=warps_m,
+        warps_n=tile.num_warps // warps_m,
+        subtile_n=tiling.required_subtile_n(problem, min(tile.block_n, 2 * _SUBTILE)) or _SUBTILE,
+    )
+    return bind_gemm(
+        kernel,
+        problem,
+        tile,
+        (bind_a, bind_b, bind_view(problem.out)),
+        TRAITS=traits,
+        a_per_element=_per_word(problem.a),
+        b_per_element=_per_word(problem.b),
+        **tiling.grid(problem, tile, _resource_needs(problem, tile)),
+        num_warps=tile.num_warps,
+    )
+
+
+def _size_config(problem: Problem, config: triton.Config) -> TileConfig:
+    return tile_from(config, block_k_of(config, min(problem.bits_in_a_pass)))
+
+
+SPEC = KernelSpec(
+    name="mma_sync",
+    can_implement=_can_implement,
+    requirements="integers on a GPU with no indices, or float64 on sm_90 with no k_weights; and "
+    "sizes below 2^30",
+    can_read=_can_read,
+    size_config=_size_config,
+    resource_needs=_resource_needs,
+    prepare=_prepare,
+    widens=("nibbles",),
+)

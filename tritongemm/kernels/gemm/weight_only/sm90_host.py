@@ -1,0 +1,114 @@
+"""What the `weights_tma` kernel can implement, and how it is launched."""
+
+from typing import Any
+
+import triton
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from tritongemm.autotune.rules import ResourceNeeds
+from tritongemm.core.hardware import THREAD_REGISTERS, WARP_THREADS, WGMMA
+from tritongemm.core.problem import Problem, Runner
+from tritongemm.core.rounding import ceil_div
+from tritongemm.core.tile_config import TileConfig
+from tritongemm.device.views import MatrixStrides
+from tritongemm.kernels.common.tensor_map import TensorMap
+from tritongemm.kernels.gemm.spec import KernelSpec
+from tritongemm.kernels.gemm.weight_only import host
+
+_WARPGROUP_THREADS = WGMMA.warps * WARP_THREADS
+_PRODUCER_REGISTERS = 32
+_MOST_REGISTERS = 232
+_MOST_PROGRAMS = 4  # on an SM
+
+
+def _count_consumers(warps: int) -> int:
+    return ceil_div(warps, WGMMA.warps)
+
+
+def _uses_wgmma(tile: TileConfig) -> bool:
+    """Up to 16 rows take `mma.sync`, which is fast enough there and need not wait between chunks."""
+    return tile.block_m > 16
+
+
+def _registers(problem: Problem, consumers: int, programs: int) -> tuple[int, int]:
+    """Registers per thread at the launch, and those of a consumer once the producer gives up its
+    own.
+    """
+    at_launch = problem.gpu.registers // (programs * (consumers + 1) * _WARPGROUP_THREADS) // 8 * 8
+    shared_out = (at_launch * (consumers + 1) - _PRODUCER_REGISTERS) // consumers // 8 * 8
+    return at_launch, min(_MOST_REGISTERS, shared_out)
+
+
+def _count_programs(problem: Problem, tile: TileConfig, shared_bytes: int) -> int:
+    """The occupancy. ptxas needs room for one accumulator in the registers at the launch."""
+    consumers = _count_consumers(tile.num_warps)
+    mmas = ceil_div(tile.block_n, consumers * WGMMA.m)
+    for programs in range(min(_MOST_PROGRAMS, problem.gpu.shared_bytes // shared_bytes), 1, -1):
+        at_launch, later = _registers(problem, consumers, programs)
+        if at_launch >= tile.block_m // 2 + 32 and later >= mmas * (tile.block_m // 2 + 32) + 32:
+            return programs
+    return 1
+
+
+def _resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
+    found = host.resource_needs(problem, tile, _count_consumers(tile.num_warps), _uses_wgmma(tile))
+    (least_warps, most_warps), (_, widest) = found.num_warps, found.block_n
+    return found._replace(
+        block_n=(WGMMA.m, widest),
+        num_warps=(max(WGMMA.warps, least_warps), max(WGMMA.warps, most_warps)),
+        residents=_count_programs(problem, tile, found.shared_bytes),
+    )
+
+
+def _size_config(problem: Problem, config: triton.Config) -> TileConfig:
+    return host.size_config(problem, config, _count_consumers(config.num_warps))
+
+
+def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
+    consumers, residents = (
+        _count_consumers(tile.num_warps),
+        _resource_needs(problem, tile).residents,
+    )
+    at_launch, registers = _registers(problem, consumers, residents)
+    tiles, tile = problem.count_tiles(tile.height, tile.width), host.as_run(problem, tile)
+    binders, strides = {}, {}
+    for name, block in host.stage_blocks(problem, tile, consumers).items():
+        batch = (*problem.batch, block.planes)[: len(block.layout.batch_strides)]
+        tensor_map = TensorMap.of(block.layout, batch, block.lines, block.length)
+        binders[name] = tensor_map.bind(TensorDescriptor, block.buffer.layout)
+        strides[name] = tensor_map.matrix_strides
+    traits = host.traits(
+        problem,
+        tile,
+        consumers,
+        _uses_wgmma(tile),
+        stage_bytes=host.stage_bytes(problem, tile, consumers),
+        # The first consumer is Gluon's default partition, and the producer comes last.
+        worker_warps=(WGMMA.warps,) * (consumers - 1) + (1,),
+        worker_registers=(registers,) * (consumers - 1) + (_PRODUCER_REGISTERS,),
+    )
+    return host.bind_weight_only(
+        kernel,
+        problem,
+        tile,
+        binders,
+        strides=MatrixStrides(**strides),
+        TRAITS=traits,
+        programs=min(tiles, residents * problem.gpu.sm_count),
+        num_warps=WGMMA.warps,
+        **({"maxnreg": at_launch} if at_launch < THREAD_REGISTERS else {}),
+    )
+
+
+SPEC = KernelSpec(
+    name="weights_tma",
+    can_implement=lambda problem: problem.gpu.wgmma and host.can_implement(problem),
+    requirements=f"sm_90, {host.REQUIREMENTS}",
+    can_read=host.can_read,
+    size_config=_size_config,
+    resource_needs=_resource_needs,
+    prepare=_prepare,
+    variant=lambda problem, tile: host.as_run(problem, tile).block_m,
+    widens=("planes", "nibbles"),
+    stages_scales=True,
+)
