@@ -13,9 +13,9 @@ KERNELS = Path(__file__).parents[1] / "tritongemm/kernels"
 
 
 def reads_a_role(kernel: str, file: str, line: str) -> bool:
-    source = KERNELS / file
-    lines = source.read_text().splitlines() if source.is_file() else []
-    return "".join(lines[int(line) - 1 : int(line)]).startswith(f"def {kernel}(")
+    sources = [source.read_text().splitlines() for source in KERNELS.rglob(file)]
+    found = ["".join(lines[int(line) - 1 : int(line)]) for lines in sources]
+    return any(text.startswith(f"def {kernel}(") for text in found)
 
 
 def is_false(report: str) -> bool:

@@ -38,11 +38,11 @@ def first_calls(case: Case, first_m: int) -> str:
             got = tg.matmul(a[:m], b)
         torch.cuda.synchronize()
         seconds, source = time.perf_counter() - start, tg.explain(a, b).source
-    loops = sum(name.endswith("_gemm") for name in compiled)
+    gemms = sum(name.endswith("_gemm") for name in compiled)
     check = "ok" if judge_rows(got.dtype, a, b)(got) <= 1 else "WRONG"
     return (
         f"{case}{f', M from {first_m}' * (first_m < case.m)}: {source}, {seconds:.1f} s, "
-        f"{loops} compiles and {len(compiled) - loops} of copies and sums, "
+        f"{gemms} compiles and {len(compiled) - gemms} of copies and sums, "
         f"{len(turns)} timed turns, {check}"
     )
 

@@ -12,6 +12,7 @@ from tritongemm.core.hardware import GPUS, MMA_SYNC
 from tritongemm.core.problem import Problem
 from tritongemm.core.tile_config import TileConfig, parse_tile
 from tritongemm.kernels.dispatch import candidates, routes, whole_gemm
+from tritongemm.kernels.dispatch.registry import SPECS
 from tritongemm.ops.explain.lookup import problem_of
 
 PAGE = Path(__file__).parents[1] / "docs/tiles.md"
@@ -46,15 +47,15 @@ def gpu_table() -> str:
     return table(("GPU", "shared bytes", "registers", "fp16 instruction", "fp64 instruction"), rows)
 
 
-def loop_table() -> str:
+def kernel_table() -> str:
     fields, rows = ("block_m", "block_n", "block_k", "num_warps", "num_stages"), []
-    for name, loop in whole_gemm.KERNELS.items():
-        problem = next(filter(loop.serves, map(large, ("fp16", "fp64", "int4-fp16"))))
-        path = "widen" if problem.quantization else None
-        demands = whole_gemm.resource_needs(problem, TileConfig(128, 128, 64, loop=name, path=path))
-        ranges = ("{} to {}".format(*getattr(demands, field)) for field in fields)
-        rows.append((f"`{name}`", loop.needs, *ranges))
-    return table(("loop", "needs", *(f"`{field}`" for field in fields)), rows)
+    for name, spec in SPECS.items():
+        problem = next(filter(spec.can_implement, map(large, ("fp16", "fp64", "int4-fp16"))))
+        path = "widen" if problem.b.quantization else None
+        needs = whole_gemm.resource_needs(problem, TileConfig(128, 128, 64, loop=name, path=path))
+        ranges = ("{} to {}".format(*getattr(needs, field)) for field in fields)
+        rows.append((f"`{name}`", spec.requirements, *ranges))
+    return table(("kernel", "needs", *(f"`{field}`" for field in fields)), rows)
 
 
 def verdict(problem: Problem, tile: TileConfig) -> str:
@@ -84,7 +85,7 @@ def refusal() -> str:
 
 
 def filled(page: str) -> str:
-    parts = {f.__name__: f for f in (rule_table, gpu_table, loop_table, verdict_table, refusal)}
+    parts = {f.__name__: f for f in (rule_table, gpu_table, kernel_table, verdict_table, refusal)}
     return re.sub(
         r"(?s)(<!-- (\w+) -->\n).*?(<!-- end -->)",
         lambda found: f"{found[1]}{parts[found[2]]()}\n{found[3]}",

@@ -7,7 +7,7 @@ import torch
 from tritongemm.kernels.dispatch.spaces import SELECTOR
 
 pytest.register_assert_rewrite(
-    "tests.support", "tests.quantized", "tests.layers", "tests.binary.calls"
+    "tests.support", "tests.quantized", "tests.layers", "tests.ops.binary_calls"
 )
 
 if not torch.cuda.is_available():

@@ -1,4 +1,4 @@
-"""Operands and checks for weights-only products."""
+"""Operands and checks for weight-only GEMMs."""
 
 import torch
 

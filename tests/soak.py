@@ -34,7 +34,7 @@ KINDS = {
     "emulated": functools.partial(test_bound.test_random_scalings, forced=None),
     "packed": test_packed.test_random_products,
     "weights only": test_weights_only.test_any_call,
-    **({"weights loops": test_weight_only_kernels.test_any_call} if DEVICE == "cuda" else {}),
+    **({"weight-only kernels": test_weight_only_kernels.test_any_call} if DEVICE == "cuda" else {}),
     "gather and scatter": indexed.test_random_gather_scatter,
     "gather along K": indexed.test_random_gather_k,
     "sort": indexed.test_random_sort,

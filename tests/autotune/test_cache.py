@@ -182,5 +182,5 @@ def test_the_shipped_table_has_a_legal_tile_for_each_packed_shape():
 @pytest.mark.filterwarnings("error")
 def test_the_shipped_table_has_a_legal_tile_for_each_layer():
     problems = [x.problem("sm_90") for x in runpy.run_path(ROOT / "tune/layers.py")["layers"]()]
-    assert {SELECTOR.space.name for p in problems} == {"convolution", "scores", "indexed"}
+    assert {SELECTOR.key(p).split()[0] for p in problems} == {"convolution", "scores", "indexed"}
     assert {SELECTOR.choose(p).source for p in problems} == {"shipped"}

@@ -97,7 +97,7 @@ def test_config_takes_every_tile_of_the_space(arch, kind):
         assert parse_tile(str(tile)) == tile == tg.explain(*operands, config=tile, **options).config
 
 
-def test_a_tile_with_no_loop_finds_one_that_tuning_would_not_try():
+def test_a_tile_with_no_kernel_finds_one_that_tuning_would_not_try():
     a, b = Case("fp16", 24, 24, 33).operands("meta")
     tile = tg.TileConfig(64, 64, 32, extra_n=32)
     assert tg.explain(a, b, arch="sm_90").kernel == "pointer"

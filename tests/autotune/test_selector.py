@@ -1,4 +1,4 @@
-"""The tuner by itself, on a kernel that only declares its space and key."""
+"""The selector and the hooks of `triton.autotune`, on two toy kernels."""
 
 import itertools
 import threading
@@ -12,18 +12,41 @@ import triton
 from tests.support import GPU
 from tritongemm import TileConfig
 from tritongemm.autotune import cache, selector, timer
+from tritongemm.autotune.hooks import PRUNE, do_bench
+from tritongemm.autotune.selector import Selector
 from tritongemm.autotune.space import Space
 from tritongemm.core.hardware import Gpu
-from tritongemm.kernels.dispatch.spaces import SELECTOR
+from tritongemm.core.tile_config import Route
+from tritongemm.kernels.gemm.spec import gemm_kernel
 
 pytestmark = pytest.mark.usefixtures("cold_cache")
-TILES = [TileConfig(16, 16, 16, num_stages=stages, loop="pointer") for stages in range(2, 14)]
+TILES = [
+    TileConfig(16, 16, 16, num_stages=stages, loop="tma" if stages % 4 == 3 else "pointer")
+    for stages in range(2, 14)
+]
 BEST_OF_FOUR, BEST = TILES[2], TILES[9]
 
 
 class Toy(NamedTuple):
     size: int = 1
     gpu: Gpu = GPU
+
+
+def toy_kernel(name):
+    configs = [triton.Config({}, num_stages=tile.num_stages) for tile in TILES if tile.loop == name]
+
+    @triton.autotune(configs, key=["key"], prune_configs_by=PRUNE, do_bench=do_bench)
+    @gemm_kernel(None)
+    @triton.jit
+    def toy(x):
+        pass
+
+    return toy
+
+
+def estimate(problem, route, configs):
+    tiles = [TileConfig(16, 16, 16, num_stages=x.num_stages, loop=route.loop) for x in configs]
+    return {tile: 1e6 + tile.num_stages for tile in tiles}
 
 
 class Bench:
@@ -33,7 +56,7 @@ class Bench:
         self.ran, self.timed, turns = [], [], itertools.count()
         costs = dict.fromkeys(TILES, 1.02) | {BEST_OF_FOUR: 1.0, BEST: 0.7, TILES[-1]: 5}
 
-        def timer(call, hopeless_ms):
+        def clock(call, hopeless_ms):
             call()
             self.timed.append(self.ran[-1])
             return costs[self.ran[-1]] + drift * next(turns)
@@ -41,16 +64,18 @@ class Bench:
         def prepare(_, tile):
             return lambda total: (self.ran.append(tile), total.add_(1))
 
+        self.kernels = {name: toy_kernel(name) for name in ("pointer", "tma")}
         space = Space(
-            name="toy",
-            key=lambda problem: str(problem.size),
-            estimates=lambda _: {tile: 1e6 + i for i, tile in enumerate(TILES)},
+            key=lambda problem: f"toy {problem.size}",
+            kernels=lambda _: self.kernels,
+            routes=lambda _: [Route(name) for name in self.kernels],
+            estimate=estimate,
             broken_rules=lambda _, tile: [] if tile in TILES else ["toy: unknown"],
             prepare=prepare,
             updated=lambda _, total: total,
         )
-        self.selector = selector.Tuner(space)
-        self.selector.timer = timer
+        self.selector = Selector(space)
+        self.selector.timer = clock
 
     def tune(self, problem=Toy(), **options):  # noqa: B008
         total = torch.zeros(1)
@@ -90,7 +115,7 @@ def test_a_tile_that_does_not_fit_once_compiled_drops_out():
         )
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(SELECTOR, "compile_in_parallel", list)  # the toy has nothing to compile
+        patch.setattr(selector, "compile_in_parallel", list)  # the toy has nothing to compile
         assert bench.tune() == (BEST_OF_FOUR, "timed")
 
 
@@ -132,7 +157,7 @@ def test_deterministic_mode_takes_only_entries_that_someone_asked_for(cache_fold
 def test_nothing_is_timed_under_capture(monkeypatch):
     bench = Bench()
     with monkeypatch.context() as patch:
-        patch.setattr(SELECTOR, "is_capturing", lambda: True)
+        patch.setattr(selector, "is_capturing", lambda: True)
         assert bench.tune() == (TILES[0], "model")
     assert not bench.ran
     assert bench.tune() == (BEST_OF_FOUR, "timed")
@@ -143,15 +168,15 @@ def test_a_drifting_clock_does_not_choose_the_tile(drift):
     assert Bench(drift).tune() == (BEST_OF_FOUR, "timed")
 
 
-def test_a_race_that_ends_during_a_lookup_counts_as_timed():
+def test_timing_that_ends_during_a_lookup_counts_as_timed():
     bench = Bench()
 
-    def after_a_race(*arguments):
+    def after_timing(*arguments):
         del bench.selector.stored
         bench.tune(Toy(1))
         return bench.selector.stored(*arguments)
 
-    bench.selector.stored = after_a_race
+    bench.selector.stored = after_timing
     assert bench.tune(Toy(1)) == (BEST_OF_FOUR, "timed")
 
 
@@ -182,3 +207,26 @@ def test_an_entry_that_is_no_longer_legal_is_replaced(cache_folder):
         assert Bench().tune() == (BEST_OF_FOUR, "timed")
     assert len(warned) == 1
     assert Bench().tune() == (BEST_OF_FOUR, "user")
+
+
+def test_each_kernels_autotuner_times_its_own_configs(monkeypatch, capsys):
+    monkeypatch.setattr(triton.knobs.autotuning, "print", True)
+    bench = Bench()
+    bench.tune()
+    timed = {config.tile for config in bench.kernels["pointer"].configs_timings}
+    assert timed == {TILES[0], TILES[2], TILES[3]}
+    assert "Triton autotuning for function toy" in capsys.readouterr().out
+
+
+def test_the_decorators_configs_are_the_space():
+    bench = Bench()
+    bench.kernels["pointer"].configs.pop(0)
+    assert bench.selector.whole_space(Toy()) == TILES[1:]
+
+
+def test_tritons_own_cache_of_results_is_not_used():
+    bench = Bench()
+    for kernel in bench.kernels.values():
+        kernel.cache_results = True  # as TRITON_CACHE_AUTOTUNING=1 sets it
+    assert bench.tune() == (BEST_OF_FOUR, "timed")
+    assert len(bench.timed) == 4 * timer.ROUNDS

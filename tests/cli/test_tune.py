@@ -69,7 +69,9 @@ def test_graphs_decide_between_close_tiles_of_a_short_product(cold_cache, monkey
     replace_runners(monkeypatch, lambda tile, run, given: ran.append(tile) or run(given))
     monkeypatch.setattr(SELECTOR, "timer", timer)
     monkeypatch.setattr(exhaustive, "input_sets", lambda case, *_: [case.operands(DEVICE)])
-    monkeypatch.setattr(timing, "race", lambda calls, _: {t: microseconds[t] for t in calls})
+    monkeypatch.setattr(
+        timing, "time_in_graphs", lambda calls, _: {t: microseconds[t] for t in calls}
+    )
     assert run(SHAPES[0]) == 0
     assert f"{in_graphs}, 8.0 µs, gain 1.50 over {first}" in capsys.readouterr().out
 
@@ -98,7 +100,7 @@ def test_weights_only_products_are_checked_and_kept(timings):
 
 def test_it_resumes_after_an_interrupt(timings, monkeypatch, capsys):
     def interrupt_the_second(tile, run, arguments):
-        if len(arguments.a) == 32:
+        if len(arguments.a.data) == 32:
             raise KeyboardInterrupt
         run(arguments)
 

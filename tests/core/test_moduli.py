@@ -40,7 +40,7 @@ def reduce_rows(sums, residues, WIDTH: tl.constexpr):
     tl.store(residues + row * WIDTH + columns, residues_of(tl.load(sums + columns), row))
 
 
-def test_the_epilogue_reduces_any_sum_of_one_span():
+def test_the_epilogue_reduces_any_sum_of_one_panel():
     most = 128 * 128 * MAX_PANEL_K
     sums = torch.randint(-most, most, (4096,), dtype=torch.int32, device=DEVICE)
     near = torch.arange(-256, 256, device=DEVICE)

@@ -27,7 +27,7 @@ def store_strip(values, out, column, m, n, WIDTH: tl.constexpr):
 
 @pytest.mark.parametrize("dtype", [tg.int1, tg.uint2, tg.int5], ids=str)
 @pytest.mark.parametrize(("column", "width"), [(32, 32), (0, 64), (64, 64), (128, 128)])
-def test_a_strip_fills_its_own_words_and_no_others(dtype, column, width):
+def test_a_subtile_fills_its_own_words_and_no_others(dtype, column, width):
     sizes = ROWS.value, COLUMNS.value
     values = draw(dtype, *sizes)
     whole = content_of(tg.pack(values, dtype))[0].view(ROWS.value, dtype.bits, -1)

@@ -51,10 +51,11 @@ def test_the_tiles_page_is_what_the_rules_say():
 
 def test_only_reads_of_a_role_are_no_finding_of_racecheck(tmp_path, capsys):
     main = runpy.run_path(str(ROOT / "scripts/findings.py"))["main"]
-    lines = (ROOT / "tritongemm/kernels/wgmma.py").read_text().splitlines()
-    role = f"Read access at wgmma_gemm+0x1c0 in wgmma.py:{lines.index('def wgmma_gemm(') + 1}"
-    write = "Write access at wgmma_gemm+0x3f60 in warpgroups.py:236"
-    read = "Read access at wgmma_gemm+0x900 in wgmma.py:1"
+    lines = (ROOT / "tritongemm/kernels/gemm/sm90_wgmma/fp16_int8_gemm.py").read_text().splitlines()
+    line = lines.index("def wgmma_gemm(") + 1
+    role = f"Read access at wgmma_gemm+0x1c0 in fp16_int8_gemm.py:{line}"
+    write = "Write access at wgmma_gemm+0x3f60 in consumer.py:236"
+    read = "Read access at wgmma_gemm+0x900 in fp16_int8_gemm.py:1"
 
     def race(first, *others):
         return [f"Error: Race reported between {first}", *(f"    and {x}" for x in others), ""]

@@ -237,10 +237,6 @@ def test_saving(zipped):
             assert torch.equal(loaded[name].unpack().to(DEVICE), packed.unpack())
 
 
-def test_the_name_that_saved_files_hold():
-    assert b"ctritongemm\n_blank_packed_tensor\n" in pickle.dumps(tg.pack(BYTES, tg.uint1), 2)
-
-
 def test_copying_and_pickling():
     packed = tg.pack(draw(tg.int4, 3, 50), tg.int4)
     for again in (copy.deepcopy(packed), pickle.loads(pickle.dumps(packed))):

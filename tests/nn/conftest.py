@@ -1,6 +1,6 @@
 import pytest
 
-from tritongemm.ops.dense import api as dense
+from tritongemm.ops.dense import plan as dense
 
 
 @pytest.fixture

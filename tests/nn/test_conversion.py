@@ -185,7 +185,7 @@ def test_t5_runs_on_our_kernels(convert, launches, monkeypatch):
     torch.testing.assert_close(got, expected, rtol=0, atol=0.05)
 
 
-def test_the_weight_reads_as_its_decoded_values():
+def test_the_weight_reads_as_its_dequantized_values():
     layer = gptq()
     eye = torch.eye(layer.in_features, dtype=torch.float16, device=DEVICE)
     weight, dequantized = layer.weight, layer.dequantize()

@@ -27,6 +27,11 @@ class Entry(NamedTuple):
     microseconds: float | None = None
 
 
+class _Snapshot(NamedTuple):
+    stamp: object  # changes when the file does
+    entries: dict[str, Any]
+
+
 class _DamagedError(ValueError):
     """The file is no tune cache of any version."""
 
@@ -64,7 +69,7 @@ class TileFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._snapshot: tuple[object, dict[str, Any]] = (None, {})
+        self._snapshot = _Snapshot(None, {})
         self._warned: dict[str | None, object] = {}
 
     def _warn_once(self, message: str, key: str | None = None) -> None:
@@ -75,9 +80,10 @@ class TileFile:
         """Read again whenever the file has changed, so that processes learn from each other."""
         try:
             status = self.path.stat()
-            if (stamp := (status.st_ino, status.st_mtime_ns, status.st_size)) != self._snapshot[0]:
-                self._snapshot = stamp, _parse(self.path.read_bytes())
-            return self._snapshot[1]
+            stamp = (status.st_ino, status.st_mtime_ns, status.st_size)
+            if stamp != self._snapshot.stamp:
+                self._snapshot = _Snapshot(stamp, _parse(self.path.read_bytes()))
+            return self._snapshot.entries
         except (FileNotFoundError, NotADirectoryError):
             pass
         except _DamagedError as error:
@@ -123,7 +129,7 @@ class TileFile:
             draft.replace(path)
 
     def _has_full_search(self, key: str, entries: Mapping[str, Any]) -> bool:
-        """Whether the file has a valid entry from a full search, as another process may have added."""
+        """Whether the file has a full search's entry, as another process may have added."""
         with contextlib.suppress(ValueError):
             return key not in self._warned and _entry(entries.get(key)).full
         return False

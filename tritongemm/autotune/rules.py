@@ -125,8 +125,8 @@ RULES = (
     Rule(
         "shared memory",
         _shared_memory,
-        "`num_stages` is in the kernel's range. That many stages, each `(height + width) * block_k` "
-        "elements, fit the GPU beside the kernel's own buffers.",
+        "`num_stages` is in the kernel's range. That many stages, each "
+        "`(height + width) * block_k` elements, fit the GPU beside the kernel's own buffers.",
     ),
     Rule(
         "registers",
@@ -173,7 +173,7 @@ def deepest(tile: TileConfig, is_legal: Callable[[TileConfig], bool]) -> TileCon
 def nearest_legal(
     tile: TileConfig, routes: Sequence[Route], is_legal: Callable[[TileConfig], bool]
 ) -> TileConfig:
-    """The closest legal tile. It gives up stages first, then warps, `block_k`, and last the rest."""
+    """The closest legal tile. It gives up stages first, then warps, then `block_k`."""
 
     def near(wanted: int, weight: float, values: Sequence[int]) -> list[tuple[float, int]]:
         return [(weight * abs(math.log2(value / wanted)), value) for value in values]

@@ -99,4 +99,4 @@ def ranking(
 
 
 def _fastest_first(times: Mapping[TileConfig, float]) -> dict[TileConfig, float]:
-    return dict(sorted(times.items(), key=lambda item: item[1]))
+    return {tile: times[tile] for tile in sorted(times, key=times.__getitem__)}

@@ -47,7 +47,7 @@ def _time_alternating(
 
 
 def time_in_graphs(candidates: Mapping[Candidate, Calls], rounds: int) -> dict[Candidate, float]:
-    """Median microseconds a call, in CUDA graphs. Each candidate has one call for each input set."""
+    """Median microseconds a call, in CUDA graphs. A candidate has a call for each input set."""
     pool = torch.cuda.graph_pool_handle()
 
     def timer(calls: Calls) -> Callable[[], float]:

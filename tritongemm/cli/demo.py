@@ -38,7 +38,7 @@ def _row(case: Case, device: str) -> tuple[list[str], bool]:
 
 
 def _show_gather_scatter(console: Console, device: str) -> bool:
-    """The smallest indexed product, with no tile, with one far larger, and with an illegal one."""
+    """A tiny gather-scatter GEMM: with no tile, a far larger tile, and an illegal one."""
     a, b, c = torch.randn(3, 4, 4, dtype=torch.float64, device=device)
     rows, right = torch.tensor([3, 1], device=device), True
     exact = c.index_add(0, rows, a[rows] @ b)

@@ -1,4 +1,4 @@
-"""Say which kernel and tile a product would run, and why."""
+"""Say which kernel and tile a GEMM would run, and why."""
 
 import argparse
 import dataclasses

@@ -31,7 +31,7 @@ class Parts(NamedTuple):
 
 
 class Basis(NamedTuple):
-    """The constants for the first few moduli. Floats are in units of two lines' units multiplied."""
+    """The constants for the first few moduli. Floats count in the product of two lines' units."""
 
     a_bits: int  # a's integers count in 2^-a_bits of their line's unit
     b_bits: int

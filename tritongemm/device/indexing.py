@@ -90,7 +90,7 @@ def first_block(
 
 @triton.jit
 def _joined(index: Index, first: Block, k: tl.tensor) -> Block:
-    """For a table. Written so that Triton sees each vector as aligned and within one gathered row."""
+    """For a table. It is written so that Triton sees each vector as aligned, and in one row."""
     WIDTH: tl.constexpr = index.width
     along = k if WIDTH % first.depth.numel == 0 else k + first.depth
     slots = entries(index, first.outer) + (along // WIDTH).to(tl.int64) * index.slot_stride

@@ -1,4 +1,4 @@
-"""Device functions that the kernels of emulated float64 share. `core/moduli.py` has the terms."""
+"""Device functions that emulated float64 shares. `core/moduli.py` has the arithmetic."""
 
 import triton
 import triton.language as tl

@@ -47,7 +47,7 @@ def make_static_barriers(
     memory: gl.tensor, FIRST: gl.constexpr, BUFFERS: gl.constexpr, WRITERS: gl.constexpr,
     READERS: gl.constexpr,
 ) -> Barriers:  # fmt: skip
-    """Initialises barriers after those of FIRST other buffers. Gives indices for `locate_static`."""
+    """Initialises barriers after those of FIRST other buffers, and gives their indices."""
     full, empty = 2 * FIRST, 2 * FIRST + BUFFERS
     # This is the only use of `memory`. Without one, its declaration might be dropped.
     for i in gl.static_range(BUFFERS):

@@ -53,7 +53,7 @@ class Tile(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """A persistent program's current work item and its group. Without offsets there is one group."""
+    """A persistent program's work item and its group. Without offsets there is one group."""
 
     work: tl.tensor
     group: tl.tensor
@@ -165,7 +165,7 @@ def resized(tile: Tile, row: tl.tensor, column: tl.tensor, m: tl.tensor, n: tl.t
 
 @triton.jit
 def _seek(schedule: Schedule, cursor: Cursor, ends: Index, size: tl.tensor) -> Cursor:
-    """Advances to the group of `cursor.work`. Offsets count as their running maximum, up to `size`."""
+    """Advances to the group of `cursor.work`. Offsets count as their running maximum."""
     work, group, start, end, first_work, end_work = cursor
     while (work >= end_work) & (group < schedule.batch[0] - 1):
         group += 1

@@ -26,6 +26,7 @@ OLD_NAMES = {
     ),
     "tritongemm.ops.conv": {"conv2d": "."},
     "tritongemm.ops.binary": dict.fromkeys(("binary_scores", "binary_topk"), "."),
+    "tritongemm.nn.linear": {"replace_linears": "tritongemm.nn:replace_linears"},
     "tritongemm.nn.quant_state": dict.fromkeys(
         ("_after_saving", "_before_loading", "_after_loading"),
         "tritongemm.nn.quant_state:format_1_hook",

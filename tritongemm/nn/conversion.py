@@ -58,7 +58,7 @@ def check_plain(linear: Any, forwards: tuple[Any, ...]) -> None:
 
 
 def carry_over(old: Module, new: Module) -> None:
-    """Gives `new` the hooks of `old`, and whatever else it holds, since those hooks may read that."""
+    """Gives `new` the hooks of `old`, and all else that it holds, since hooks may read that."""
     attributes = {name: value for name, value in vars(old).items() if name not in _ITS_OWN}
     parameters = {name: x for name, x in parameters_of(old).items() if name not in _ITS_OWN}
     # A parametrization has done its work, once the weight has been read.

@@ -42,6 +42,6 @@ def define(name: str, real: Callable[..., Any], fake: Callable[..., Any], **opti
 def traceable(
     name: str, real: Callable[..., Any], fake: Callable[..., Any], **options: Any
 ) -> Callable[..., Any]:
-    """Wraps `real`, so that it goes through an operator whenever its first argument is not plain."""
+    """Wraps `real`, so that it goes through an operator unless its first argument is plain."""
     operator = define(name, real, fake, **options)
     return lambda first, *rest: (real if is_plain((first,)) else operator)(first, *rest)

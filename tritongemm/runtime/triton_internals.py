@@ -143,7 +143,10 @@ def _encoded(argument: Any, tensor_map: dict[str, Any] | None) -> Sequence[Any]:
     """The launcher's arguments for one operand. They keep no tensor alive."""
     if tensor_map:
         return make_tensordesc_arg(argument, tensor_map, *[None] * (TRITON_RELEASE >= (3, 8)))
-    return [argument and (argument[0].data_ptr(), *argument[1:])]
+    if argument is None:
+        return [None]
+    base, *rest = argument
+    return [(base.data_ptr(), *rest)]
 
 
 def with_asm_resources(binary: Any, cluster: int, static_bytes: int) -> CompiledKernel:
@@ -199,8 +202,8 @@ class Relaunch:
         caller = copy.copy(binary.run)
         caller.launch = lambda *arguments: seen.extend(arguments)
         caller(programs, 1, 1, 0, binary.function, binary.packed_metadata, None, None, None, None)
-        self._leading = seen[:-1]
-        self._flat = seen[-1] is None  # from 3.7 on, the kernel's arguments are one sequence
+        *self._leading, last = seen
+        self._flat = last is None  # from 3.7 on, the kernel's arguments are one sequence
 
     @staticmethod
     def supports(binary: CompiledKernel) -> bool:

@@ -48,7 +48,7 @@ def test_the_instruction_on_each_gpu(build, capability, call, options, instructi
     ],
     ids=["planes", "few channels"],
 )
-def test_each_loop_convolves_and_pools(build, call, residual, tile, copy):
+def test_each_kernel_convolves_and_pools(build, call, residual, tile, copy):
     options = {"padding": 1, "pool": "max", "out_dtype": tg.uint2, "config": parse_tile(tile)}
     found = by_name(build(90, *call, using=offline.call_binaries, residual=residual, **options))
     assert "pool" not in found
@@ -70,7 +70,7 @@ def test_a_search_stores_each_blocks_best_once(build):
     assert found["loop"].sass.count(" STG.") == 2
 
 
-def test_the_ring_that_warps_copy_into_starts_at_0(compiler):
+def test_the_pipeline_that_warps_copy_into_starts_at_0(compiler):
     tile = parse_tile("wgmma 64x256x256 s2 via planes")
     options = {"using": offline.call_binaries, "config": tile}
     ring, *others = compiler.submit(offline.shared_memory_offsets, 90, *LAYER, **options).result()

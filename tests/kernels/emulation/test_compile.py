@@ -22,7 +22,7 @@ def low_word(value):
         pytest.param(80, "tt", 1001, 18, "IMMA.16832", marks=pytest.mark.sweep),
     ],
 )
-def test_each_loop_reduces_by_the_moduli(build, capability, layout, k, count, instruction):
+def test_each_kernel_reduces_by_the_moduli(build, capability, layout, k, count, instruction):
     found = build(capability, layout, k, count, using=offline.emulated_binaries)
     loops = [binary for binary in found if binary.name.endswith("_gemm")]
     assert len(loops) == 2 + (k > moduli.MAX_PANEL_K)

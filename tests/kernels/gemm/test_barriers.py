@@ -113,7 +113,7 @@ def test_gathered_tf32_that_warps_round(tile):
 
 
 @cases("tile", "wgmma 128x64x64 w8 s3")
-def test_spans_that_gather_along_k(tile):
+def test_k_groups_that_gather_along_k(tile):
     m, n, k = 2 * tile.height, 2 * tile.width, sizes(tile)[2]
     a, b = random(k, m, dtype=torch.float16).T, random(k, n, dtype=torch.float16)
     columns = index(draw_index(Random(0), k, k))

@@ -33,7 +33,7 @@ def test_batches_whose_last_cluster_is_half_empty(tile, layout):
 
 @every_form
 @pytest.mark.parametrize(("m", "n", "k"), [(8, 8, 8), (8, 40_000, 64), (30_000, 136, 72)])
-def test_too_little_work_for_a_partner_or_a_whole_ring(tile, m, n, k):
+def test_too_little_work_for_a_partner_or_a_whole_pipeline(tile, m, n, k):
     check_gemm(*Case("fp16", m, n, k, "nt").operands(DEVICE), config=tile)
 
 
@@ -45,8 +45,8 @@ def test_split_k(tile):
 
 @every_form
 @pytest.mark.parametrize("n", [2000, 2003], ids=["stored", "drained"])
-def test_several_legs_update_each_element_once(tile, n, cold_cache, monkeypatch):
-    monkeypatch.setattr("tritongemm.kernels.loop.LEG_BYTES", 2**21)
+def test_several_launch_chunks_update_each_element_once(tile, n, cold_cache, monkeypatch):
+    monkeypatch.setattr("tritongemm.kernels.gemm.tiling.CHUNK_BYTES", 2**21)
     c = relaid(random(7, 1100, n, dtype=torch.float16))
     check_gemm(*Case("fp16", 1100, n, 1008, "nt", batch=7).operands(DEVICE), c, out=c, config=tile)
 
@@ -67,5 +67,5 @@ def test_several_passes_to_packed_and_odd_results(tile, out_dtype):
 
 
 @every_form
-def test_a_chain_of_overlapping_launches_sees_each_result(tile):
+def test_a_chain_of_dependent_launches_sees_each_result(tile):
     check_chain(random(2048, 2048, dtype=torch.float16), tile)

@@ -36,16 +36,16 @@ def large(kind, layout="nt"):
     ],
 )
 @pytest.mark.parametrize("split_k", [1, 3])
-def test_each_loop_compiles(build, kind, loop, instruction, split_k):
+def test_each_kernel_compiles(build, kind, loop, instruction, split_k):
     tile = Tile(64, 64, 32, loop=loop, split_k=split_k)
     found = build(90, Case(kind, 1001, 1000, 1001), tile, ALL_TERMS, alpha=0.5, activation="gelu")
     (main,) = [binary for binary in found if binary.name == f"{loop}_gemm"]
     assert instruction in main.sass
-    assert (found[-1].name == "sum_spans") == (split_k > 1)
+    assert (found[-1].name == "split_k_reduce") == (split_k > 1)
 
 
 @pytest.mark.parametrize(("n", "extra_m"), [(4096, 64), (4097, 0)], ids=["stored", "drained"])
-def test_each_crew_of_warps_compiles(build, n, extra_m):
+def test_each_set_of_warp_roles_compiles(build, n, extra_m):
     tile = Tile(128, 128, 64, num_warps=8, num_stages=4, extra_m=extra_m, extra_n=64)
     (main,) = build(90, Case("fp16", 4096, n, 4096, "nt"), tile)
     assert "HGMMA.64x128x16" in main.sass
@@ -193,7 +193,7 @@ def test_the_count_includes_kernels_that_were_compiled_before(compiler, build):
 
 
 @pytest.mark.parametrize("capability", [80, 89])
-def test_each_loop_step_keeps_int8_fragments_whole(build, capability):
+def test_the_main_loop_keeps_int8_fragments_whole(build, capability):
     (main,) = build(capability, large("int8"), Tile(128, 128, 128, num_warps=8, loop="pointer"))
     assert "LDGSTS" in main.sass
     assert "PRMT" not in main.sass

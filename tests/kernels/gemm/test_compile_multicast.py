@@ -41,14 +41,14 @@ def taken(case, tile):
     ],
     ids=str,
 )
-def test_each_loop_of_a_cluster_finds_its_stages(compiler, case, tile, terms):
+def test_a_cluster_finds_its_stages(compiler, case, tile, terms):
     expected = multicast_boxes.stage_offsets(taken(case, tile), tile)
     found = compiler.submit(offline.shared_memory_offsets, 90, case, tile, terms).result()
     assert found[: len(expected)] == expected
 
 
 @pytest.mark.parametrize("layout", ["nt", "tn"])
-def test_each_loop_of_a_cluster_finds_its_descriptors(build, layout):
+def test_a_cluster_finds_its_descriptors(build, layout):
     case, tile = LARGE._replace(layout=layout), parse_tile("wgmma 128x192x128 w8 s2 cluster 2")
     (main,) = build(90, case, tile)
     loads = multicast_boxes.loads(taken(case, tile), tile)
@@ -58,7 +58,7 @@ def test_each_loop_of_a_cluster_finds_its_descriptors(build, layout):
     assert main.sass.count("UTMALDG.3D.MULTICAST") == len(loads.b)
 
 
-def test_each_loop_of_a_cluster_keeps_a_ring_that_only_asm_touches(build):
+def test_a_cluster_keeps_a_pipeline_that_only_asm_touches(build):
     tile = parse_tile("wgmma 128x256x1024 w8 s4 cluster 2 via planes")
     (main,) = build(90, LARGE._replace(type="uint1"), tile)
     assert main.shared_bytes > 4 * (128 + 256) * 128
@@ -66,6 +66,6 @@ def test_each_loop_of_a_cluster_keeps_a_ring_that_only_asm_touches(build):
     assert re.search(r"SHARED:2048\b", main.sass)
 
 
-def test_each_loop_of_a_cluster_hands_a_warp_nothing_but_its_role(build):
+def test_a_cluster_hands_a_warp_nothing_but_its_role(build):
     (main,) = build(90, LARGE, parse_tile("wgmma 128x256x64 w8 s4 cluster 2"))
     assert re.findall(r"\bLDS\S*", main.sass) == ["LDS.U8"]

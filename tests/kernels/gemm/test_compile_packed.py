@@ -62,7 +62,7 @@ def test_hopper_emulates_int4(build):
         ("pointer 32x32x128 via widen", "int16"),
     ],
 )
-def test_each_loop_compiles_with_a_narrow_result(build, tile, out):
+def test_each_kernel_compiles_with_a_narrow_result(build, tile, out):
     case = Case("w2a4", 100, 100, 1000, "nt", out_type=out)
     found = build(90, case, parse_tile(tile), ("bias",))
     assert "MMA" in main_loop(found).sass
@@ -97,12 +97,12 @@ ASM_TILES = [
     ],
     ids=str,
 )
-def test_the_ring_that_asm_addresses_starts_at_0(compiler, case, tile):
+def test_the_pipeline_that_asm_addresses_starts_at_0(compiler, case, tile):
     ring, *others = compiler.submit(offline.shared_memory_offsets, 90, case, tile).result()
     assert ring == 0 < min(others)
 
 
-def test_the_ring_is_one_allocation_because_triton_reorders_several(compiler):
+def test_the_pipeline_is_one_allocation_because_triton_reorders_several(compiler):
     """A's stages come first in the source, and Triton moves the larger ones of B ahead of them."""
     tile = parse_tile("wgmma 64x256x64 s2")
     assert compiler.submit(offline.shared_memory_offsets, 90, large("int8"), tile).result()[0] > 0

@@ -31,11 +31,11 @@ def binaries(build, capability, m, a, b, group_size, tile=None):
     ],
     ids=str,
 )
-def test_each_loop_decodes_weights_in_registers(
+def test_each_kernel_dequantizes_weights_in_registers(
     build, capability, m, a, b, group_size, kernel, instruction
 ):
     main, *rest = binaries(build, capability, m, a, b, group_size)
-    assert [binary.name for binary in rest] in ([], ["sum_spans"])
+    assert [binary.name for binary in rest] in ([], ["split_k_reduce"])
     assert main.name == kernel
     assert instruction in main.sass
 
@@ -69,9 +69,9 @@ def test_every_tile_fits_and_keeps_its_mmas_in_flight(build, capability, tile):
     assert main.sass.count("DEPBAR.LE gsb0") <= main.sass.count("HGMMA") // 4
 
 
-def test_a_decoded_copy_feeds_the_fastest_dense_loop(build):
+def test_a_dequantized_copy_feeds_the_fastest_dense_kernel(build):
     copy, main = binaries(build, 90, 4096, torch.float16, tg.int4, 128, "128x256x64 w8 via float")
-    assert (copy.name, main.name) == ("decode_weights", "wgmma_gemm")
+    assert (copy.name, main.name) == ("dequantize_weights", "wgmma_gemm")
     assert "STG.E.128" in copy.sass
 
 

@@ -22,7 +22,7 @@ from tests.support import (
 )
 from tritongemm.bench.cases import LAYOUTS, TYPES, Case
 from tritongemm.kernels.dispatch.candidates import kernel_tiles
-from tritongemm.kernels.dispatch.registry import KERNELS
+from tritongemm.kernels.dispatch.registry import SPECS
 from tritongemm.kernels.gemm.tiling import launch_chunks
 from tritongemm.ops.explain import lookup
 from tritongemm.runtime import triton_internals
@@ -37,8 +37,8 @@ def problem_of(kind):
 SERVED = [
     (kind, name)
     for kind in TYPES
-    for name, loop in KERNELS.items()
-    if loop.serves(problem_of(kind))
+    for name, loop in SPECS.items()
+    if loop.can_implement(problem_of(kind))
 ]
 EVERY_TILE = [
     (kind, tile)
@@ -165,7 +165,7 @@ def test_a_repeated_call_follows_its_tensors(loop, split_k, monkeypatch):
 
 
 @pytest.mark.parametrize("loop", [name for kind, name in SERVED if kind == "fp16"])
-def test_the_scheduler_covers_a_short_last_band(loop):
+def test_the_scheduler_covers_a_short_last_raster_group(loop):
     a, b = Case("fp16", 2600, 32, 16).operands(DEVICE)
     check_gemm(a, b, config=Tile(256, 16, 16, loop=loop))
 
@@ -183,7 +183,7 @@ def test_the_scheduler_covers_a_short_last_band(loop):
     ],
     ids=str,
 )
-def test_held_strips_get_their_own_tiles_epilogue(kind, out_dtype, in_place, blocks):
+def test_deferred_subtiles_get_their_own_tiles_epilogue(kind, out_dtype, in_place, blocks):
     case = Case(kind, 1500, 2000, 1008, "nt", batch=3)
     tile = Tile(*blocks, 128 // case.dtype.itemsize, num_warps=8, num_stages=4, loop="wgmma")
     out = poisoned((3, 1500, 2000), out_dtype)
@@ -225,7 +225,7 @@ def test_results_that_tma_cannot_store_over_several_waves(kind, out_dtype, laid,
 
 
 @pytest.mark.parametrize(("side", "count"), [(100, 1), (8192, 1), (16384, 8), (30000, 43)])
-def test_legs_share_out_every_tile_in_whole_waves(side, count):
+def test_launch_chunks_share_out_every_tile_in_whole_waves(side, count):
     found = launch_chunks(problem_on("sm_90", Case("fp16", side, side, side)), Tile(128, 256, 64))
     firsts, ends = zip(*found, strict=True)
     assert len(found) == count
@@ -236,8 +236,8 @@ def test_legs_share_out_every_tile_in_whole_waves(side, count):
 @pytest.mark.gpu
 @needs_wgmma
 @pytest.mark.parametrize(("batch", "n", "split_k"), [(5, 2000, 1), (5, 2003, 1), (2, 2000, 2)])
-def test_several_legs_update_each_element_once(batch, n, split_k, cold_cache, monkeypatch):
-    monkeypatch.setattr("tritongemm.kernels.loop.LEG_BYTES", 2**20)
+def test_several_launch_chunks_update_each_element_once(batch, n, split_k, cold_cache, monkeypatch):
+    monkeypatch.setattr("tritongemm.kernels.gemm.tiling.CHUNK_BYTES", 2**20)
     case = Case("fp16", 1500, n, 1008, "nt", batch=batch)
     tile = Tile(128, 256, 64, num_warps=8, num_stages=4, split_k=split_k, loop="wgmma")
     assert len(launch_chunks(problem_on("sm_90", case), tile)) > 1
@@ -248,6 +248,6 @@ def test_several_legs_update_each_element_once(batch, n, split_k, cold_cache, mo
 @pytest.mark.gpu
 @pytest.mark.parametrize(("kind", "loop"), [pair for pair in SERVED if pair[0] in ("fp16", "fp64")])
 @pytest.mark.parametrize("split_k", [1, 2])
-def test_a_chain_of_overlapping_launches_sees_each_result(kind, loop, split_k):
+def test_a_chain_of_dependent_launches_sees_each_result(kind, loop, split_k):
     config = dataclasses.replace(Tile(64, 64, 32, loop=loop), split_k=split_k)
     check_chain(random(512, 509, dtype=TYPES[kind][0]), config)

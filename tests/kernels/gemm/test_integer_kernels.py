@@ -138,7 +138,7 @@ def test_odd_rows_and_packed_results_over_several_waves(text, out_dtype):
 
 
 @pytest.mark.parametrize("out_dtype", [tg.int1, tg.int4], ids=str)
-def test_plain_operands_give_packed_results_in_every_loop(out_dtype):
+def test_plain_operands_give_packed_results_in_every_kernel(out_dtype):
     x, w = draw(torch.int8, 70, 48), draw(torch.int8, 45, 48)
     for loop in {text.split()[0] for text in ROUTES}:
         tile = tg.TileConfig(64, 32, 64, loop=loop)

@@ -119,7 +119,7 @@ def test_tangents_and_second_derivatives_of_every_epilogue(activation):
     torch.testing.assert_close(derivatives(tg.gemm), derivatives(reference.gemm))
 
 
-def test_an_indexed_product_has_gradients_and_refuses_tangents():
+def test_a_gather_scatter_gemm_has_gradients_and_refuses_tangents():
     a = ones(2, 2)
     multiply = functools.partial(tg.gather_scatter_gemm, b=a, a_rows=tensor([1, 1], torch.int64))
     assert torch.func.grad(lambda x: multiply(x).sum())(a).tolist() == [[0, 0], [4, 4]]

@@ -42,7 +42,7 @@ def test_the_types_tell_where_it_starts():
 
     for dtype, longest in ((torch.uint8, 33_025), (torch.int8, 131_071)):
         assert "spans" not in report(dtype, longest)
-        assert "wgmma, then a sum of 2 spans" in report(dtype, longest + 1)
+        assert "wgmma, then a sum of 2 K splits" in report(dtype, longest + 1)
 
 
 def extremes(dtype, rows, k):
@@ -70,7 +70,7 @@ def test_packed_operands():
     ],
     ids=str,
 )
-def test_every_loop_and_path(a_type, b_type, k):
+def test_every_kernel_and_path(a_type, b_type, k):
     x, w = extremes(a_type, 130, k), extremes(b_type, 130, k)
     a, b, exact = as_a(x, a_type), as_b(w, b_type), reference.gemm(x, w.T)
     assert exact.abs().max() > INT32_MAX
@@ -88,16 +88,16 @@ def short_sums(monkeypatch, cold_cache):
     monkeypatch.setattr(problem, "INT32_MAX", 2**16)
 
 
-def test_spans_of_planes_are_decoded_after_their_sum(short_sums):
+def test_k_splits_of_planes_are_decoded_after_their_sum(short_sums):
     x, w = extremes(tg.int4, 4, 2100), extremes(tg.int4, 4, 2100)
     a, b, tile = as_a(x, tg.int4), as_b(w, tg.int4), parse_tile("pointer 16x16x256 via planes")
-    assert "a sum of 9 spans" in str(tg.explain(a, b, config=tile))
+    assert "a sum of 9 K splits" in str(tg.explain(a, b, config=tile))
     assert torch.equal(tg.matmul(a, b, config=tile), reference.gemm(x, w.T))
 
 
 @pytest.mark.sweep
-def test_more_spans_than_split_k_takes(monkeypatch, cold_cache):
-    monkeypatch.setattr(problem, "_MOST_SPANS", 1)
+def test_more_splits_than_split_k_takes(monkeypatch, cold_cache):
+    monkeypatch.setattr(problem, "_MAX_SPLITS", 1)
     a = full(255, 1, 33_026, dtype=torch.uint8)
     assert tg.matmul(a, a.T, out_dtype=torch.int64, config=DEEP).item() == 2_147_515_650
 

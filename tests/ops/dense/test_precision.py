@@ -66,7 +66,7 @@ def test_the_gradient_of_a_float64_scale():
     ],
     ids=str,
 )
-def test_float64_terms_in_the_fast_loops(dtype, tile):
+def test_float64_terms_in_the_fast_kernels(dtype, tile):
     if not GPU.wgmma:
         pytest.skip("these tiles are Hopper's")
     a, b = (draw(tg.int3, rows, 256).to(dtype) for rows in (2100, 2304))

@@ -69,7 +69,7 @@ def test_the_sum_is_scaled_before_it_can_overflow():
     assert tg.gemm(a, b, b_scale=ones(1) / 128).item() == 1016
 
 
-def test_the_reference_decodes_by_group():
+def test_the_reference_dequantizes_by_group():
     b, terms = support.tensor([[3]] * 33), {"b_scale": support.tensor([[2], [10]])}
     terms |= {"b_zero": support.tensor([[1], [5]]), "group_size": 32}
     assert reference.gemm(ones(1, 33), b, **terms).item() == 32 * 4 - 20
@@ -114,7 +114,7 @@ def test_vmap():
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
 @pytest.mark.parametrize("m", [1, 255, 4096])
-def test_only_many_rows_get_a_decoded_copy(arch, m):
+def test_only_many_rows_get_a_dequantized_copy(arch, m):
     a = torch.empty(m, 8192, dtype=torch.float16, device="meta")
     b = tg.pack(torch.empty(28672, 8192, dtype=torch.int8, device="meta"), tg.int4).T
     terms = {"b_scale": a.new_empty(64, 28672), "group_size": 128, "arch": arch}

@@ -1,4 +1,4 @@
-"""Casts of the result. To an integer type they round half to even, saturate, and turn NaN into 0."""
+"""Casts of the result. Those to integers round half to even, saturate, and turn NaN into 0."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ from tritongemm.device.ptx.scalar import RUNS_ASM, nearest_byte
 
 @triton.jit
 def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """Correctly rounded division. `/` is approximate in float32, and `div_rn` takes no other type."""
+    """Correctly rounded division. In float32, `/` is only approximate."""
     if x.dtype == tl.float32:
         return tl.div_rn(x, y)
     else:

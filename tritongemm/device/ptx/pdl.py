@@ -6,14 +6,14 @@ import triton.language as tl
 
 @triton.jit
 def pdl_wait(PDL: tl.constexpr) -> None:
-    """Waits for the previous kernel. Every kernel must call this before it touches global memory."""
+    """Waits for the previous kernel. A kernel must call this before it touches global memory."""
     if PDL:
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
 def pdl_launch_dependents(PDL: tl.constexpr) -> None:
-    """Lets the next kernel start its set-up. That kernel's `pdl_wait` still covers all our writes."""
+    """Lets the next kernel start its set-up. Its `pdl_wait` still covers all our writes."""
     if PDL:
         tl.inline_asm_elementwise(
             "griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1

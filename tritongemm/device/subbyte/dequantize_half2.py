@@ -48,7 +48,7 @@ def _lanes(rows: int, columns: int, warps: int) -> gl.DistributedLinearLayout:
 
 @gluon.jit
 def _blank(ROWS: gl.constexpr, WARPS: gl.constexpr) -> gl.tensor:
-    """Zeros in the shape and layout of a chunk's bit fields: rows, runs of 32 weights, and pairs."""
+    """Zeros in the layout of a chunk's bit fields: rows, runs of 32 weights, and pairs."""
     return gl.zeros([ROWS, CHUNK // 4], gl.int32, _lanes(ROWS, CHUNK // 4, WARPS)).reshape(
         ROWS, CHUNK // 32, 8
     )

@@ -23,7 +23,7 @@ def repack(
     source: View, target: View, batch: tl.tuple, m: tl.tensor, n: tl.tensor, width: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Copies `[m, n]` matrices, and pads each row with zeros to `width`. A program takes one tile."""
+    """Copies `[m, n]` matrices, padding rows with zeros to `width`. A program takes one tile."""
     tile = locate_block(batch, m, n, BLOCK_M, BLOCK_N, tl.program_id(0))
     rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
     columns = tile.column + tl.arange(0, BLOCK_N)[None, :]

@@ -42,7 +42,7 @@ def row_sums(
     packed: View, sums: View, batch: tl.tuple, m: tl.tensor, n: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_WORDS: tl.constexpr, INDEX: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes whole rows of bit planes or nibbles, and stores their values' sums as int32."""
+    """A program takes whole rows of bit planes or nibbles, and stores their sums as int32."""
     PACKING: tl.constexpr = packed.packing
     PLANES: tl.constexpr = PACKING.planes
     m, n = m.to(INDEX), n.to(INDEX)

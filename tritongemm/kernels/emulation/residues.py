@@ -25,13 +25,13 @@ _BLOCK_M = tl.constexpr(16)
 _HIGH = tl.constexpr(2**35)  # integers reach 2^70, so they are cut in two here
 _ROUNDER = tl.constexpr(1.5 * 2**52)  # adding it rounds, and leaves the integer in the lowest bits
 
-# Takes an operand, its squared norms and the target; then the panel's matrix, first row and first k.
+# Takes an operand, its squared norms and the target; then the panel's matrix, row and k.
 Convert = Callable[[tuple[torch.Tensor, torch.Tensor, torch.Tensor], int, int, int], None]
 
 
 @functools.cache
 def _table(device: torch.device) -> torch.Tensor:
-    """The moduli's constants. As constexprs they would unroll the loop, which takes every register."""
+    """The moduli's constants. As constexprs they would unroll the loop, which spills."""
     rows = [(modulus, _HIGH.value % modulus, 1 / modulus) for modulus in MODULI]
     return torch.tensor(rows, dtype=torch.float64, device=device)
 

@@ -76,9 +76,9 @@ def _missed(
 
 @triton.jit(do_not_specialize=("groups", "m", "n"))
 def finalize(
-    out: View, sums: View | None, row_inverse: InverseIndex | None, column_inverse: InverseIndex | None,
-    c: View | None, row_marks: tl.tensor | None, column_marks: tl.tensor | None,
-    ends: Index | None, epilogue: Epilogue, beta: tl.float64,
+    out: View, sums: View | None, row_inverse: InverseIndex | None,
+    column_inverse: InverseIndex | None, c: View | None, row_marks: tl.tensor | None,
+    column_marks: tl.tensor | None, ends: Index | None, epilogue: Epilogue, beta: tl.float64,
     groups: tl.tensor, m: tl.tensor, n: tl.tensor, HITS: tl.constexpr, MISSES: tl.constexpr,
     INDEX: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -156,7 +156,7 @@ def prepare(
     sort: Sorter = lambda _: (None, None),
     tail: bool = False,
 ) -> Finalizer:
-    """Gives a function of the product's arguments and the sums, or with `sort` the product.
+    """Gives a function of the GEMM's arguments and the sums, or with `sort` the product.
 
     With `hits`, each destination that is hit becomes `beta * c` plus any sum. Without, all count as
     missed, and with `tail` only those past the last offset are written.

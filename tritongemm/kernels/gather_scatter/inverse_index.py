@@ -1,4 +1,4 @@
-"""Scatter without atomics: each destination gathers and sums the parts of the product that hit it."""
+"""Scatter without atomics: each destination gathers and sums the product's parts that hit it."""
 
 from typing import NamedTuple
 
@@ -40,8 +40,9 @@ def _source(
 
 @triton.jit
 def sum_by_destination(
-    total: tl.tensor, product: View, row_inverse: InverseIndex | None, column_inverse: InverseIndex | None,
-    rows: tl.tensor, columns: tl.tensor, m: tl.tensor, n: tl.tensor,
+    total: tl.tensor, product: View, row_inverse: InverseIndex | None,
+    column_inverse: InverseIndex | None, rows: tl.tensor, columns: tl.tensor, m: tl.tensor,
+    n: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     """Adds to `total` all that hits these destinations. A missing inverse index is the identity."""
     row_start, row_end, row_turns = _ranges(row_inverse, rows, m)

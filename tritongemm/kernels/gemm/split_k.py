@@ -57,7 +57,7 @@ def min_splits(problem: Problem, block_k: int) -> int:
 
 
 def _partials(problem: Problem, splits: int) -> Layout:
-    """The workspace. A split's stride is a multiple of 16, or Triton would recompile as M changes."""
+    """The workspace. Its splits lie a multiple of 16 apart, or Triton would recompile with M."""
     rows, pitch = round_up(problem.m, 4), round_up(problem.n, 4)
     dense = Layout.dense(problem.accumulator, (*problem.batch, splits), rows, pitch)
     return dense._replace(rows=problem.m, columns=problem.n, zero_padded=True)

@@ -74,10 +74,10 @@ def _index_bytes(problem: Problem, tile: TileConfig) -> int:
         each = sum(x.dtype.itemsize for x in quantization.tensors.values())
         return tile.width * tile.block_k // run * each
     a, b, weights = problem.indices.a, problem.indices.b, problem.indices.k_weights
-    count = [tile.block_k if x and x.along_k else 0 for x in (a, b, weights)]
+    total = sum(tile.block_k * x.dtype.itemsize for x in (a, b, weights) if x and x.along_k)
     if a and a.width:
-        count[0] = tile.height * (tile.block_k if a.width % tile.block_k else 1)
-    return sum(n * x.dtype.itemsize for n, x in zip(count, (a, b, weights), strict=True) if x)
+        total += tile.height * (tile.block_k if a.width % tile.block_k else 1) * a.dtype.itemsize
+    return total
 
 
 def resource_needs(

@@ -1,4 +1,4 @@
-"""Plans a binary search as a 1-bit GEMM. For a top-k, its epilogue keeps each block's best score."""
+"""Plans a binary search as a 1-bit GEMM. For a top-k it keeps only each block's best score."""
 
 import functools
 from collections.abc import Callable

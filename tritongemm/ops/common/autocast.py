@@ -1,4 +1,4 @@
-"""Autocast's rule for products. It is applied before dispatch, so that plain calls stay cheap."""
+"""Autocast's rule for GEMMs. It is applied before dispatch, so that plain calls stay cheap."""
 
 import functools
 import threading

@@ -21,8 +21,9 @@ def check_integer_scalars(
     alpha: float, beta: float, names: tuple[str, str] = ("alpha", "beta")
 ) -> None:
     if max(abs(alpha), abs(beta)) >= 2**31:
+        alpha_name, beta_name = names
         raise ValueError(
-            f"{names[0]} is {alpha} and {names[1]} is {beta}; an integer epilogue needs both "
+            f"{alpha_name} is {alpha} and {beta_name} is {beta}; an integer epilogue needs both "
             "within int32, so pass larger ones as floats"
         )
 

@@ -74,9 +74,9 @@ def to_named(tensors: Any, options: Any) -> dict[str, Any]:
 
 def from_named(named: Mapping[str, Any], tensors_type: Any, options_type: Any) -> tuple[Any, Any]:
     def tensor(name: str) -> Any:
-        if not (packed := named.get(f"{name}_type")):
+        if (sums := named.get(f"{name}_sums")) is None:
             return named.get(name)
-        sums, length = named[f"{name}_sums"], named[f"{name}_length"]
+        packed, length = named[f"{name}_type"], named[f"{name}_length"]
         transposed = named.get(f"{name}_transposed", False)
         return from_content(named[name], sums, PACKED_DTYPES[packed], length, transposed)
 

@@ -121,9 +121,11 @@ def lay_out_groups(tensors: Mapping[str, TensorInfo], group_size: int | None) ->
     """Checks b's scales and zero points. With groups, gives each as [N, groups]."""
     present = {name: tensors[name] for name in ("b_scale", "b_zero") if name in tensors}
     if group_size is None:
-        shapes = [list(each.shape) for each in present.values()]
-        if len(shapes) > 1 and shapes[0] != shapes[1]:
-            raise ValueError(f"b_zero has shape {shapes[1]}; it must have b_scale's, {shapes[0]}")
+        scale, zero = tensors.get("b_scale"), tensors.get("b_zero")
+        if scale and zero and scale.shape != zero.shape:
+            raise ValueError(
+                f"b_zero has shape {list(zero.shape)}; it must have b_scale's, {list(scale.shape)}"
+            )
         return {}
     if len(b := tensors["b"].shape) != 2:
         raise ValueError(f"b has shape {list(b)}; with group_size it must be [K, N]")

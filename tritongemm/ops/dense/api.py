@@ -79,7 +79,7 @@ def gemm(
         c: broadcasts to the result, and may be `out`. With `beta=0` it is never read.
         a_scale: broadcasts to `[..., M, 1]`; a 1-D one is per row.
         b_scale, bias: broadcast to `[..., 1, N]`.
-        b_zero, group_size: for weights-only products. With `group_size`, a multiple of 32,
+        b_zero, group_size: for weight-only GEMMs. With `group_size`, a multiple of 32,
             `b_scale` and `b_zero` are `[ceil(K / group_size), N]`, and `b` stands for
             `(b - b_zero) * b_scale`, each by its group's row.
         activation: None, `"relu"`, `"gelu"`, `"gelu_tanh"` or `"silu"`.

@@ -1,4 +1,4 @@
-"""A complex product as one real product of twice the K and twice the N.
+"""A complex GEMM as one real GEMM of twice the K and twice the N.
 
 A row of a lies in memory as [re, im, re, im, ...], and so does one of the result. So only b is
 rebuilt, with `i * row` under each of its rows. Each part of the result then sums its own two

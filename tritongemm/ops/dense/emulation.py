@@ -49,7 +49,7 @@ class _ByteGemm:
     def panels(
         self, call: Arguments, squares: Buffers, buffers: Buffers
     ) -> Iterator[tuple[torch.Tensor, int, int, int]]:
-        """Yields each panel's product, which the next overwrites, with its matrix and its corner."""
+        """Yields each panel's product, which the next overwrites, with its matrix and corner."""
         (a, b, product), (a_squares, b_squares) = buffers, squares
         product = product.view(self.out.dtype)
         first = Arguments(OperandTensors(a), OperandTensors(b), product)

@@ -51,7 +51,7 @@ class Options(NamedTuple):
     config: TileConfig | None = None
     activation: str | None = None
     group_size: int | None = None
-    wide_a: bool = False  # in a weights-only product, a may be float32 or float64
+    wide_a: bool = False  # in a weight-only GEMM, a may be float32 or float64
 
 
 _fixed_options = fields_except(Options, "alpha", "beta")
@@ -71,7 +71,7 @@ def result_type(infos: Mapping[str, TensorInfo], options: Options) -> tuple[Dtyp
     type_rules.check_dtypes(infos, options.wide_a)
     if ("b_zero" in infos or options.group_size) and not type_rules.is_weight_only(infos):
         name = "b_zero" if "b_zero" in infos else "group_size"
-        raise ValueError(f"{name} is for weights-only products; with these operands leave it out")
+        raise ValueError(f"{name} is for weight-only GEMMs; with these operands leave it out")
     if infos["a"].dtype.is_complex and options.activation:
         raise ValueError(f"activation is {options.activation!r}; complex operands take none")
     dtype = type_rules.result_dtype(

@@ -1,4 +1,4 @@
-"""`explain` and `tile_configs`: what a product would run, without running it."""
+"""`explain` and `tile_configs`: what a GEMM would run, without running it."""
 
 import dataclasses
 from typing import Any

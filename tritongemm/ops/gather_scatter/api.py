@@ -92,8 +92,8 @@ def gather_k_gemm(
     Indices, types and the other arguments follow `gather_scatter_gemm`.
 
     Args:
-        offsets: `[G]`, where each span of the contraction ends. The result is then `[G, M, N]`,
-            and zero for an empty span.
+        offsets: `[G]`, where each group along K ends. The result is then `[G, M, N]`,
+            and zero for an empty group.
         k_weights: `[K]`. A weighted float is rounded to `a`'s dtype before it is multiplied.
 
     Example:

@@ -48,7 +48,7 @@ _routing_weights_backward = traceable(
 
 
 def _row_dots(product: Tensor, other: Tensor) -> Tensor:
-    """Each row's dot product. A row that an index drops is zero in one, and anything in the other."""
+    """Each row's dot product. A dropped row is zero in one, and may be anything in the other."""
     other = other.to(product.dtype)
     if not torch.is_grad_enabled():
         return torch.where((product == 0) | (other == 0), 0, product * other).sum(1)
@@ -56,7 +56,7 @@ def _row_dots(product: Tensor, other: Tensor) -> Tensor:
 
 
 def _as_groups(x: Tensors) -> Tensors:
-    """Rewrites joined rows as one group of single rows for each slot, with repeated destinations."""
+    """Rewrites joined rows as a group of single rows for each slot, with repeated destinations."""
     (m, slots), device = x.a_rows.shape, x.a.device
     rows = torch.arange(m, device=device)
     ends = rows.new_full((1,), m) if x.offsets is None else x.offsets.cummax(0).values.clamp(0, m)

@@ -142,8 +142,8 @@ class GatherScatterPlan(CallPlan):
         )
         grouped = bool(indices.offsets) and not options.along_k
         picked: dict[str, Any] = {
-            "picked_rows": grouped or bool(indices.out_rows),
-            "picked_columns": bool(indices.out_columns),
+            "indexed_rows": grouped or bool(indices.out_rows),
+            "indexed_columns": bool(indices.out_columns),
         }
         epilogue = epilogue._replace(
             row_weights=epilogue.row_weights

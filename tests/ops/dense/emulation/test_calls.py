@@ -74,7 +74,7 @@ def test_panels_change_no_bit(m, n, k, count, forced, monkeypatch):
     a, b, c = normal(m, k), normal(k, n), normal(m, n)
     whole = check_gemm(a, b, c, precision="emulated")
     monkeypatch.setattr(emulation_panels, "MOST_BYTES", 18 * 3 * 128**2)
-    monkeypatch.setattr(emulation_panels, "LONGEST_SPAN", 128)
+    monkeypatch.setattr(emulation_panels, "MAX_PANEL_K", 128)
     forget_tiles()
     assert torch.equal(tg.gemm(a, b, c, out=c, precision="emulated"), whole)
     assert len(forced) == 1 + count
@@ -125,7 +125,7 @@ def test_explain_says_what_will_decide(arch, side, gains):
 
 
 def test_more_moduli_than_pay_take_the_native_kernel(emulated, monkeypatch):
-    monkeypatch.setattr(emulation.model, "most_moduli", lambda _: 14)
+    monkeypatch.setattr(emulation.cost_model, "most_moduli", lambda _: 14)
     monkeypatch.setattr(emulation.moduli, "count_needed", lambda *_: 15)
     check_gemm(normal(9, 70), normal(70, 8), precision="emulated")
     assert not emulated
@@ -149,7 +149,7 @@ def test_complex128_is_emulated_as_its_parts_are(forced):
     assert forced
 
 
-def test_an_indexed_product_is_native(forced):
+def test_a_gather_scatter_gemm_is_native(forced):
     a, b, rows = normal(9, 70), normal(70, 8), torch.tensor([3, 1], device=DEVICE)
     got = tg.gather_scatter_gemm(a, b, a_rows=rows, precision="emulated")
     assert torch.equal(got, tg.gather_scatter_gemm(a, b, a_rows=rows))

@@ -43,7 +43,8 @@ def _resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
     if tile.block_m < MMA_SYNC.m * tile.num_warps:  # warps lie side by side, and exchange subtiles
         scratch += tl_dot.whole_accumulator_bytes(problem, tile)
     shared_bytes = needs.shared_bytes + scratch + tl_dot.BARRIER_BYTES
-    stages = (2, needs.num_stages[1])
+    _, most_stages = needs.num_stages
+    stages = (2, most_stages)
     return needs._replace(shared_bytes=shared_bytes, num_stages=stages, residents=1)
 
 

@@ -60,7 +60,7 @@ def _mainloop(
     GROUP: gl.constexpr = CONSUMER % TRAITS.warpgroups
     barriers = barriers_of(pipeline, TRAITS)
     pending = begin_mmas(acc, TRAITS)
-    # If this started as `stage`, Triton would miss that the loop changes it, and the kernel hang.
+    # If this started as `stage`, Triton would miss that the loop changes it, and we would hang.
     previous = 0
     for k_tile in range(k_tiles):
         wait_stage(barriers.full, stage, phase, TRAITS)

@@ -42,7 +42,7 @@ def _can_implement(problem: Problem) -> bool:
 
 
 def _flat_filters(problem: Problem, b: Layout) -> Layout | None:
-    """The filters as a matrix with one in each row, for TMA; None unless their taps are contiguous."""
+    """The filters as a matrix for TMA, one in each row; None unless their taps are contiguous."""
     length, per_element = problem.tap_length, b.per_element
     if not b.rows_vectorized or b.row_stride * per_element != length:
         return None

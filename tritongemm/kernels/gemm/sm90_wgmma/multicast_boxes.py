@@ -54,9 +54,10 @@ def loads(problem: Problem, tile: TileConfig) -> Multicast:
         a = [*of_a(tile.height, rows, Box(_A, 0, 0, tile.width * line, stage))]
         b = [*of_b(tile.width, rows, Box(_B, 0, 0, 0, stage))]
     else:
-        starts, rows = stage_offsets(problem, tile), resources.warpgroup_rows(tile)
-        a = [*of_a(tile.height, rows, Box(_A, 0, 0, starts[0], tile.height * line))]
-        b = [*of_b(tile.block_n, tile.block_n, Box(_B, 0, 0, starts[1], tile.block_n * line))]
+        a_start, b_start, *extra_start = stage_offsets(problem, tile)
+        rows = resources.warpgroup_rows(tile)
+        a = [*of_a(tile.height, rows, Box(_A, 0, 0, a_start, tile.height * line))]
+        b = [*of_b(tile.block_n, tile.block_n, Box(_B, 0, 0, b_start, tile.block_n * line))]
         if extra := tile.extra_n:
-            b += of_b(extra, extra, Box(_EXTRA, tile.block_n, 0, starts[2], extra * line))
+            b += of_b(extra, extra, Box(_EXTRA, tile.block_n, 0, extra_start.pop(), extra * line))
     return Multicast(tuple(a), tuple(b), stage, problem.a.per_element)

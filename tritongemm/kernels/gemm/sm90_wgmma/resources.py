@@ -114,7 +114,8 @@ def max_mma_n(problem: Problem, tile: TileConfig) -> int:
 
 
 def line_bytes(problem: Problem, tile: TileConfig) -> int:
-    return tile.block_k * problem.bits_in_a_pass[0] // 8
+    a_bits, _ = problem.bits_in_a_pass
+    return tile.block_k * a_bits // 8
 
 
 def _has_large_blocks(problem: Problem, tile: TileConfig) -> bool:

@@ -116,7 +116,7 @@ def stage_bytes(problem: Problem, tile: TileConfig, consumers: int) -> int:
 
 
 def _regroups_result(problem: Problem, tile: TileConfig) -> bool:
-    """Whether to change layout before storing. In the MMA's, a 16-bit row fills only half a sector."""
+    """Whether to change layout to store. In the MMA's, a 16-bit row fills only half a sector."""
     return (
         tile.block_m > _SUBTILE and problem.out.dtype.itemsize < 4 and problem.out.rows_vectorized
     )

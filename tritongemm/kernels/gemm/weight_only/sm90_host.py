@@ -26,7 +26,7 @@ def _count_consumers(warps: int) -> int:
 
 
 def _uses_wgmma(tile: TileConfig) -> bool:
-    """Up to 16 rows take `mma.sync`, which is fast enough there and need not wait between chunks."""
+    """Up to 16 rows take `mma.sync`, which is fast enough, and never waits between chunks."""
     return tile.block_m > 16
 
 
