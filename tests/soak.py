@@ -21,7 +21,7 @@ if not torch.cuda.is_available():
 from tests.interpreter import patch_once_a_launch
 from tests.kernels.gemm import test_weight_only_kernels
 from tests.ops.binary import test_properties as binary
-from tests.ops.dense import test_complex, test_packed, test_properties, test_weights_only
+from tests.ops.dense import test_complex, test_packed, test_properties, test_weight_only
 from tests.ops.dense.emulation import test_bound
 from tests.ops.gather_scatter import test_properties as indexed
 from tests.support import DEVICE
@@ -33,7 +33,7 @@ KINDS = {
     "complex": test_complex.test_any_views_and_terms,
     "emulated": functools.partial(test_bound.test_random_scalings, forced=None),
     "packed": test_packed.test_random_products,
-    "weights only": test_weights_only.test_any_call,
+    "weights only": test_weight_only.test_any_call,
     **({"weight-only kernels": test_weight_only_kernels.test_any_call} if DEVICE == "cuda" else {}),
     "gather and scatter": indexed.test_random_gather_scatter,
     "gather along K": indexed.test_random_gather_k,

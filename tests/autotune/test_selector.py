@@ -88,6 +88,7 @@ def store(folder, tile, full):
     cache.tile_file(folder, GPU).merge({"toy 1": cache.Entry(tile, full)})
 
 
+@pytest.mark.each_triton
 def test_a_miss_times_four_tiles_once():
     bench = Bench()
     assert bench.tune() == bench.tune() == (BEST_OF_FOUR, "timed")
@@ -164,6 +165,7 @@ def test_nothing_is_timed_under_capture(monkeypatch):
 
 
 @pytest.mark.parametrize("drift", [-0.03, 0.03])
+@pytest.mark.each_triton
 def test_a_drifting_clock_does_not_choose_the_tile(drift):
     assert Bench(drift).tune() == (BEST_OF_FOUR, "timed")
 
@@ -209,6 +211,7 @@ def test_an_entry_that_is_no_longer_legal_is_replaced(cache_folder):
     assert Bench().tune() == (BEST_OF_FOUR, "user")
 
 
+@pytest.mark.each_triton
 def test_each_kernels_autotuner_times_its_own_configs(monkeypatch, capsys):
     monkeypatch.setattr(triton.knobs.autotuning, "print", True)
     bench = Bench()
@@ -224,6 +227,7 @@ def test_the_decorators_configs_are_the_space():
     assert bench.selector.whole_space(Toy()) == TILES[1:]
 
 
+@pytest.mark.each_triton
 def test_tritons_own_cache_of_results_is_not_used():
     bench = Bench()
     for kernel in bench.kernels.values():

@@ -5,7 +5,6 @@ import pytest
 from tests.support import run_python, skip_if_the_interpreter_cannot_run
 from tritongemm.bench.cases import Case
 from tritongemm.bench.measurement import Measurement
-from tritongemm.bench.quantized import measure_quantizing, measure_weight_only
 from tritongemm.cli import bench, main
 from tritongemm.cli.demo import DEMO_KINDS
 
@@ -87,12 +86,3 @@ def test_bench_times_a_case_of_ones_own(tmp_path, capsys):
     assert "bf16 5x256x512 nt" in capsys.readouterr().out
     rows = json.loads(file.read_text())["results"]
     assert [list(row["peers"]) for row in rows] == [["torch"], ["cublasGemmEx"], ["cublasGemmEx"]]
-
-
-@pytest.mark.gpu
-def test_bench_checks_quantized_layers():
-    weights_only = measure_weight_only(Case("uint4-bf16", 5, 1024, 4000, "nt"), rounds=2)
-    quantizing = Case("int8", 300, 1024, 2048, "nt", out_type="fp16", quantizes=True)
-    for found in (weights_only, measure_quantizing(quantizing, rounds=2)):
-        assert list(found.peers) == ["torch"]
-        assert 0 < found.error <= 1

@@ -1,5 +1,7 @@
 """Triton's cache of compiled kernels must see every change to a kernel's traits."""
 
+import pytest
+
 from tests.support import run_python
 
 PROGRAM = """
@@ -14,6 +16,7 @@ print(Step(apply=None, option=activation))
 """
 
 
+@pytest.mark.each_triton
 def test_traits_change_with_the_source_of_a_function_in_them(tmp_path):
     def described(expression):
         (script := tmp_path / "script.py").write_text(PROGRAM.format(expression))

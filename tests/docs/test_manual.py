@@ -14,6 +14,8 @@ from tests.support import DEVICE, ROOT
 from tritongemm.ops.common import unfused
 from tritongemm.testing import accuracy, reference
 
+pytestmark = [pytest.mark.each_triton, pytest.mark.each_torch]
+
 
 def run_page(name):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)

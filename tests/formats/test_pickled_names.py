@@ -4,6 +4,7 @@ import pickle
 import pickletools
 from pathlib import Path
 
+import pytest
 import torch
 
 import tritongemm as tg
@@ -24,11 +25,13 @@ assert loaded == objects(), loaded
     assert finished.returncode == 0, finished.stderr
 
 
+@pytest.mark.each_torch
 def test_a_packed_tensor_that_starts_blank_loads_with_weights_only():
     packed = torch.load(STORED / "blank_packed_tensor.pt", weights_only=True)["p"]
     assert (packed.dtype, packed.unpack().tolist()) == (tg.int4, [[1], [-2], [3]])
 
 
+@pytest.mark.each_torch
 def test_a_new_pickle_names_only_public_paths():
     linear = tg.nn.Linear(64, 8)
     layers = [linear, tg.nn.QuantLinear.from_linear(linear, tg.uint4, group_size=32)]

@@ -31,6 +31,7 @@ def replaced(model, convert):
 
 
 @each_converter
+@pytest.mark.each_torch
 def test_hooks_and_what_they_read_are_carried_over(convert):
     linear, grads = summing(), []
     linear.factor = 2
@@ -48,6 +49,7 @@ def test_hooks_and_what_they_read_are_carried_over(convert):
 
 
 @each_converter
+@pytest.mark.each_torch
 def test_state_hooks_are_carried_over(convert):
     linear, seen = summing(), []
     linear.register_state_dict_post_hook(lambda module, *_: seen.append(module))
@@ -66,6 +68,7 @@ def test_state_hooks_are_carried_over(convert):
         lambda linear: torch.nn.Sequential(tg.nn.Linear.from_linear(linear)),
     ],
 )
+@pytest.mark.each_torch
 def test_a_replaced_layers_hook_runs_once_and_can_be_removed(convert):
     model = torch.nn.Sequential(summing())
     handle = model[0].register_forward_hook(lambda _, __, y: 2 * y)
@@ -185,6 +188,7 @@ def test_t5_runs_on_our_kernels(convert, launches, monkeypatch):
     torch.testing.assert_close(got, expected, rtol=0, atol=0.05)
 
 
+@pytest.mark.each_torch
 def test_the_weight_reads_as_its_dequantized_values():
     layer = gptq()
     eye = torch.eye(layer.in_features, dtype=torch.float16, device=DEVICE)
@@ -219,6 +223,7 @@ def test_a_write_to_the_weight_is_refused(write):
 @each_converter
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 @pytest.mark.parametrize("layout", [torch.jagged, torch.strided], ids=str)
+@pytest.mark.each_torch
 def test_nested_inputs(convert, layout):
     layer = convert(torch.nn.Linear(8, 3, device=DEVICE))
     parts = [random(length, 2, 8).requires_grad_() for length in (3, 1)]

@@ -76,12 +76,9 @@ def last_end(ends: Index | None, groups: tl.tensor, size: tl.tensor) -> tl.tenso
 
 @triton.jit
 def first_block(
-    index: Index | None,
-    outer: tl.tensor,
-    depth: tl.tensor,
-    outer_size: tl.tensor,
+    index: Index | None, outer: tl.tensor, depth: tl.tensor, outer_size: tl.tensor,
     k_size: tl.tensor,
-) -> Block:
+) -> Block:  # fmt: skip
     """The coordinates that all k-tiles share. An index along M or N is read here, once per tile."""
     if index is not None and not index.is_im2col and not index.along_k and not index.width:
         outer, outer_size = gather_index(index, outer, outer_size)

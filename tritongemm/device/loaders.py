@@ -113,25 +113,17 @@ def load_tma(view: TmaView, batch: tl.tuple, outer: tl.tensor, k: tl.tensor) -> 
 
 @gluon.jit
 def copy_tma(
-    view: TmaView,
-    batch: tl.tuple,
-    outer: tl.tensor,
-    k: tl.tensor,
-    arrival: gl.shared_memory_descriptor,
-    buffer: gl.shared_memory_descriptor,
-) -> None:
+    view: TmaView, batch: tl.tuple, outer: tl.tensor, k: tl.tensor,
+    arrival: gl.shared_memory_descriptor, buffer: gl.shared_memory_descriptor,
+) -> None:  # fmt: skip
     """Starts a TMA copy of that block, which signals the barrier `arrival`."""
     tma_load(view.descriptor, coordinates(view, batch, outer, k), arrival, buffer)
 
 
 @gluon.jit
 def copy_tma_bits(
-    view: TmaView,
-    batch: tl.tuple,
-    outer: tl.tensor,
-    k: tl.tensor,
-    arrival: gl.shared_memory_descriptor,
-    buffer: gl.shared_memory_descriptor,
-) -> None:
+    view: TmaView, batch: tl.tuple, outer: tl.tensor, k: tl.tensor,
+    arrival: gl.shared_memory_descriptor, buffer: gl.shared_memory_descriptor,
+) -> None:  # fmt: skip
     """`copy_tma` for the words of the plane that `batch` ends with."""
     copy_tma(view, batch, outer, k // 32, arrival, buffer)

@@ -70,13 +70,9 @@ def batch_offset(batch: tl.tuple, strides: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def addresses(
-    view: View,
-    batch: tl.tuple,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    row_count: tl.tensor,
+    view: View, batch: tl.tuple, rows: tl.tensor, columns: tl.tensor, row_count: tl.tensor,
     column_count: tl.tensor,
-) -> tl.tuple:
+) -> tl.tuple:  # fmt: skip
     """Pointers to the elements at `rows` and `columns`, and which of them exist."""
     offset = batch_offset(batch, view.batch_strides)
     pointers = view.base + round_down(offset, view.row_run * view.column_run)

@@ -59,6 +59,7 @@ def assert_whole(model):
 
 @pytest.mark.parametrize("assign", [False, True])
 @pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.each_torch
 def test_states(version, assign):
     state = STORED["state"] if version == 1 else torch.load(HERE / "format_2_state.pt")
     model = blank_model().to("meta" if assign else DEVICE)
@@ -68,6 +69,7 @@ def test_states(version, assign):
 
 @pytest.mark.filterwarnings("ignore::torch.serialization.SourceChangeWarning")
 @pytest.mark.parametrize("name", ["model.pt", "unzipped.pt", "model.pickle"])
+@pytest.mark.each_torch
 def test_pickled_layers(name):
     path = HERE / f"format_1_{name}"
     load = functools.partial(torch.load, weights_only=False, map_location=DEVICE)

@@ -48,6 +48,7 @@ def test_the_instruction_on_each_gpu(build, capability, call, options, instructi
     ],
     ids=["planes", "few channels"],
 )
+@pytest.mark.each_triton
 def test_each_kernel_convolves_and_pools(build, call, residual, tile, copy):
     options = {"padding": 1, "pool": "max", "out_dtype": tg.uint2, "config": parse_tile(tile)}
     found = by_name(build(90, *call, using=offline.call_binaries, residual=residual, **options))

@@ -22,6 +22,7 @@ def low_word(value):
         pytest.param(80, "tt", 1001, 18, "IMMA.16832", marks=pytest.mark.sweep),
     ],
 )
+@pytest.mark.each_triton
 def test_each_kernel_reduces_by_the_moduli(build, capability, layout, k, count, instruction):
     found = build(capability, layout, k, count, using=offline.emulated_binaries)
     loops = [binary for binary in found if binary.name.endswith("_gemm")]

@@ -26,6 +26,7 @@ def loop_of(*arguments):
 
 
 @pytest.mark.parametrize("reason", ["holds", "in_order"])
+@pytest.mark.each_triton
 def test_each_kernel_compiles_with_a_materialized_product(build, reason):
     loop, *sort, last = binaries_of(build, 90, adding, torch.float16, **{reason: True})
     assert "REDG" not in loop.sass
@@ -34,6 +35,7 @@ def test_each_kernel_compiles_with_a_materialized_product(build, reason):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.each_triton
 def test_each_kernel_compiles_with_indices_on_hopper(build, kind):
     tile = tg.TileConfig(128, 128, 64, num_warps=8, num_stages=4, loop="wgmma")
     main = loop_of(build, 90, kind, torch.bfloat16, tile)
@@ -43,6 +45,7 @@ def test_each_kernel_compiles_with_indices_on_hopper(build, kind):
 
 
 @pytest.mark.parametrize("kind", [gathering, along_k])
+@pytest.mark.each_triton
 def test_each_kernel_compiles_with_indices_in_float64(build, kind):
     tile = tg.TileConfig(64, 64, 16, loop="mma_sync")
     assert "DMMA.16x8" in loop_of(build, 90, kind, torch.float64, tile).sass

@@ -36,6 +36,7 @@ def large(kind, layout="nt"):
     ],
 )
 @pytest.mark.parametrize("split_k", [1, 3])
+@pytest.mark.each_triton
 def test_each_kernel_compiles(build, kind, loop, instruction, split_k):
     tile = Tile(64, 64, 32, loop=loop, split_k=split_k)
     found = build(90, Case(kind, 1001, 1000, 1001), tile, ALL_TERMS, alpha=0.5, activation="gelu")
@@ -45,6 +46,7 @@ def test_each_kernel_compiles(build, kind, loop, instruction, split_k):
 
 
 @pytest.mark.parametrize(("n", "extra_m"), [(4096, 64), (4097, 0)], ids=["stored", "drained"])
+@pytest.mark.each_triton
 def test_each_set_of_warp_roles_compiles(build, n, extra_m):
     tile = Tile(128, 128, 64, num_warps=8, num_stages=4, extra_m=extra_m, extra_n=64)
     (main,) = build(90, Case("fp16", 4096, n, 4096, "nt"), tile)
@@ -193,6 +195,7 @@ def test_the_count_includes_kernels_that_were_compiled_before(compiler, build):
 
 
 @pytest.mark.parametrize("capability", [80, 89])
+@pytest.mark.each_triton
 def test_the_main_loop_keeps_int8_fragments_whole(build, capability):
     (main,) = build(capability, large("int8"), Tile(128, 128, 128, num_warps=8, loop="pointer"))
     assert "LDGSTS" in main.sass
@@ -251,6 +254,7 @@ def test_sizes_past_int32_compile(build):
     assert main.name == "pointer_gemm"
 
 
+@pytest.mark.each_triton
 def test_failed_compiles_are_tried_again(build):
     case, tile = Case("bf16", 16, 16, 256), Tile(16, 16, 32, split_k=2, loop="pointer")
     product, _sum = build(90, case, tile, using=offline.binaries_after_a_failure)

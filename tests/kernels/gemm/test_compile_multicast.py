@@ -41,6 +41,7 @@ def taken(case, tile):
     ],
     ids=str,
 )
+@pytest.mark.each_triton
 def test_a_cluster_finds_its_stages(compiler, case, tile, terms):
     expected = multicast_boxes.stage_offsets(taken(case, tile), tile)
     found = compiler.submit(offline.shared_memory_offsets, 90, case, tile, terms).result()
@@ -48,6 +49,7 @@ def test_a_cluster_finds_its_stages(compiler, case, tile, terms):
 
 
 @pytest.mark.parametrize("layout", ["nt", "tn"])
+@pytest.mark.each_triton
 def test_a_cluster_finds_its_descriptors(build, layout):
     case, tile = LARGE._replace(layout=layout), parse_tile("wgmma 128x192x128 w8 s2 cluster 2")
     (main,) = build(90, case, tile)
@@ -58,6 +60,7 @@ def test_a_cluster_finds_its_descriptors(build, layout):
     assert main.sass.count("UTMALDG.3D.MULTICAST") == len(loads.b)
 
 
+@pytest.mark.each_triton
 def test_a_cluster_keeps_a_pipeline_that_only_asm_touches(build):
     tile = parse_tile("wgmma 128x256x1024 w8 s4 cluster 2 via planes")
     (main,) = build(90, LARGE._replace(type="uint1"), tile)
@@ -66,6 +69,7 @@ def test_a_cluster_keeps_a_pipeline_that_only_asm_touches(build):
     assert re.search(r"SHARED:2048\b", main.sass)
 
 
+@pytest.mark.each_triton
 def test_a_cluster_hands_a_warp_nothing_but_its_role(build):
     (main,) = build(90, LARGE, parse_tile("wgmma 128x256x64 w8 s4 cluster 2"))
     assert re.findall(r"\bLDS\S*", main.sass) == ["LDS.U8"]

@@ -62,6 +62,7 @@ def test_hopper_emulates_int4(build):
         ("pointer 32x32x128 via widen", "int16"),
     ],
 )
+@pytest.mark.each_triton
 def test_each_kernel_compiles_with_a_narrow_result(build, tile, out):
     case = Case("w2a4", 100, 100, 1000, "nt", out_type=out)
     found = build(90, case, parse_tile(tile), ("bias",))
@@ -102,6 +103,7 @@ def test_the_pipeline_that_asm_addresses_starts_at_0(compiler, case, tile):
     assert ring == 0 < min(others)
 
 
+@pytest.mark.each_triton
 def test_the_pipeline_is_one_allocation_because_triton_reorders_several(compiler):
     """A's stages come first in the source, and Triton moves the larger ones of B ahead of them."""
     tile = parse_tile("wgmma 64x256x64 s2")

@@ -31,6 +31,7 @@ def binaries(build, capability, m, a, b, group_size, tile=None):
     ],
     ids=str,
 )
+@pytest.mark.each_triton
 def test_each_kernel_dequantizes_weights_in_registers(
     build, capability, m, a, b, group_size, kernel, instruction
 ):

@@ -13,6 +13,7 @@ def autocast(**options):
 
 
 @pytest.mark.parametrize(("cache_enabled", "count"), [(True, 1), (False, 4)])
+@pytest.mark.each_torch
 def test_one_region_saves_one_cast_of_a_weight(cache_enabled, count):
     layer, x, saved = tg.nn.Linear(3, 3, device=DEVICE), ones(2, 3).requires_grad_(), []
 
@@ -81,6 +82,7 @@ class Products(torch.nn.Module):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("exported", [True, False])
+@pytest.mark.each_torch
 def test_a_traced_program_follows_autocast(exported):
     model, x = Products(), random(2, 32)
     if exported:

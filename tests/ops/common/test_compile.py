@@ -69,6 +69,7 @@ def test_a_search():
         assert all(map(torch.equal, ours(queries, database), expected))
 
 
+@pytest.mark.each_torch
 def test_a_mixture_of_experts():
     def layer(multiply, x, up, down, experts, gates):
         order, offsets = tg.sort_groups(experts, up.shape[0])
@@ -98,6 +99,7 @@ def test_gather_k():
         assert_same_with_gradients(ours(tg.gather_k_gemm, *given), expected, leaves)
 
 
+@pytest.mark.each_torch
 def test_packed_tensors_go_in_through_and_out():
     def network(x, first, second):
         hidden = tg.gemm(tg.pack(x, tg.uint2), first.T, alpha=0.25, out_dtype=tg.int3)
@@ -113,6 +115,7 @@ def test_packed_tensors_go_in_through_and_out():
         torch.testing.assert_close([packed.unpack(), *got], [hidden.unpack(), *expected])
 
 
+@pytest.mark.each_torch
 def test_out_may_be_c_and_keeps_what_nothing_hits():
     def update(a, b, c, scattered, rows):
         tg.gemm(a, b, c, alpha=-1, out=c)
@@ -140,6 +143,7 @@ def test_a_float_alpha_makes_an_integer_product_float():
     assert [each.dtype for each in both] == [torch.int32, torch.float32]
 
 
+@pytest.mark.each_torch
 def test_autocast_and_vmap():
     def layer(x, w):
         with torch.autocast(DEVICE, torch.float16):
@@ -149,6 +153,7 @@ def test_autocast_and_vmap():
     torch.testing.assert_close(result, 5 * ones(3, 4, 2, dtype=torch.float16))
 
 
+@pytest.mark.each_torch
 def test_torch_func():
     def derivatives(matmul, x, w):
         def loss(x):
@@ -176,6 +181,7 @@ def test_torchscript_records_the_product():
     assert (traced(3 * ones(2, 2)) == 18).all()
 
 
+@pytest.mark.each_torch
 def test_export():
     layer = tg.nn.Linear(6, 4, device=DEVICE)
     rows = {0: torch.export.Dim("rows")}

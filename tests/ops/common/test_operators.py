@@ -118,6 +118,7 @@ def test_every_operator_is_checked():
     assert registered == {f"tritongemm::{name}" for name, _ in CALLS}
 
 
+@pytest.mark.each_torch
 def test_plain_calls_go_around_the_dispatcher():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         tg.matmul(leaf(3, 4), leaf(4, 5)).sum().backward()

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 
 import tritongemm as tg
 from tests.support import DEVICE, ones, random, tensor
+from tritongemm.device.epilogue.activations import ACTIVATIONS
 from tritongemm.testing import accuracy, reference
 
 TERMS = {"a": (3, 4), "b": (4, 2), "c": (3, 2), "a_scale": (3,), "b_scale": (2,), "bias": (2,)}
@@ -42,6 +43,7 @@ def test_what_autocast_leaves_alone():
         assert (tg.matmul(a * 2**20, a, out=ones(2, 2)) == 2**21).all()
 
 
+@pytest.mark.each_torch
 def test_inference_mode():
     w = ones(2, 2).requires_grad_()
     with torch.inference_mode():
@@ -75,6 +77,7 @@ def test_vmap_over_each_term(mapped):
     torch.testing.assert_close(got, expected)
 
 
+@pytest.mark.each_torch
 def test_nested_vmaps_record_gradients():
     a, b = doubles(2, 3, 4).requires_grad_(), doubles(5, 4).requires_grad_()
 
@@ -94,6 +97,7 @@ def test_nested_vmaps_record_gradients():
     ],
     ids=["gradient of each sample", "forward over reverse", "batched backward"],
 )
+@pytest.mark.each_torch
 def test_torch_func(transform):
     x, w = doubles(2, 3), doubles(3, 2)
     got, expected = (
@@ -103,7 +107,7 @@ def test_torch_func(transform):
     torch.testing.assert_close(got, expected)
 
 
-@pytest.mark.parametrize("activation", [None, "relu", "gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
 def test_tangents_and_second_derivatives_of_every_epilogue(activation):
     values, tangents = ([doubles(*shape) for shape in TERMS.values()] for _ in range(2))
 

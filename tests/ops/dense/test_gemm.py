@@ -5,13 +5,14 @@ import torch
 
 import tritongemm as tg
 from tests.support import DEVICE, DTYPES, check_gemm, every_dtype, ones, random, relaid, tensor
+from tritongemm.device.epilogue.activations import ACTIVATIONS
 from tritongemm.testing import accuracy, reference
 
 I8 = torch.int8
 
 
 @every_dtype
-@pytest.mark.parametrize("activation", [None, "relu", "gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
 def test_every_term_at_once(dtype, activation):
     floats = dtype if dtype.is_floating_point else torch.float32
     shapes = {"c": (20, 24), "a_scale": (20,), "b_scale": (2, 1, 24), "bias": (24,)}
@@ -22,7 +23,7 @@ def test_every_term_at_once(dtype, activation):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations_over_their_range(activation, dtype):
     extremes = tensor([0, 1e-30, 30, 200, 1e10, 1e30], dtype)
     x = torch.cat([torch.linspace(-9, 9, 501, dtype=dtype, device=DEVICE), extremes, -extremes])

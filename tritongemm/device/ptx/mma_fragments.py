@@ -48,12 +48,9 @@ def _operand_layout(
 
 @gluon.jit
 def _load_words(
-    tile: gl.shared_memory_descriptor,
-    INDEX: gl.constexpr,
-    LAYOUT: gl.constexpr,
-    AXIS: gl.constexpr,
-    WIDEN: gl.constexpr,
-) -> gl.tensor:
+    tile: gl.shared_memory_descriptor, INDEX: gl.constexpr, LAYOUT: gl.constexpr,
+    AXIS: gl.constexpr, WIDEN: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
     """Loads one MMA's operand as `[M or N / 8, 8, 8]`. WIDEN unpacks int4 to int8 on the way."""
     COUNT: gl.constexpr = WORDS if WIDEN is None else WORDS // 2
     words = tile.slice(INDEX * COUNT, COUNT, 1).load(_operand_layout(LAYOUT, AXIS, COUNT))
@@ -66,13 +63,9 @@ def _load_words(
 
 @gluon.jit
 def load_fragments(
-    a_tile: gl.shared_memory_descriptor,
-    b_tile: gl.shared_memory_descriptor,
-    INDEX: gl.constexpr,
-    LAYOUT: gl.constexpr,
-    WIDEN_A: gl.constexpr,
-    WIDEN_B: gl.constexpr,
-) -> gl.tuple:
+    a_tile: gl.shared_memory_descriptor, b_tile: gl.shared_memory_descriptor, INDEX: gl.constexpr,
+    LAYOUT: gl.constexpr, WIDEN_A: gl.constexpr, WIDEN_B: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
     """The operands of a stage's MMA number INDEX, ready to broadcast to an accumulator in LAYOUT.
 
     WIDEN is None, or the type of nibbles that are to become bytes.

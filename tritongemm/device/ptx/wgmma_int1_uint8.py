@@ -61,13 +61,9 @@ def _wgmma_text(types: str, registers: int, line_bytes: int) -> str:
 
 @triton.jit
 def wgmma(
-    a: tl.tensor,
-    b: tl.tensor,
-    acc: tl.tensor,
-    TYPES: tl.constexpr,
-    WIDEST: tl.constexpr,
+    a: tl.tensor, b: tl.tensor, acc: tl.tensor, TYPES: tl.constexpr, WIDEST: tl.constexpr,
     LINE_BYTES: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tensor:  # fmt: skip
     """Starts adding the product of swizzled lines in shared memory, 32 bytes an instruction.
 
     For each element of `acc`, `a` and `b` give the address of its instruction's first line.

@@ -25,15 +25,9 @@ def from_int8x4(packed: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _words(
-    view: View,
-    batch: tl.tuple,
-    rows: tl.tensor,
-    first: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
-    WIDTH: tl.constexpr,
-    PER_WORD: tl.constexpr,
-) -> tl.tuple:
+    view: View, batch: tl.tuple, rows: tl.tensor, first: tl.tensor, m: tl.tensor, n: tl.tensor,
+    WIDTH: tl.constexpr, PER_WORD: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """`addresses` of the words that hold WIDTH values."""
     words = first // WIDTH * (WIDTH // PER_WORD) + tl.arange(0, WIDTH // PER_WORD)[None, :]
     return addresses(view, batch, rows, words, m, tl.cdiv(n, PER_WORD))
@@ -63,14 +57,9 @@ def _collect(packed: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def read_plane(
-    view: View,
-    batch: tl.tuple,
-    rows: tl.tensor,
-    first: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
+    view: View, batch: tl.tuple, rows: tl.tensor, first: tl.tensor, m: tl.tensor, n: tl.tensor,
     WIDTH: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tensor:  # fmt: skip
     """Reads the bit plane that ends `batch`, as zeros and ones."""
     pointers, mask = _words(view, batch, rows, first, m, n, WIDTH, 32)
     return _spread(tl.load(pointers, mask, other=0))
@@ -78,14 +67,9 @@ def read_plane(
 
 @triton.jit
 def read_planes(
-    view: View,
-    batch: tl.tuple,
-    rows: tl.tensor,
-    first: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
+    view: View, batch: tl.tuple, rows: tl.tensor, first: tl.tensor, m: tl.tensor, n: tl.tensor,
     WIDTH: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tensor:  # fmt: skip
     DTYPE: tl.constexpr = view.packing.dtype
     packed = tl.zeros((rows.shape[0], WIDTH // 4), tl.int32)
     PLANES: tl.constexpr = DTYPE.bits
@@ -102,14 +86,9 @@ def read_planes(
 
 @triton.jit
 def write_planes(
-    packed: tl.tensor,
-    view: View,
-    batch: tl.tuple,
-    rows: tl.tensor,
-    first: tl.tensor,
-    m: tl.tensor,
+    packed: tl.tensor, view: View, batch: tl.tuple, rows: tl.tensor, first: tl.tensor, m: tl.tensor,
     n: tl.tensor,
-) -> None:
+) -> None:  # fmt: skip
     DTYPE: tl.constexpr = view.packing.dtype
     WIDTH: tl.constexpr = 4 * packed.shape[1]
     PLANES: tl.constexpr = DTYPE.bits
@@ -124,14 +103,9 @@ def write_planes(
 
 @triton.jit
 def read_nibbles(
-    view: View,
-    batch: tl.tuple,
-    rows: tl.tensor,
-    first: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
+    view: View, batch: tl.tuple, rows: tl.tensor, first: tl.tensor, m: tl.tensor, n: tl.tensor,
     WIDTH: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tensor:  # fmt: skip
     pointers, mask = _words(view, batch, rows, first, m, n, WIDTH, 8)
     words = tl.load(pointers, mask, other=0).reshape(rows.shape[0], WIDTH // 32, 4)
     SIGNED: tl.constexpr = view.packing.dtype.signed
@@ -141,14 +115,9 @@ def read_nibbles(
 
 @triton.jit
 def write_nibbles(
-    packed: tl.tensor,
-    view: View,
-    batch: tl.tuple,
-    rows: tl.tensor,
-    first: tl.tensor,
-    m: tl.tensor,
+    packed: tl.tensor, view: View, batch: tl.tuple, rows: tl.tensor, first: tl.tensor, m: tl.tensor,
     n: tl.tensor,
-) -> None:
+) -> None:  # fmt: skip
     WIDTH: tl.constexpr = 4 * packed.shape[1]
     halves = (packed & 0x0F0F0F0F).reshape(rows.shape[0], WIDTH // 32, 2, 4)
     words = tl.sum(halves << 4 * tl.arange(0, 2)[:, None], 2)
@@ -158,14 +127,9 @@ def write_nibbles(
 
 @triton.jit
 def _stream_bytes(
-    view: View,
-    batch: tl.tuple,
-    rows: tl.tensor,
-    first: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
+    view: View, batch: tl.tuple, rows: tl.tensor, first: tl.tensor, m: tl.tensor, n: tl.tensor,
     WIDTH: tl.constexpr,
-) -> tl.tuple:
+) -> tl.tuple:  # fmt: skip
     """`addresses` as [rows, octets, 8]. Eight values take as many bytes as one takes bits."""
     BITS: tl.constexpr = view.packing.dtype.bits
     byte = tl.arange(0, 8)[None, None, :]
@@ -177,14 +141,9 @@ def _stream_bytes(
 
 @triton.jit
 def read_stream(
-    view: View,
-    batch: tl.tuple,
-    rows: tl.tensor,
-    first: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
+    view: View, batch: tl.tuple, rows: tl.tensor, first: tl.tensor, m: tl.tensor, n: tl.tensor,
     WIDTH: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tensor:  # fmt: skip
     DTYPE: tl.constexpr = view.packing.dtype
     pointers, mask = _stream_bytes(view, batch, rows, first, m, n, WIDTH)
     byte, value = tl.arange(0, 8), tl.arange(0, 8)
@@ -200,14 +159,9 @@ def read_stream(
 
 @triton.jit
 def write_stream(
-    packed: tl.tensor,
-    view: View,
-    batch: tl.tuple,
-    rows: tl.tensor,
-    first: tl.tensor,
-    m: tl.tensor,
+    packed: tl.tensor, view: View, batch: tl.tuple, rows: tl.tensor, first: tl.tensor, m: tl.tensor,
     n: tl.tensor,
-) -> None:
+) -> None:  # fmt: skip
     DTYPE: tl.constexpr = view.packing.dtype
     WIDTH: tl.constexpr = 4 * packed.shape[1]
     values = from_int8x4(packed).reshape(rows.shape[0], WIDTH // 8, 8)

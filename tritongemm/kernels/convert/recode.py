@@ -34,12 +34,9 @@ _LEAST_WIDTH = 128  # a vector of a plane, so that its padding is written
 
 @triton.jit
 def _to_range(
-    values: tl.tensor,
-    mask: tl.tensor,
-    fault: tl.tensor,
-    PACKING: tl.constexpr,
+    values: tl.tensor, mask: tl.tensor, fault: tl.tensor, PACKING: tl.constexpr,
     CHECKED: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tensor:  # fmt: skip
     if values.dtype.is_int_unsigned():  # so that it can meet a negative bound
         values = tl.minimum(values, 256) if values.dtype != tl.uint8 else values
         values = values.to(tl.int32)
