@@ -4,8 +4,6 @@ from collections import Counter
 import pytest
 import torch
 
-from tritongemm.kernels.dispatch.spaces import SELECTOR
-
 pytest.register_assert_rewrite(
     "tests.support", "tests.quantized", "tests.layers", "tests.ops.binary_calls"
 )
@@ -88,6 +86,8 @@ def cold_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def timings(monkeypatch, cold_cache):
     """One entry for each turn that a tile is timed. Without a GPU, all tiles are equally fast."""
+
+    from tritongemm.kernels.dispatch.spaces import SELECTOR
 
     seen, real = [], SELECTOR.timer
 

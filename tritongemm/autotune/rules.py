@@ -167,7 +167,8 @@ def broken_rules(gpu: Gpu, tile: TileConfig, needs: ResourceNeeds) -> Iterator[s
 def deepest(tile: TileConfig, is_legal: Callable[[TileConfig], bool]) -> TileConfig | None:
     """The tile with as many of its stages as fit, and at least two."""
     depths = range(min(max(tile.num_stages, 2), MAX_STAGES), 1, -1)
-    return next(filter(is_legal, (replace(tile, num_stages=depth) for depth in depths)), None)
+    tiles = (tile if n == tile.num_stages else replace(tile, num_stages=n) for n in depths)
+    return next(filter(is_legal, tiles), None)
 
 
 def nearest_legal(

@@ -22,8 +22,22 @@ def _described(value: Any) -> str:
     return repr(value)
 
 
-@dataclass_transform(frozen_default=True, kw_only_default=True)
-class Traits:
+_interned: dict[tuple[Any, ...], Any] = {}
+
+
+class _Interned(type):
+    """Equal traits are one object, so that Triton can hash and compare them by identity."""
+
+    def __call__(cls, **fields: Any) -> Any:
+        # A function's own hash would read the source of all that it calls.
+        values = [id(x) if isinstance(x, triton.JITFunction) else x for x in fields.values()]
+        if (key := (cls, *fields, *values)) not in _interned:
+            _interned[key] = super().__call__(**fields)
+        return _interned[key]
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, eq_default=False)
+class Traits(metaclass=_Interned):
     """Subclasses are frozen dataclasses, which a kernel takes as one `constexpr`.
 
     Each field is wrapped as a `constexpr` too. A bare attribute is a plain Python value, which
@@ -31,7 +45,7 @@ class Traits:
     """
 
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(frozen=True, kw_only=True, repr=False)(cls)
+        dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
 
     def __post_init__(self) -> None:
         vars(self).update({name: constant(value) for name, value in vars(self).items()})

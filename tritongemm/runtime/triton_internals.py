@@ -25,7 +25,7 @@ from triton.runtime import Autotuner
 from tritongemm.core.hardware import TRITON_RELEASE, WARP_THREADS
 
 # Turns a tensor into a kernel argument: a TMA descriptor, None, or a tuple that starts with it.
-Binder = Callable[[torch.Tensor], Any]
+Binder = Callable[[Any], Any]
 
 _MAX_ADDRESSES = 512
 _UNASKED_BYTES = 48 * 1024  # of shared memory, that a kernel gets without opting in

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from tritongemm.core.bundles import maker
 from tritongemm.core.conv_geometry import ConvGeometry
 from tritongemm.core.dtypes import OPERAND_TYPES, type_name
 from tritongemm.core.layout import Layout, Quantization
@@ -38,8 +39,8 @@ def index_dtype(*sizes: int) -> tl.dtype:
 
 def _with_base(template: View | Index) -> Binder:
     """`_replace(base=tensor)`, at a quarter of its cost."""
-    kind, (_, *rest) = type(template), template
-    return lambda tensor: tuple.__new__(kind, (tensor, *rest))
+    make, (_, *rest) = maker(type(template)), template
+    return lambda tensor: make((tensor, *rest))
 
 
 def bind_view(layout: Layout, *, broadcast: bool = False) -> Binder:
@@ -120,14 +121,12 @@ def bind_operand_inputs(
 ) -> Callable[[OperandTensors, Any], OperandInputs]:
     """Gives a function of the operand's tensors and of its index."""
     quantization = operand.quantization or Quantization(None, None, 0)
-    index, group_size = bind_optional(bind_lines), tl.constexpr(quantization.group_size)
-    scale, zero = (
-        bind_optional(layout and bind_view(layout))
-        for layout in (quantization.scale, quantization.zero)
-    )
-    return lambda tensors, lines: OperandInputs(
-        index(lines), scale(tensors.scale), zero(tensors.zero), group_size
-    )
+    make, group_size = maker(OperandInputs), tl.constexpr(quantization.group_size)
+    scale, zero = (x and bind_view(x) for x in (quantization.scale, quantization.zero))
+    return lambda tensors, lines: make((
+        bind_lines and bind_lines(lines), scale and scale(tensors.scale),
+        zero and zero(tensors.zero), group_size,
+    ))  # fmt: skip
 
 
 def _bind_taps(problem: Problem, per_element: int, is_filter: bool) -> Binder:
@@ -149,9 +148,8 @@ def bind_mainloop_inputs(
         a_lines = _bind_taps(problem, a_per_element, is_filter=False)
         b_lines = _bind_taps(problem, b_per_element, is_filter=True)
     a, b = bind_operand_inputs(problem.a, a_lines), bind_operand_inputs(problem.b, b_lines)
-    row_offsets = bind_optional(None if problem.k_groups else offsets)
-    k_offsets = bind_optional(offsets if problem.k_groups else None)
-    k_weights, grouped = bind_optional(None), tl.constexpr(bool(offsets))
+    row_offsets, k_offsets = (None, offsets) if problem.k_groups else (offsets, None)
+    make, k_weights, grouped = maker(MainloopInputs), None, tl.constexpr(bool(offsets))
     if weights := indices.k_weights:
         (stride,) = weights.strides
         row = Layout(weights.dtype, 1, problem.k, (), 0, stride, indexed_columns=True)
@@ -159,14 +157,11 @@ def bind_mainloop_inputs(
 
     def bind(arguments: Arguments) -> MainloopInputs:
         tensors = arguments.indices
-        return MainloopInputs(
-            a=a(arguments.a, tensors.a),
-            b=b(arguments.b, tensors.b),
-            row_offsets=row_offsets(tensors.offsets),
-            k_offsets=k_offsets(tensors.offsets),
-            k_weights=k_weights(tensors.k_weights),
-            grouped=grouped,
-        )
+        return make((
+            a(arguments.a, tensors.a), b(arguments.b, tensors.b),
+            row_offsets and row_offsets(tensors.offsets), k_offsets and k_offsets(tensors.offsets),
+            k_weights and k_weights(tensors.k_weights), grouped,
+        ))  # fmt: skip
 
     reads_tensors = problem.is_gather_scatter or problem.a.quantization or problem.b.quantization
     return bind if reads_tensors else bind_once(bind)

@@ -6,6 +6,7 @@ from typing import Any
 
 import triton.language as tl
 
+from tritongemm.core.bundles import maker
 from tritongemm.core.problem import Arguments, Problem
 from tritongemm.device.epilogue import steps
 from tritongemm.device.epilogue.activations import ACTIVATIONS
@@ -94,13 +95,14 @@ def bind_epilogue(problem: Problem) -> Callable[[Arguments], Epilogue]:
         pooled=bool(problem.conv and problem.conv.pool),
     )
     scattered = problem.indices.out_rows, problem.indices.out_columns
-    bind_rows, bind_columns = (bind_optional(index and bind_index(index)) for index in scattered)
+    bind_rows, bind_columns = (index and bind_index(index) for index in scattered)
     im2col = problem.conv and bind_im2col(problem.conv)
-    fixed, nothing = constant(traits), tl.constexpr(0)
+    make, fixed, nothing = maker(Epilogue), constant(traits), tl.constexpr(0)
 
     def bind(arguments: Arguments) -> Epilogue:
         inputs = tuple([read(arguments) if read else nothing for read in readers])
-        rows, columns = arguments.indices.out_rows, arguments.indices.out_columns
-        return Epilogue(inputs, bind_rows(rows), bind_columns(columns), im2col, fixed)
+        rows = bind_rows and bind_rows(arguments.indices.out_rows)
+        columns = bind_columns and bind_columns(arguments.indices.out_columns)
+        return make((inputs, rows, columns, im2col, fixed))
 
     return bind if any(readers) or any(scattered) else bind_once(bind)

@@ -57,7 +57,7 @@ def _sized(
         stages = min(tile.num_stages, 4) if k_tiles <= 4 and not problem.conv else tile.num_stages
         tile = dataclasses.replace(tile, num_stages=stages, **route._asdict())
         for splits in _split_counts(problem, tile):
-            split = dataclasses.replace(tile, split_k=splits)
+            split = dataclasses.replace(tile, split_k=splits) if splits > 1 else tile
             if fitted := rules.deepest(split, functools.partial(is_legal, problem)):
                 yield fitted
 

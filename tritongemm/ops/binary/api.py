@@ -32,7 +32,7 @@ def binary_scores(
         >>> tg.binary_scores(rows, rows, metric="tanimoto").tolist()
         [[1.0, 0.5], [0.5, 1.0]]
     """
-    return BINARY_SEARCH(*scores_call_of(a, b, metric, out_dtype, config))
+    return BINARY_SEARCH.call(*scores_call_of(a, b, metric, out_dtype, config))
 
 
 def binary_topk(
@@ -58,7 +58,7 @@ def binary_topk(
         >>> distances.tolist(), rows.tolist()
         ([[0, 1]], [[0, 2]])
     """
-    scores, indices = BINARY_SEARCH(*topk_call_of(queries, database, k, metric, config))
+    scores, indices = BINARY_SEARCH.call(*topk_call_of(queries, database, k, metric, config))
     return scores, indices
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tritongemm.formats.tensor import data_and_sums
+from tritongemm.formats.tensor import PackedTensor, content_of
 from tritongemm.ops.common.tensor_info import TensorInfo
 
 
@@ -58,7 +58,9 @@ class OutGuard:
     def check(self, tensors: Any) -> None:
         start = tensors.out.data_ptr()
         for name, info, span in self._inputs:
-            data, _ = data_and_sums(getattr(tensors, name))
+            data = getattr(tensors, name)
+            if type(data) is PackedTensor:
+                data = content_of(data).words
             gap = data.data_ptr() - start
             in_place = gap == 0 and name == "c" and self._c_may_be_out
             near = -span < gap < self._out_span and not in_place

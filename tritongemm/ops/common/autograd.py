@@ -53,7 +53,7 @@ class Autograd:
             _save(ctx, _Call(self, options), tensors, output, _wanted(ctx, arguments))
 
         def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-            return _backward(ctx, grad, arguments, operation)
+            return _backward(ctx, grad, arguments, operation.call)
 
         def transformed(*inputs: Any) -> Tensor:
             tensors, options = operation.parse(*inputs)
@@ -120,7 +120,7 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *tensors: Any) -> Tensor:
         operation = call.autograd.operation
-        result = operation(operation.tensors_type._make(tensors), call.options)
+        result = operation.call(operation.tensors_type._make(tensors), call.options)
         _save(ctx, call, tensors, result, _wanted(ctx, ("call", *call.autograd.names)))
         return result
 
@@ -129,7 +129,7 @@ class _Eager(torch.autograd.Function):
         autograd = ctx.call.autograd
         # Under `is_grads_batched`, no transform is active that a plain call could detect.
         batched = is_legacy_batched(grad)
-        multiply = autograd.operation.call_operator if batched else autograd.operation
+        multiply = autograd.operation.call_operator if batched else autograd.operation.call
         return _backward(ctx, grad, ("call", *autograd.names), multiply)
 
 

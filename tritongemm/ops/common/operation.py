@@ -65,7 +65,8 @@ class Operation(abc.ABC):
         """The length of the result's rows, for an operation that can pack them."""
         raise NotImplementedError
 
-    def __call__(self, tensors: Any, options: Any, look_up: Any = cached_plan) -> Any:
+    def call(self, tensors: Any, options: Any, look_up: Any = cached_plan) -> Any:
+        """Runs any call."""
         if is_plain(tensors):
             return self.run(tensors, options, look_up)
         return self.dispatch(tensors, options)
@@ -83,7 +84,8 @@ class Operation(abc.ABC):
             if records:
                 checks.refuse_out_with_gradients()
             plan.out_guard.check(tensors)
-        options = plan.check_values(tensors, options)
+        if plan.checks_values:
+            options = plan.check_values(tensors, options)
         if records and self.autograd:
             return self.autograd.record(tensors, options)
         if plan.out_guard:

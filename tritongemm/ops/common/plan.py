@@ -26,6 +26,7 @@ class CallPlan(abc.ABC):
     scalar_names = ("alpha", "beta")
     has_c = False
     requires_grad = False
+    checks_values = False  # `check_values` has something to do
     out_guard: OutGuard | None = None  # for a call with `out`
 
     @abc.abstractmethod

@@ -24,14 +24,11 @@ def fields_except(options: Any, *names: str) -> Callable[[Any], Hashable]:
     return operator.attrgetter(*(name for name in options._fields if name not in names))
 
 
-def scalars_key(alpha: Any, beta: Any) -> tuple[Any, ...]:
-    """Kernels take both at run time, and are only specialised on these properties."""
-    return type(alpha), alpha == 1, type(beta), beta == 0, beta == 1
-
-
-def precision_key(a: Any, precision: str | None) -> Hashable:
-    """torch's own setting, where it applies."""
-    return precision is None and a.dtype is torch.float32 and type_rules.torch_precision()
+def gemm_key(a: Any, options: Any) -> tuple[Any, ...]:
+    """What kernels are specialised on of alpha and beta, and any setting of torch's precision."""
+    alpha, beta = options.alpha, options.beta
+    precision = a.dtype is torch.float32 and not options.precision and type_rules.torch_precision()
+    return type(alpha), alpha == 1, type(beta), beta == 0, beta == 1, precision
 
 
 def _packed_key(packed: PackedTensor) -> tuple[Any, ...]:

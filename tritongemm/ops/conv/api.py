@@ -63,7 +63,7 @@ def conv2d(
     )  # fmt: skip
     if _needs_derivatives(tensors) and result_type(tensors, options).is_floating_point:
         return _with_torch_epilogue(tensors, options)
-    return CONV2D(tensors, options)
+    return CONV2D.call(tensors, options)
 
 
 def _pair(name: str, value: Any, least: int) -> Pair:
@@ -132,7 +132,7 @@ def _with_torch_epilogue(tensors: Tensors, options: Options) -> torch.Tensor:
         dtype, *(term.dtype for term in tensors.epilogue_inputs if term is not None)
     )
     bare = options._replace(alpha=1, beta=1, out_dtype=wide, activation=None, pool=None)
-    product = CONV2D(Tensors(x, w), bare)
+    product = CONV2D.call(Tensors(x, w), bare)
     values = unfused.epilogue(
         product, (False, False), None if residual is None else plain(residual),
         alpha=options.alpha, beta=options.beta, b_scale=scale, bias=bias,

@@ -24,7 +24,7 @@ from tritongemm.kernels.conv import pool
 from tritongemm.kernels.dispatch.tuned import TunedGemm
 from tritongemm.ops.common import shapes, tensor_info, type_rules
 from tritongemm.ops.common.plan import CallPlan
-from tritongemm.ops.common.plan_cache import fields_except, scalars_key
+from tritongemm.ops.common.plan_cache import fields_except, gemm_key
 from tritongemm.ops.common.tensor_info import Dtype, TensorInfo
 from tritongemm.runtime.launch import run_on
 
@@ -223,7 +223,7 @@ class ConvPlan(CallPlan):
 
     @staticmethod
     def options_key(tensors: Tensors, options: Options) -> Hashable:
-        return _fixed_options(options), scalars_key(options.alpha, options.beta)
+        return _fixed_options(options), gemm_key(tensors.x, options)
 
     def _launch(self, arguments: Arguments) -> None:
         if self._pool is None:

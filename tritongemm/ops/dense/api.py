@@ -4,14 +4,16 @@ from typing import Any
 
 import torch
 
+from tritongemm.core.bundles import maker
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.ops.common import autocast
-from tritongemm.ops.common.plan_cache import cached_pair_plan
+from tritongemm.ops.common.plan_cache import cached_pair_plan, cached_plan
 from tritongemm.ops.common.tensor_info import Dtype, Operand
 from tritongemm.ops.dense.operation import GEMM
 from tritongemm.ops.dense.plan import Options, Tensors
 
 _DEFAULTS = Options()
+_tensors, _options = maker(Tensors), maker(Options)
 
 
 def matmul(
@@ -44,10 +46,10 @@ def matmul(
         [[5.0, 11.0], [11.0, 25.0]]
     """
     a, b = autocast.operands(a, b, out, precision)
-    if out is out_dtype is precision is config is None:
-        return GEMM(Tensors(a, b), _DEFAULTS, cached_pair_plan)
-    options = Options(precision=precision, out_dtype=out_dtype, config=config)
-    return GEMM(Tensors(a, b, out=out), options)
+    tensors = _tensors((a, b, None, None, None, None, None, out))
+    if out_dtype is precision is config is None:
+        return GEMM.call(tensors, _DEFAULTS, cached_pair_plan if out is None else cached_plan)
+    return GEMM.call(tensors, _options((1, 1, precision, out_dtype, config, None, None, False)))
 
 
 def gemm(
@@ -91,9 +93,9 @@ def gemm(
         [[0.0, 12.0], [5.0, 26.0]]
     """
     a, b = autocast.operands(a, b, out, precision)
-    return GEMM(
-        Tensors(a, b, a_scale, b_scale, bias, c, b_zero, out),
-        Options(alpha, beta, precision, out_dtype, config, activation, group_size),
+    return GEMM.call(
+        _tensors((a, b, a_scale, b_scale, bias, c, b_zero, out)),
+        _options((alpha, beta, precision, out_dtype, config, activation, group_size, False)),
     )
 
 
@@ -103,4 +105,4 @@ def weight_only_linear(
 ) -> torch.Tensor:  # fmt: skip
     """`gemm` for a layer, whose input may also be float32 or float64, and keeps its precision."""
     tensors = Tensors(x, weights, b_scale=scale, bias=bias, b_zero=zero)
-    return GEMM(tensors, Options(group_size=group_size, wide_a=True))
+    return GEMM.call(tensors, Options(group_size=group_size, wide_a=True))

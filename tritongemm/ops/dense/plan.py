@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tritongemm.core.bundles import maker
 from tritongemm.core.hardware import Gpu
 from tritongemm.core.layout import Quantization
 from tritongemm.core.packing import PackedDtype, Packing
 from tritongemm.core.problem import (
     Arguments,
     EpilogueInputs,
+    IndexInputs,
     OperandTensors,
     Problem,
     max_split_length,
@@ -22,7 +24,7 @@ from tritongemm.kernels.dispatch.tuned import TunedGemm
 from tritongemm.ops.common import checks, graph_capture, shapes, tensor_info, type_rules
 from tritongemm.ops.common.aliasing import OutGuard
 from tritongemm.ops.common.plan import CallPlan
-from tritongemm.ops.common.plan_cache import fields_except, precision_key, scalars_key
+from tritongemm.ops.common.plan_cache import fields_except, gemm_key
 from tritongemm.ops.common.tensor_info import Dtype, TensorInfo
 from tritongemm.ops.dense import complex_gemm
 from tritongemm.ops.dense.emulation import emulating
@@ -56,6 +58,8 @@ class Options(NamedTuple):
 
 _fixed_options = fields_except(Options, "alpha", "beta")
 _NO_EPILOGUE_INPUTS: EpilogueInputs[torch.Tensor] = EpilogueInputs()
+_NO_INDICES: IndexInputs[torch.Tensor] = IndexInputs()
+_arguments, _operand, _epilogue = maker(Arguments), maker(OperandTensors), maker(EpilogueInputs)
 
 
 def check_options(options: Options) -> None:
@@ -153,31 +157,24 @@ class DensePlan(CallPlan):
 
     @staticmethod
     def options_key(tensors: Tensors, options: Options) -> Hashable:
-        scalars = scalars_key(options.alpha, options.beta)
-        return _fixed_options(options), scalars, precision_key(tensors.a, options.precision)
-
-    def _result(self, tensors: Tensors) -> torch.Tensor:
-        if tensors.b_scale is not None:
-            graph_capture.note(tensors.b_scale)
-        if tensors.out is not None:
-            return tensors.out
-        return allocate(self.stored_shape, self.strides, self.stored_dtype, self.device)
+        return _fixed_options(options), gemm_key(tensors.a, options)
 
     def run(self, tensors: Tensors, options: Options) -> Any:
-        a, b, a_sums, b_sums = tensors.a, tensors.b, None, None
+        a, b, a_scale, b_scale, bias, c, b_zero, out = tensors
+        a_sums = b_sums = None
         if self._has_packed_operand:
             (a, a_sums), (b, b_sums) = data_and_sums(a), data_and_sums(b)
-        epilogue, out = _NO_EPILOGUE_INPUTS, self._result(tensors)
+        if b_scale is not None:
+            graph_capture.note(b_scale)
+        if out is None:
+            out = allocate(self.stored_shape, self.strides, self.stored_dtype, self.device)
+        epilogue = _NO_EPILOGUE_INPUTS
         if self._has_epilogue_inputs:
-            epilogue = EpilogueInputs(tensors.a_scale, tensors.b_scale, tensors.bias, tensors.c)
-        arguments = Arguments(
-            OperandTensors(a, a_sums),
-            OperandTensors(b, b_sums, tensors.b_scale, tensors.b_zero),
-            out,
-            epilogue,
-            float(options.alpha),
-            float(options.beta) if self.has_c else 0.0,
-        )
+            epilogue = _epilogue((a_scale, b_scale, bias, c, None))
+        a = _operand((a, a_sums, None, None))
+        b = _operand((b, b_sums, b_scale, b_zero))
+        alpha, beta = float(options.alpha), float(options.beta) if self.has_c else 0.0
+        arguments = _arguments((a, b, out, epilogue, alpha, beta, _NO_INDICES))
         run_on(self.device, self.gemm.run, arguments)
         return from_words(out, self.packing.dtype, self.shape[-1]) if self.packing else out
 
@@ -191,7 +188,11 @@ class DensePlan(CallPlan):
         return readable, options._replace(out_dtype=out_dtype, precision=precision, wide_a=True)
 
     def run_staged(self, run: Callable[[Any, Any], Any], tensors: Tensors, options: Options) -> Any:
-        out, (staged, staged_options) = self._result(tensors), self.stage(tensors, options)
+        if tensors.b_scale is not None:
+            graph_capture.note(tensors.b_scale)
+        if (out := tensors.out) is None:
+            out = allocate(self.stored_shape, self.strides, self.stored_dtype, self.device)
+        staged, staged_options = self.stage(tensors, options)
         if self.is_complex:
             beta = options.beta if self.has_c else 0
 

@@ -71,7 +71,7 @@ def gather_scatter_gemm(
         alpha, beta, precision, out_dtype, config, out_shape=index_checks.as_shape(out_shape),
         unique=bool(unique), check_indices=bool(check_indices),
     )  # fmt: skip
-    return GATHER_SCATTER(tensors, options)
+    return GATHER_SCATTER.call(tensors, options)
 
 
 def gather_k_gemm(
@@ -111,7 +111,7 @@ def gather_k_gemm(
         along_k=True,
         check_indices=bool(check_indices),
     )
-    return GATHER_SCATTER(tensors, options)
+    return GATHER_SCATTER.call(tensors, options)
 
 
 def sort_groups(ids: torch.Tensor, num_groups: int) -> tuple[torch.Tensor, torch.Tensor]:

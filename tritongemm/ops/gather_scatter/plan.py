@@ -25,7 +25,7 @@ from tritongemm.kernels.gather_scatter.finalize import Destinations
 from tritongemm.ops.common import checks, shapes, tensor_info, type_rules
 from tritongemm.ops.common.aliasing import OutGuard
 from tritongemm.ops.common.plan import CallPlan
-from tritongemm.ops.common.plan_cache import fields_except, precision_key, scalars_key
+from tritongemm.ops.common.plan_cache import fields_except, gemm_key
 from tritongemm.ops.common.tensor_info import TensorInfo
 from tritongemm.ops.gather_scatter import index_checks, layouts
 from tritongemm.runtime.launch import run_on
@@ -100,6 +100,8 @@ def result_type(infos: dict[str, TensorInfo], options: Options) -> tuple[torch.d
 
 class GatherScatterPlan(CallPlan):
     """Making one checks everything but the indices' values."""
+
+    checks_values = True
 
     def __init__(self, tensors: Tensors, options: Options, gpu: Gpu | None = None) -> None:
         checks.check_options(None, options.out_dtype, options.precision, options.config)
@@ -177,9 +179,7 @@ class GatherScatterPlan(CallPlan):
 
     @staticmethod
     def options_key(tensors: Tensors, options: Options) -> Hashable:
-        scalars = scalars_key(options.alpha, options.beta)
-        precision = precision_key(tensors.a, options.precision)
-        return _fixed_options(options), scalars, precision, tensors.in_place
+        return _fixed_options(options), gemm_key(tensors.a, options), tensors.in_place
 
     def check_values(self, tensors: Tensors, options: Options) -> Options:
         if not options.check_indices:
