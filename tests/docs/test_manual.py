@@ -24,24 +24,8 @@ def run_page(name):
     return names
 
 
-def public_objects(module):
-    for name in module.__all__:
-        found = getattr(module, name)
-        if hasattr(found, "__all__"):
-            yield from public_objects(found)
-        elif inspect.ismodule(found):
-            yield found.register
-        else:
-            yield found if callable(found) else type(found)
-
-
-METHODS = {
-    tg.PackedTensor: ("from_bytes", "to_bytes", "unpack", "to"),
-    tg.nn.Linear: ("from_linear",),
-    tg.nn.QuantLinear: ("from_linear", "from_gptq", "from_awq", "dequantize"),
-}
-PUBLIC = [*dict.fromkeys(public_objects(tg))]
-PUBLIC += [getattr(owner, name) for owner, names in METHODS.items() for name in names]
+API_PAGE = runpy.run_path(str(ROOT / "scripts/api_page.py"))
+PUBLIC = [public for _, public in API_PAGE["public_names"]()]
 
 
 @pytest.mark.parametrize("public", PUBLIC, ids=lambda public: public.__qualname__)

@@ -89,3 +89,18 @@ def test_any_workers_finding_fails_the_sanitizer(report, status, tmp_path):
     assert "1 passed" in finished.stdout
     assert f"{2 * status} findings" in finished.stdout
     assert finished.returncode == status
+
+
+def test_the_api_page_is_what_the_docstrings_say():
+    script = runpy.run_path(str(ROOT / "scripts/api_page.py"))
+    assert "## tg.nn.QuantLinear.from_gptq" in script["page"]()
+    assert script["page"]() == script["PAGE"].read_text(), "run scripts/api_page.py"
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "docs/toolchain.md", "CONTRIBUTING.md"])
+def test_each_file_that_a_guide_names_exists(page):
+    named = re.findall(r"`([\w/]+\.(?:py|sh))`", (ROOT / page).read_text())
+    folders = ("tritongemm", "tests", "scripts", "tune")
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*.*")]
+    assert named
+    assert [name for name in named if not any(path.match(name) for path in files)] == []

@@ -123,6 +123,7 @@ INTERPRETER = Gpu(0, 4, _GIB, _MIB, _GIB, 100, _CONSUMER, tma=True)
 
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:
+    """This device. An architecture that is not listed takes the row of the nearest older one."""
     if INTERPRETED:
         if TRITON_RELEASE < (3, 7) and Version(np.__version__) >= Version("2.4"):
             raise RuntimeError(

@@ -8,6 +8,8 @@ from packaging.version import Version
 from tritongemm.ops.common import autocast
 from tritongemm.ops.gather_scatter.api import gather_scatter_gemm, sort_groups
 
+__all__ = ["register"]
+
 
 def register() -> None:
     """Lets models take `experts_implementation="tritongemm"`. It needs transformers 5.7.
