@@ -224,13 +224,15 @@ def test_cpu_tensors_need_no_interpreter():
 
 
 @pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.each_torch
 def test_saving(zipped):
     saved = {dtype.name: tg.pack(draw(dtype, 2, 3, 21), dtype).T for dtype in PACKED}
     file = io.BytesIO()
     torch.save(saved, file, _use_new_zipfile_serialization=zipped)
+    weights_only = zipped or torch.__version__ < "2.14"  # 2.16 refuses any unzipped file
     for location in (None, "cpu"):
         file.seek(0)
-        loaded = torch.load(file, weights_only=True, map_location=location)
+        loaded = torch.load(file, weights_only=weights_only, map_location=location)
         for name, packed in saved.items():
             assert loaded[name].device.type == (location or DEVICE)
             assert (loaded[name].dtype, loaded[name].shape) == (packed.dtype, packed.shape)

@@ -3,6 +3,7 @@
 import copy
 import itertools
 
+import numpy as np
 import pytest
 import torch
 
@@ -263,6 +264,8 @@ def test_accelerate_loads_it(make, device_map, tmp_path):
 def test_accelerate_offloads_it(make, to_disk, tmp_path):
     accelerate, model = pytest.importorskip("accelerate"), Model(make)
     expected, options = copy.deepcopy(model), {"offload_buffers": True}
+    if to_disk and np.lib.NumpyVersion(np.__version__) < "2.2.0":
+        pytest.skip("this numpy cannot map the empty file of `format`")
     if to_disk:
         accelerate.disk_offload(model, tmp_path, torch.device(DEVICE), **options)
     else:

@@ -37,7 +37,7 @@ def _strided(view: View, batch: tl.tuple, block: Block) -> tl.tuple:
 def load_strided(view: View, batch: tl.tuple, block: Block) -> tl.tensor:
     """Loads the block, with zeros outside the matrix."""
     pointers, mask = _strided(view, batch, block)
-    return tl.load(pointers, mask, other=0)
+    return tl.load(pointers, mask, other=0.0)  # Triton casts no int to float8
 
 
 @triton.jit

@@ -47,7 +47,7 @@ int8_matmul = _private("torch:_int_mm", None)  # only a peer in the benchmark
 dispatch_modes = _private("torch._C:_len_torch_dispatch_stack", lambda: 1)
 functorch_is_active = _private("torch._C:_are_functorch_transforms_active", lambda: True)
 is_legacy_batched = _private("torch._C._functorch:is_legacy_batchedtensor", lambda _: True)
-is_jit_tracing = _private("torch._C:_is_tracing", torch.jit.is_tracing)
+is_jit_tracing = _private("torch._C:_is_tracing", getattr(torch.jit, "is_tracing", lambda: False))
 is_deterministic = _private(
     "torch._C:_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
 )

@@ -44,6 +44,7 @@ def test_gemm(activation):
         assert_same_with_gradients(ours(tg.gemm, *leaves), layer(reference.gemm, *leaves), leaves)
 
 
+@pytest.mark.each_torch
 def test_convolutions_that_stay_packed():
     # torch gives equal sizes one symbol, so no image's side equals the fixed count of channels.
     first, second = draw(torch.int8, 19, 3, 3, 3), tg.pack(draw(tg.int1, 4, 2, 2, 19), tg.int1)
@@ -176,6 +177,7 @@ def test_inside_a_custom_backward():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no tracer")
 def test_torchscript_records_the_product():
     traced = torch.jit.trace(lambda x: tg.matmul(x, x), ones(2, 2), check_trace=False)
     assert (traced(3 * ones(2, 2)) == 18).all()

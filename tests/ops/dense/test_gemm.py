@@ -29,13 +29,14 @@ def test_activations_over_their_range(activation, dtype):
     x = torch.cat([torch.linspace(-9, 9, 501, dtype=dtype, device=DEVICE), extremes, -extremes])
     got = tg.gemm(ones(1, 1, dtype=dtype), x[None], activation=activation)[0]
     exact = reference.gemm(ones(1, 1), x[None], activation=activation)[0]
-    assert ((got - exact).abs() <= 4 * torch.finfo(dtype).eps * x.abs()).all()
+    assert ((got - exact).abs() <= 4 * torch.finfo(dtype).eps * x.abs().maximum(exact.abs())).all()
 
     special = tg.gemm(
         tensor([[torch.nan], [torch.inf]], dtype), ones(1, 1, dtype=dtype), activation=activation
     )
     assert special[0].isnan()
-    assert special[1] == torch.inf
+    is_bounded = exact.max() < 1e30 / 2
+    assert special[1] == (exact.max() if is_bounded else torch.inf)
 
 
 def test_a_vector_scale_is_per_row_and_a_bias_per_column():

@@ -29,7 +29,7 @@ def repack(
     columns = tile.column + tl.arange(0, BLOCK_N)[None, :]
     pointers, mask = addresses(source, tile.batch, rows, columns, m, n)
     pdl_wait(PDL)
-    values = tl.load(pointers, mask, other=0)
+    values = tl.load(pointers, mask, other=0.0)
     pdl_launch_dependents(PDL)
     pointers, mask = addresses(target, tile.batch, rows, columns, m, width)
     tl.store(pointers, values, mask)

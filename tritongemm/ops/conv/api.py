@@ -14,7 +14,14 @@ from tritongemm.formats.tensor import (
 from tritongemm.ops.common import checks, schema, tensor_info, unfused
 from tritongemm.ops.common.tensor_info import Dtype, Operand
 from tritongemm.ops.conv.operation import CONV2D
-from tritongemm.ops.conv.plan import IMAGES, Options, Tensors, check_shapes, result_type
+from tritongemm.ops.conv.plan import (
+    IMAGES,
+    Options,
+    Tensors,
+    check_shapes,
+    epilogue_inputs,
+    result_type,
+)
 from tritongemm.runtime.torch_internals import carries_tangents
 
 POOLS = (None, "max", "avg")
@@ -116,7 +123,7 @@ def call_of(
 
 def _needs_derivatives(tensors: Tensors) -> bool:
     floats = [
-        x for x in tensors.epilogue_inputs if isinstance(x, torch.Tensor) and x.is_floating_point()
+        x for x in epilogue_inputs(tensors) if isinstance(x, torch.Tensor) and x.is_floating_point()
     ]
     if torch.is_grad_enabled() and any(x.requires_grad for x in floats):
         return True
@@ -129,7 +136,7 @@ def _with_torch_epilogue(tensors: Tensors, options: Options) -> torch.Tensor:
     check_shapes(tensors, options)
     dtype: Any = result_type(tensors, options)
     wide = unfused.widened(
-        dtype, *(term.dtype for term in tensors.epilogue_inputs if term is not None)
+        dtype, *(term.dtype for term in epilogue_inputs(tensors) if term is not None)
     )
     bare = options._replace(alpha=1, beta=1, out_dtype=wide, activation=None, pool=None)
     product = CONV2D.call(Tensors(x, w), bare)

@@ -39,10 +39,6 @@ class Tensors(NamedTuple):
     bias: Any = None
     residual: Any = None
 
-    @property
-    def epilogue_inputs(self) -> tuple[Any, ...]:
-        return self.scale, self.bias, self.residual
-
 
 class Options(NamedTuple):
     alpha: float  # a scale that is a number
@@ -62,6 +58,10 @@ class Options(NamedTuple):
 _fixed_options = fields_except(Options, "alpha", "beta")
 
 
+def epilogue_inputs(tensors: Tensors) -> tuple[Any, ...]:
+    return tensors.scale, tensors.bias, tensors.residual
+
+
 def describe(tensors: Tensors, fake: bool = False) -> dict[str, TensorInfo]:
     return {
         name: (tensor_info.describe_rows if name in IMAGES else tensor_info.describe)(
@@ -79,7 +79,7 @@ def has_floats(tensors: Tensors, options: Options) -> bool:
         float_scale
         or (float_residual and tensors.residual is not None)
         or any(
-            term is not None and term.dtype.is_floating_point for term in tensors.epilogue_inputs
+            term is not None and term.dtype.is_floating_point for term in epilogue_inputs(tensors)
         )
         or needs_floats(options.activation)
         or options.pool == "avg"
