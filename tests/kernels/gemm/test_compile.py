@@ -266,7 +266,7 @@ def test_a_kernels_key_on_disk_does_not_depend_on_what_ran_before():
 import sys, triton
 from tests.kernels import offline
 from tritongemm import TileConfig
-from tritongemm.cli.cases import Case
+from tritongemm.bench.cases import Case
 triton.knobs.compilation.listener = lambda src, **_: print(src.hash())
 for loop in sys.argv[1:]:
     offline.binaries(90, Case("fp16", 64, 64, 64), TileConfig(64, 64, 32, loop=loop))
