@@ -35,7 +35,7 @@ def large(kind, layout="nt"):
         ("fp64", "mma_sync", "DMMA.16x8"),
     ],
 )
-@pytest.mark.parametrize("split_k", [1, 3])
+@pytest.mark.parametrize("split_k", [1, pytest.param(3, marks=pytest.mark.sweep)])
 @pytest.mark.each_triton
 def test_each_kernel_compiles(build, kind, loop, instruction, split_k):
     tile = Tile(64, 64, 32, loop=loop, split_k=split_k)
