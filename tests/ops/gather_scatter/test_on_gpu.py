@@ -99,7 +99,7 @@ def test_the_benchmark_calls_every_input_set_before_it_captures():
         first_captured.setdefault(which, torch.cuda.is_current_stream_capturing())
         return x + 1
 
-    timing.race({"ours": [lambda: call(0), lambda: call(1)]}, rounds=1)
+    timing.time_in_graphs({"ours": [lambda: call(0), lambda: call(1)]}, rounds=1)
     assert first_captured == {0: False, 1: False}
 
 
