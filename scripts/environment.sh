@@ -6,6 +6,8 @@ cd "$root"
 
 has_dependencies() { "$1" scripts/has_dependencies.py "${2:-}" 2>/dev/null; }
 
+install_project() { "$python" -m pip install -q -e "$1"; }
+
 install_cpu_torch() {
   local found
   found=$("$python" -m pip index versions torch 2>/dev/null | grep -oE '[0-9.]+\+cpu' | head -n 1 || true)
@@ -23,7 +25,7 @@ use_venv() {
   python3 -m venv .venv
   # With a GPU, pip takes torch's CUDA build and the Triton that it pins.
   nvidia-smi -L >/dev/null 2>&1 || install_cpu_torch
-  "$python" -m pip install -q -e ".${1:+[$1]}"
+  install_project ".${1:+[$1]}"
 }
 
 use_python() {

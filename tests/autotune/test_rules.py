@@ -87,6 +87,7 @@ def test_any_tile_has_a_legal_neighbour_and_a_legal_one_is_its_own(seed):
 
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("kind", [*TYPES, "w1a4"])
+@pytest.mark.sweep
 def test_config_takes_every_tile_of_the_space(arch, kind):
     case = Case(kind, 200, 264, 4096, "nn" if kind in TYPES else "nt")
     operands, options = case.operands("meta"), {"arch": arch, **case.options}
