@@ -21,14 +21,20 @@ def draw(report: dict[str, Any], by_group: bool) -> Figure:
     ratios = [statistics.geometric_mean(each) for _, each in rows]
     figure = Figure(figsize=(8, 1.2 + 0.22 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh(
+    axes.barh(
         range(len(rows)),
         [ratio - 1 for ratio in ratios],
         left=1,
         color=["tab:blue" if ratio >= 1 else "tab:orange" for ratio in ratios],
         tick_label=[name for name, _ in rows],
     )
-    axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=2)
+    for place, (ratio, (_, each)) in enumerate(zip(ratios, rows, strict=True)):
+        if by_group:
+            axes.plot(each, [place] * len(each), "k.", markersize=3)
+        label = f"{ratio:.2f}"
+        axes.annotate(
+            label, (max(1, *each), place), (4, 0), textcoords="offset points", va="center"
+        )
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
@@ -42,7 +48,9 @@ if __name__ == "__main__":
     parser.add_argument("results", type=Path)
     parser.add_argument("picture", type=Path, help="a .png, .svg or .pdf file to write")
     parser.add_argument(
-        "--groups", action="store_true", help="a bar for each group's geometric mean"
+        "--groups",
+        action="store_true",
+        help="a bar for each group's geometric mean, and a dot for each case",
     )
     given = parser.parse_args()
     try:

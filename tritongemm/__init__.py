@@ -3,6 +3,7 @@
 import sys as _sys
 
 from tritongemm import integrations, nn
+from tritongemm.core.invariance import batch_invariant
 from tritongemm.core.packing import PACKED_DTYPES as _PACKED_DTYPES
 from tritongemm.core.packing import PackedDtype
 from tritongemm.core.tile_config import TileConfig
@@ -18,8 +19,8 @@ uint1, uint2, uint3, uint4, uint5, uint6, uint7 = (_PACKED_DTYPES[f"uint{n}"] fo
 int1, int2, int3, int4, int5, int6, int7 = (_PACKED_DTYPES[f"int{n}"] for n in range(1, 8))
 
 __all__ = [
-    "PackedDtype", "PackedTensor", "Plan", "TileConfig", "binary_scores", "binary_topk", "conv2d",
-    "explain", "gather_k_gemm", "gather_scatter_gemm", "gemm",
+    "PackedDtype", "PackedTensor", "Plan", "TileConfig", "batch_invariant", "binary_scores",
+    "binary_topk", "conv2d", "explain", "gather_k_gemm", "gather_scatter_gemm", "gemm",
     "int1", "int2", "int3", "int4", "int5", "int6", "int7",
     "integrations", "matmul", "nn", "pack", "sort_groups", "tile_configs",
     "uint1", "uint2", "uint3", "uint4", "uint5", "uint6", "uint7",

@@ -9,7 +9,7 @@ import torch
 
 import tritongemm as tg
 from tests.support import ROOT, problem_on
-from tritongemm.autotune import cache, keys
+from tritongemm.autotune import cache, keys, wgmma_model
 from tritongemm.bench.cases import Case
 from tritongemm.cli.shape_list import read_shape_list
 from tritongemm.core.tile_config import parse_tile
@@ -169,7 +169,9 @@ def test_the_shipped_table_has_a_legal_tile_for_each_listed_shape(name, kinds):
     for row in read_shape_list(ROOT / f"tune/shapes/{name}.csv").rows:
         for kind in kinds:
             case = Case(kind, row["m"], row["n"], row["k"], row.get("layout", "nn"))
-            assert SELECTOR.choose(problem_on("sm_90", case)).source == "shipped", case
+            problem = problem_on("sm_90", case)
+            expected = "model" if wgmma_model.covers(problem) else "shipped"
+            assert SELECTOR.choose(problem)[1:] == (expected, ()), case
 
 
 @pytest.mark.filterwarnings("error")

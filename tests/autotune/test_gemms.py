@@ -23,8 +23,9 @@ from tests.support import (
     run_python,
 )
 from tritongemm.autotune import cache, timer
-from tritongemm.autotune.shortlist import MAX_CANDIDATES
+from tritongemm.autotune.shortlist import MAX_CANDIDATES, estimate_all
 from tritongemm.bench.cases import Case
+from tritongemm.core.tile_config import parse_tile
 from tritongemm.kernels.dispatch import whole_gemm
 from tritongemm.kernels.dispatch.spaces import SELECTOR
 from tritongemm.testing import accuracy
@@ -87,6 +88,31 @@ def test_sizes_from_1_to_512_share_a_few_keys():
     assert len(set(map(SELECTOR.key, problems))) == 10
 
 
+def test_on_a_known_gpu_a_layer_times_nothing_unless_asked(timings, monkeypatch):
+    problem = problem_on("sm_90", Case("bf16", 391, 3584, 3584, "nt"))
+    assert SELECTOR.choose(problem)[1:] == ("model", ())
+    other = problem._replace(gpu=problem.gpu._replace(sm_count=114))
+    assert len(SELECTOR.choose(other).to_time) > 1
+    monkeypatch.setenv("TRITONGEMM_TUNE", "full")
+    assert len(SELECTOR.choose(problem).to_time) > MAX_CANDIDATES
+
+
+def test_a_layers_entry_serves_eight_rows_and_that_of_its_bucket_the_rest(cache_folder, cold_cache):
+    exact, near = (problem_on("sm_90", Case("bf16", m, 4096, 2560, "nt")) for m in (129, 137))
+    tiles = [parse_tile(f"wgmma {text}") for text in ("72x64x128 s6 swap", "192x96x64 w8 s4")]
+    keys = SELECTOR.key(exact), SELECTOR.key(exact).replace("136x", "192x")
+    entries = {key: cache.Entry(tile, full=True) for key, tile in zip(keys, tiles, strict=True)}
+    cache.tile_file(cache_folder, exact.gpu).merge(entries)
+    assert [SELECTOR.choose(problem).tile for problem in (exact, near)] == tiles
+
+
+def test_the_model_reads_the_cards_bandwidth():
+    h100 = problem_on("sm_90", Case("bf16", 8, 8192, 8192, "nt"))
+    h200 = h100._replace(gpu=h100.gpu._replace(memory_bytes_per_clock=2430))
+    slow, fast = (min(estimate_all(SELECTOR.space, problem).values()) for problem in (h100, h200))
+    assert 1.2 < slow / fast < 1.43
+
+
 def test_decoding_a_few_tokens_has_a_key_of_its_own():
     cases = (Case("int4-fp16", m, 256, 256, "nt") for m in (1, 8, 9, 16))
     keys = [SELECTOR.key(problem_on("sm_90", case)) for case in cases]
@@ -112,7 +138,7 @@ def test_sizes_from_1_to_512_compile_a_handful_of_kernels(timings, monkeypatch):
     forget_kernels(monkeypatch)
     compiled = []
     monkeypatch.setattr(triton.knobs.compilation, "listener", lambda **kw: compiled.append(kw))
-    a, b = ones(512, 1024, dtype=HALF), ones(1024, 1024, dtype=HALF)
+    a, b = ones(512, 1024, dtype=HALF), ones(1024, 384, dtype=HALF)
     for m in range(1, 513):
         assert (tg.matmul(a[:m], b) == 1024).all()
     assert 0 < len(timings) <= 10 * MAX_CANDIDATES * timer.ROUNDS
@@ -142,7 +168,7 @@ def test_tuning_in_place_adds_once(timings):
 
 @pytest.mark.gpu
 def test_a_first_call_under_capture(timings):
-    a, b = random(1024, 1024, dtype=HALF), random(1024, 1024, dtype=HALF)
+    a, b = random(4096, 1024, dtype=HALF), random(1024, 384, dtype=HALF)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = tg.matmul(a, b)
     a.normal_()

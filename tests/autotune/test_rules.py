@@ -9,8 +9,9 @@ from tests.support import check_gemm, problem_on
 from tests.support import random as random_tensor
 from tritongemm.bench.cases import INTEGER_PAIRS, LAYOUTS, TYPES, Case
 from tritongemm.core.hardware import GPUS
-from tritongemm.core.tile_config import KERNEL_NAMES, PATH_NAMES, parse_tile
+from tritongemm.core.tile_config import KERNEL_NAMES, PATH_NAMES, Route, parse_tile
 from tritongemm.kernels.dispatch import candidates
+from tritongemm.kernels.gemm.sm90_wgmma import configs as wgmma_configs
 
 ARCHS = [gpu.name for gpu in GPUS.values()]
 
@@ -41,8 +42,8 @@ ILLEGAL = [
      "pointer 64x64x64 w4 s3"),
     ("sm_90", "fp16", 4096, "128x128x64 w8 teams 2 cluster 2", "sharing: teams is 2",
      "wgmma 128x128x64 w8 s3 cluster 2"),
-    ("sm_90", "fp16", 4096, "128x144x64 w8 cluster 2", "sharing: cluster is 2",
-     "wgmma 128x128x64 w8 s3 cluster 2"),
+    ("sm_90", "fp16", 4096, "128x128x64 w8 cluster 4x4", "sharing: cluster is 16",
+     "wgmma 128x128x64 w8 s3 cluster 4"),
     ("sm_90", "fp16", 4097, "128x320x32 w8", "registers: .* needs 160 .* may have 128",
      "wgmma 128x256x32 w8 s3"),
 ]  # fmt: skip
@@ -79,6 +80,8 @@ def test_any_tile_has_a_legal_neighbour_and_a_legal_one_is_its_own(seed):
         path=rng.choice([None, *PATH_NAMES]),
         teams=rng.choice([1, 2, 5]),
         cluster=rng.choice([1, 2, 5]),
+        cluster_n=rng.choice([1, 1, 4, 7]),
+        swap=rng.random() < 0.3,
     )
     nearest = candidates.nearest_legal(problem, tile)
     assert candidates.with_route(problem, nearest) == nearest
@@ -96,6 +99,34 @@ def test_config_takes_every_tile_of_the_space(arch, kind):
     assert tg.explain(*operands, **options).config in tiles
     for tile in tiles:
         assert parse_tile(str(tile)) == tile == tg.explain(*operands, config=tile, **options).config
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_hopper_kernels_ranked_tiles_are_legal(seed):
+    """They are built to be, and are not checked when they are chosen."""
+    rng = random.Random(seed)
+    for _ in range(12):
+        sizes = [rng.choice([1, 8, 64]) * int(2 ** rng.uniform(0, 9)) for _ in range(3)]
+        kind = rng.choice(["bf16", "tf32", "int8"])
+        out = rng.choice([None, "fp64", "int8" if kind == "int8" else "fp32"])
+        case = Case(kind, *sizes, rng.choice(LAYOUTS), rng.choice([1, 1, 3]), out_type=out)
+        problem = problem_on("sm_90", case)
+        for tile in candidates.estimate(problem, Route("wgmma"), wgmma_configs.DENSE):
+            assert candidates.is_legal(problem, tile), (case, tile)
+
+
+@pytest.mark.parametrize(
+    ("layout", "text"),
+    [
+        ("nn", "wgmma 128x320x32 w8 s7 cluster 2"),
+        ("tn", "wgmma 192x96x64 w8 s5"),
+        ("nt", "wgmma 256x80x16 w4 s16"),
+        ("tt", "wgmma 64x16x256 w4 s5 teams 2"),
+    ],
+)
+def test_tiles_of_blocks_and_extras_keep_their_meaning(layout, text):
+    a, b = Case("fp16", 4096, 4096, 4096, layout).operands("meta")
+    assert str(tg.explain(a, b, arch="sm_90", config=parse_tile(text)).config) == text
 
 
 def test_a_tile_with_no_kernel_finds_one_that_tuning_would_not_try():

@@ -1,7 +1,6 @@
 """Compiles what a call would launch on any GPU, with none present. Runs in a process of its own."""
 
 import functools
-import math
 import re
 import subprocess
 import tempfile
@@ -10,8 +9,6 @@ from typing import NamedTuple
 import pytest
 import torch
 import triton
-from triton._C.libtriton import nvidia
-from triton.backends.nvidia.compiler import CUDABackend
 
 import tritongemm as tg
 from tests.kernel_cache import forget_kernels
@@ -21,7 +18,6 @@ from tritongemm.core import moduli
 from tritongemm.core.hardware import GPUS
 from tritongemm.core.layout import Layout
 from tritongemm.formats import conversions, on_device, tensor
-from tritongemm.kernels.conv import patch_sums
 from tritongemm.kernels.convert import quantize
 from tritongemm.kernels.dispatch.spaces import SELECTOR
 from tritongemm.ops.common import plan as call
@@ -39,7 +35,7 @@ class Binary(NamedTuple):
     stack_bytes: int
     sass: str
     negated_extremes: list[str]
-    box_bytes: dict[str, int]  # of each TMA descriptor, by its name among the parameters
+    descriptors: list[str]  # the names of the TMA descriptors among the parameters
 
 
 def _negated_extremes(ptx):
@@ -57,10 +53,9 @@ def _inspect(kernel):
         dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     stack = int(re.search(r"STACK:(\d+)", dump)[1])
     memory = kernel.metadata.shared, kernel.metadata.tmem_size or 0, stack
-    ptx, maps = kernel.asm["ptx"], kernel.metadata.tensordesc_meta or ()
-    sizes = [math.prod(each["block_size"]) * each["elem_size"] for each in maps]
-    boxes = dict(zip(re.findall(r"\.b8 (\w+_param_\d+)\[128]", ptx), sizes, strict=True))
-    return Binary(kernel.name, *memory, dump, _negated_extremes(ptx), boxes)
+    ptx = kernel.asm["ptx"]
+    descriptors = re.findall(r"\.b8 (\w+_param_\d+)\[128]", ptx)
+    return Binary(kernel.name, *memory, dump, _negated_extremes(ptx), descriptors)
 
 
 def _blank(dtype, *shape):
@@ -151,35 +146,6 @@ def quantizing_binaries(capability, bits):
     return [_inspect(binary) for _, binary in compiled]
 
 
-class _Allocated(Exception):
-    """Carries a module whose shared memory has been laid out."""
-
-
-def shared_memory_offsets(*arguments, using=binaries, **options):
-    """Of the loop's allocations, in their order. Runs Triton's own passes, up to LLVM."""
-    make_llir = CUDABackend.make_llir
-
-    def stop(manager, *_):
-        raise _Allocated(manager)
-
-    def allocate_only(backend, module, *rest):
-        try:
-            make_llir(backend, module, *rest)
-        except _Allocated as stopped:
-            stopped.args[0].run(module, "allocation")
-        raise _Allocated(str(module))
-
-    with pytest.MonkeyPatch.context() as patch, compile_only():
-        forget_kernels(patch)
-        patch.setattr(triton.knobs.compilation, "always_compile", True)
-        patch.setattr(nvidia.passes.ttgpuir, "add_to_llvmir", stop)
-        patch.setattr(CUDABackend, "make_llir", allocate_only)
-        patch.setattr(patch_sums, "before", lambda multiply, _: multiply)
-        with pytest.raises(_Allocated) as allocated:
-            using(*arguments, **options)
-    return [int(at) for at in re.findall(r"local_alloc .*offset = (\d+)", str(allocated.value))]
-
-
 def packing_binaries(capability, dtype):
     """All that pack, to_bytes, from_bytes and unpack launch."""
     _use(capability)
@@ -190,8 +156,8 @@ def packing_binaries(capability, dtype):
     return [_inspect(binary) for _, binary in compiled]
 
 
-def kernels_for_few_rows(capability, case):
-    """How many loop kernels M from 1 to 512 would compile, with no cache and no table."""
+def kernels_for_rows(capability, case, most=512):
+    """How many GEMM kernels M from 1 to `most` would compile, with no cache and no table."""
     keys, timed = set(), set()
 
     def note(kernel, key, *_):
@@ -201,7 +167,7 @@ def kernels_for_few_rows(capability, case):
     with pytest.MonkeyPatch.context() as patch, compile_only():
         forget_kernels(patch)
         patch.setattr(triton.JITFunction, "_do_compile", note)
-        for m in range(1, 513):
+        for m in (*range(1, 513), *range(520, most + 1, 56)):
             operands = case._replace(m=m).operands("meta")
             problem = problem_of(*operands, arch=f"sm_{capability}", **case.options)
             if SELECTOR.key(problem) not in timed:

@@ -18,7 +18,7 @@ def explained(arch, *case, **options):
         ("sm_80", "fp64", "pointer", "mma.sync.m8n8k4"),
         ("8.9", "fp64", "pointer", "fma"),
         ("sm_90a", "fp64", "mma_sync", "mma.sync.m16n8k8"),
-        ("sm_90", "int8", "wgmma", "wgmma.m64n128k32"),
+        ("sm_90", "fp64", "mma_sync", "mma.sync.m16n8k8"),
         ("SM120", "bf16", "tma", "mma.sync.m16n8k16"),
     ],
 )
@@ -27,6 +27,11 @@ def test_other_architectures(arch, kind, kernel, instruction):
     assert (plan.kernel, plan.instruction, plan.source) == (kernel, instruction, "model")
     assert plan.copies == ()
     assert all(str(part) in str(plan) for part in (plan.config, instruction, "model"))
+
+
+def test_the_hopper_kernel_names_its_width():
+    plan = explained("sm_90", "int8", 5000, 7168, 1024, "nt")
+    assert plan.instruction == f"wgmma.m64n{min(256, plan.config.mma_n)}k32"
 
 
 def test_copies_are_named():

@@ -1,6 +1,7 @@
 """Estimates a GEMM's clocks with a given tile, for the autotuner's pruning hook.
 
-It is rough. It only has to put the best tile among the few that get timed.
+It is rough. It only has to put the best tile among the few that get timed. Dense GEMMs on the
+Hopper kernel have a closer one, in `wgmma_model.py`.
 """
 
 import math
@@ -17,6 +18,7 @@ from tritongemm.core.tile_config import WEIGHT_ONLY_KERNELS, TileConfig
 # In clocks, or bytes a clock. Fitted to `tune --json` of some 550 GEMMs on an H100.
 LAUNCH = 2500
 _SUM_LAUNCH = 2000  # split-K's second kernel, which starts early
+_TIMER = 1800  # how much longer a launch takes in these timings than in a CUDA graph
 _TILE = 21
 _FILL = 920  # filling an empty pipeline
 _DESCRIPTORS = 1000  # fetching a TMA kernel's descriptors
@@ -39,7 +41,6 @@ _FRAGMENT_BYTES = 74  # from shared memory to registers
 _HIDING_WARPS = 2.0
 _OTHER_REGISTERS = 80  # of a thread, beside its accumulator
 _PARTIAL_TRIPS = 1.4
-_PANEL_COLUMNS = 14  # a second panel reads A again, and costs as much as these
 _IDLE_GAIN = 0.37  # of a last wave's idle time: the busy SMs get its power and bandwidth
 _WARP_SHARE = 0.5  # of the rate of a group's MMA, where the GPU has one
 _EMULATION = 40  # times slower than int8
@@ -141,8 +142,7 @@ def _multiply_clocks(
     problem: Problem, tile: TileConfig, needs: ResourceNeeds, together: int
 ) -> float:
     """The arithmetic of one k-tile."""
-    columns = tile.width + _PANEL_COLUMNS * bool(tile.extra_n)
-    peak = tile.height * columns * tile.block_k / _rate(problem, tile)
+    peak = tile.height * tile.width * tile.block_k / _rate(problem, tile)
     if tile.loop in WEIGHT_ONLY_KERNELS:
         return _dequantizing_clocks(problem, tile, needs, together)
     if tile.loop == "wgmma":
@@ -162,7 +162,9 @@ def _multiply_clocks(
 def clocks(problem: Problem, read: Problem, tile: TileConfig, needs: ResourceNeeds) -> float:
     """The time of the whole GEMM. `read` is the problem after any copies of its operands."""
     gpu, persistent = problem.gpu, needs.residents > 0
-    tiles = problem.count_tiles(tile.height, tile.width, tile.cluster) * tile.split_k
+    tiles = (
+        problem.count_tiles(tile.height, tile.width, tile.cluster, tile.cluster_n) * tile.split_k
+    )
     idle = -tiles % gpu.sm_count / gpu.sm_count
     waves = ceil_div(tiles, gpu.sm_count) - _IDLE_GAIN * idle * (tiles > gpu.sm_count)
     together = min(math.ceil(waves), needs.residents or residents(gpu, tile, needs))
@@ -176,7 +178,7 @@ def clocks(problem: Problem, read: Problem, tile: TileConfig, needs: ResourceNee
     latency = _SINGLE_LATENCY if loads_singly(read) else _LOAD_LATENCY / (tile.num_stages - 1)
     per_k_tile = _soft_max(
         _multiply_clocks(read, tile, needs, together),
-        loaded / sm_bytes + zero_fill * persistent,
+        loaded / sm_bytes + zero_fill * (persistent and tile.loop != "wgmma"),
         latency / together,
     )
     per_k_tile += _INTERPRETED_K_TILE * (gpu == INTERPRETER)
@@ -201,11 +203,21 @@ def clocks(problem: Problem, read: Problem, tile: TileConfig, needs: ResourceNee
     a_sums, _ = read.sums
     if read.conv and a_sums:
         total += LAUNCH  # for the sums of the im2col patches
-    targets = read.inputs
+    return total + _copy_clocks(problem, read)
+
+
+def beside_kernel(problem: Problem, read: Problem) -> float:
+    """What to add to an estimate of `wgmma_model.py`, to compare it with one of these."""
+    return _TIMER + _copy_clocks(problem, read)
+
+
+def _copy_clocks(problem: Problem, read: Problem) -> float:
+    """The time to copy any operands that the kernel cannot read as they lie."""
+    total, targets = 0.0, read.inputs
     for name, source in problem.inputs.items():
         if (target := targets.get(name, source)) != source:
             copied = source.count_bytes(problem.batch) + target.count_bytes(problem.batch)
-            total += LAUNCH + copied / gpu.memory_bytes_per_clock
+            total += LAUNCH + copied / problem.gpu.memory_bytes_per_clock
     return total
 
 

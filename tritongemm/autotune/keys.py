@@ -4,6 +4,7 @@ import math
 
 from triton import next_power_of_2
 
+from tritongemm.autotune import wgmma_model
 from tritongemm.core.dtypes import type_name
 from tritongemm.core.hardware import MMA_SYNC
 from tritongemm.core.layout import CACHE_LINE_BYTES, VECTOR_BYTES, Layout
@@ -43,13 +44,15 @@ def _operand_words(problem: Problem) -> list[str]:
     return words
 
 
-def dense_key(problem: Problem) -> str:
+def dense_key(problem: Problem, exact: bool = False) -> str:
     words = _operand_words(problem)
     if (matrices := math.prod(problem.batch)) > 1:
         words.append(f"batch={round_up(matrices, max(1, next_power_of_2(matrices) // 8))}")
     thin = problem.b.quantization and problem.m <= MMA_SYNC.n  # these run with half a tile
     rows = MMA_SYNC.n if thin else side_bucket(problem.m)
     sizes = rows, side_bucket(problem.n), next_power_of_2(problem.k)
+    if exact:
+        sizes = round_up(problem.m, 8), round_up(problem.n, 8), next_power_of_2(problem.k)
     return " ".join([*words, "x".join(map(str, sizes))])
 
 
@@ -95,4 +98,9 @@ def cache_key(problem: Problem) -> str:
         return f"scores {scores_key(problem)}"
     if problem.is_gather_scatter:
         return f"indexed {gather_scatter_key(problem)}"
-    return f"dense {dense_key(problem)}"
+    return f"dense {dense_key(problem, exact=wgmma_model.covers(problem))}"
+
+
+def bucket_key(problem: Problem) -> str | None:
+    """Where tiles come in steps of 8, so do keys. An entry for the whole bucket still serves."""
+    return f"dense {dense_key(problem)}" if wgmma_model.covers(problem) else None

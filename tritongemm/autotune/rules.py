@@ -32,13 +32,15 @@ class ResourceNeeds(NamedTuple):
     num_stages: Bounds
     shared_bytes: int
     accumulator_bytes: int  # for each element of the tile
-    extra_m: Sequence[int] = ()  # the values besides 0
-    extra_n: Sequence[int] = ()
+    m_step: int = 0  # unless 0, `block_m` may be any multiple of this
+    n_step: int = 0
     stored_by_tma: Layout | None = None  # the result, if this tile has no other way to write it
     split_k: Bounds = (1, MAX_SPLITS)
     workspace_bytes: int = 0
     teams: Bounds = (1, 1)
-    cluster: Bounds = (1, 1)
+    cluster: Bounds = (1, 1)  # its size
+    can_swap: bool = False
+    warps: int = 0  # that share the accumulator, if not `num_warps`
     accumulator_registers: int = 0  # the most per thread; 0 means half of its registers
     residents: int = 0  # the programs on each SM if the kernel is persistent, else 0
 
@@ -48,20 +50,29 @@ def _within(name: str, value: int, low: int, high: int) -> Iterator[str]:
         yield f"{name} is {value} and must be from {low} to {high}"
 
 
-def _powers_of_two(_: Gpu, tile: TileConfig, __: ResourceNeeds) -> Iterator[str]:
-    for name in ("block_m", "block_n", "block_k", "num_warps", "extra_m", "extra_n"):
-        if (value := getattr(tile, name)).bit_count() > 1:
+def _sizes(tile: TileConfig) -> dict[str, int]:
+    sides = {"block_m": tile.height, "block_n": tile.width}
+    return {**sides, "block_k": tile.block_k, "num_warps": tile.num_warps}
+
+
+def _powers_of_two(_: Gpu, tile: TileConfig, needs: ResourceNeeds) -> Iterator[str]:
+    steps = {"block_m": needs.m_step, "block_n": needs.n_step}
+    for name, value in (
+        _sizes(tile) | {"cluster": tile.cluster, "cluster_n": tile.cluster_n}
+    ).items():
+        if (step := steps.get(name)) and value % step:
+            yield f"{name} is {value} and must be a multiple of {step}"
+        elif not step and value.bit_count() > 1:
             below = floor_power_of_2(value)
             yield f"{name} is {value} and must be a power of two, such as {below} or {2 * below}"
 
 
 def _instruction_shape(_: Gpu, tile: TileConfig, needs: ResourceNeeds) -> Iterator[str]:
-    for name in ("block_m", "block_n", "block_k", "num_warps"):
-        for fault in _within(name, getattr(tile, name), *getattr(needs, name)):
+    for name, value in _sizes(tile).items():
+        for fault in _within(name, value, *getattr(needs, name)):
             yield f"{fault} for {needs.instruction}"
-    for name in ("extra_m", "extra_n"):
-        if (value := getattr(tile, name)) not in (allowed := (0, *getattr(needs, name))):
-            yield f"{name} is {value} and must be {' or '.join(map(str, allowed))} for this block"
+    if tile.swap and not needs.can_swap:
+        yield "swap needs the wgmma kernel, and no convolution, top-k or packed result"
 
 
 def _shared_memory(gpu: Gpu, tile: TileConfig, needs: ResourceNeeds) -> Iterator[str]:
@@ -71,8 +82,8 @@ def _shared_memory(gpu: Gpu, tile: TileConfig, needs: ResourceNeeds) -> Iterator
 
 
 def _registers(gpu: Gpu, tile: TileConfig, needs: ResourceNeeds) -> Iterator[str]:
-    threads = WARP_THREADS * tile.num_warps
-    needed = tile.block_m * tile.width * needs.accumulator_bytes // 4 // threads
+    threads = WARP_THREADS * (needs.warps or tile.num_warps)
+    needed = tile.height * tile.width * needs.accumulator_bytes // 4 // threads
     half = min(THREAD_REGISTERS, gpu.registers // threads) // 2
     if needed > (allowed := needs.accumulator_registers or half):
         yield (
@@ -85,12 +96,12 @@ def _alignment(_: Gpu, __: TileConfig, needs: ResourceNeeds) -> Iterator[str]:
     if (out := needs.stored_by_tma) is None:
         return
     if out.dtype.itemsize == 8:
-        yield "extra_m must be 0 for a float64 or int64 result"
+        yield "a third consumer cannot store a float64 or int64 result"
     elif not out.rows_vectorized:
         length, pitch = (count * out.dtype.itemsize for count in (out.columns, out.row_stride))
         yield (
-            f"extra_m needs the result's rows contiguous and aligned to {VECTOR_BYTES} bytes at "
-            f"both ends; they are {length:,} bytes long and {pitch:,} apart"
+            f"a third consumer needs the result's rows contiguous and aligned to {VECTOR_BYTES} "
+            f"bytes at both ends; they are {length:,} bytes long and {pitch:,} apart"
         )
 
 
@@ -102,7 +113,7 @@ def _split_k(_: Gpu, tile: TileConfig, needs: ResourceNeeds) -> Iterator[str]:
 
 def _sharing(_: Gpu, tile: TileConfig, needs: ResourceNeeds) -> Iterator[str]:
     yield from _within("teams", tile.teams, *needs.teams)
-    yield from _within("cluster", tile.cluster, *needs.cluster)
+    yield from _within("cluster", tile.cluster_size, *needs.cluster)
 
 
 class Rule(NamedTuple):
@@ -115,7 +126,10 @@ RULES = (
     Rule(
         "powers of two",
         _powers_of_two,
-        "Block sizes, `num_warps` and any extras are powers of two, as Triton's tensors are.",
+        "Block sizes, with any extras, `num_warps` and a cluster's sides are powers of two. In "
+        "`wgmma`, `block_m` is a multiple of 64 and `block_n` of 8, or the reverse with `swap`. "
+        "Integers, a transposed operand and over 256 columns need steps of 16, and a gathered "
+        "operand a power of two.",
     ),
     Rule(
         "instruction shape",
@@ -133,13 +147,14 @@ RULES = (
         _registers,
         f"The accumulator takes at most half of a thread's registers: {THREAD_REGISTERS // 2}, "
         "or fewer where the warps would not fit the SM. In `wgmma` it may take 160, where "
-        "TMA does all loads and stores and there is no `extra_m`.",
+        "TMA does all loads and stores and there is no third consumer.",
     ),
     Rule(
         "alignment",
         _alignment,
-        f"`extra_m` needs a result that TMA can store: under 64 bits, and rows aligned to "
-        f"{VECTOR_BYTES} bytes at both ends. Unaligned operands rule out no tile; they are copied.",
+        "In `wgmma`, 192 rows take a third consumer. That needs a result that TMA can store: under "
+        f"64 bits, and rows aligned to {VECTOR_BYTES} bytes at both ends. Unaligned operands rule "
+        "out no tile; they are copied.",
     ),
     Rule(
         "split-K",
@@ -151,8 +166,8 @@ RULES = (
     Rule(
         "sharing",
         _sharing,
-        "`teams` and `cluster` are 1, or 2 in `wgmma` without indices or a filter. Ping-pong "
-        "needs 4 warps. A cluster needs 64 bytes of K, and a `block_n` and any `extra_n` from 64.",
+        "Only `wgmma` has `teams` and clusters, and only without indices or a filter. Ping-pong "
+        "needs 4 warps. A cluster has at most 8 programs.",
     ),
 )
 
@@ -192,7 +207,7 @@ def nearest_legal(
         (_, route), (_, height), (_, width), (_, block_k), (_, warps) = option
         least = tile_of(height, width, block_k, num_warps=warps, num_stages=2, **route._asdict())
         if is_legal(least):
-            for field in ("teams", "cluster"):
+            for field in ("swap", "teams", "cluster", "cluster_n"):
                 if is_legal(shared := replace(least, **{field: getattr(tile, field)})):
                     least = shared
             splits = range(min(tile.split_k, MAX_SPLITS), 0, -1)

@@ -89,7 +89,9 @@ class Selector:
         return [tile for tile, clocks in estimates.items() if clocks <= limit]
 
     def stored(self, problem: Any, file: cache.TileFile) -> cache.Entry | None:
-        return file.get(self.key(problem), functools.partial(self.space.broken_rules, problem))
+        broken_rules = functools.partial(self.space.broken_rules, problem)
+        keys = filter(None, (self.key(problem), self.space.bucket_key(problem)))
+        return next(filter(None, (file.get(key, broken_rules) for key in keys)), None)
 
     def _entries(self, problem: Any) -> Iterator[tuple[cache.Entry | None, Source]]:
         # `tune` writes `_timed` and then the file, so reading in the other order cannot miss it.

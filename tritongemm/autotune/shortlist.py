@@ -13,6 +13,7 @@ from tritongemm.core.tile_config import TileConfig
 MAX_CANDIDATES = 4
 _SHARED_BINARIES = 11  # that a problem and its siblings may compile between them
 _WORTH_TIMING = 1.25  # times the best estimate
+_WORTH_COMPARING = 1.6  # the same, for the best tile of each kernel
 _HOPELESS_PATH = 2.5  # times the best estimate
 
 
@@ -48,9 +49,16 @@ def _shared_binaries(space: Space, siblings: tuple[Any, ...]) -> set[Hashable]:
 
 def shortlist(space: Space, problem: Any, estimates: Estimates) -> list[TileConfig]:
     """The tiles that are worth timing, likeliest first."""
+    if space.is_modelled(problem):
+        return [*estimates][:1]
     shared = _shared_binaries(space, tuple(space.siblings(problem)))
     tiles = [tile for tile in estimates if space.binary(problem, tile) in shared] or [*estimates]
     best = estimates[tiles[0]]
     if best < 2 * cost_model.LAUNCH:  # the launch takes most of the time, whatever the tile
         return tiles[:1]
-    return [tile for tile in tiles[:MAX_CANDIDATES] if estimates[tile] <= _WORTH_TIMING * best]
+    close = [tile for tile in tiles if estimates[tile] <= _WORTH_TIMING * best]
+    # The models rank one kernel's tiles better than they compare kernels and schedules.
+    rivals = [tile for tile in tiles if estimates[tile] <= _WORTH_COMPARING * best]
+    leaders = {(tile.loop, tile.teams): tile for tile in reversed(rivals)}.values()
+    kept = [*dict.fromkeys([*sorted(leaders, key=tiles.index), *close])][:MAX_CANDIDATES]
+    return sorted(kept, key=tiles.index)

@@ -21,6 +21,10 @@ class Space(NamedTuple):
     estimate: Callable[[Any, Route, Sequence[triton.Config]], Estimates]
     broken_rules: Callable[[Any, TileConfig], Iterable[str]]
     prepare: Callable[[Any, TileConfig], Callable[[Any], None]]  # gives a function of the arguments
+    # Whether the cost model's first choice is so good that a first call times nothing.
+    is_modelled: Callable[[Any], bool] = lambda _: False
+    # The name of a wider entry that also serves the problem, if `key` has none.
+    bucket_key: Callable[[Any], str | None] = lambda _: None
     # The tensor among the arguments that is both read and written, which timing must restore.
     updated: Callable[[Any, Any], torch.Tensor | None] = lambda *_: None
     # Problems that one program tends to meet together, and that should share compiled kernels.

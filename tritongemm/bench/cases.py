@@ -83,6 +83,7 @@ class Case(NamedTuple):
     out_type: str | None = None
     quantizes: bool = False  # a comes in the result's type, and each call quantizes it
     imbalance: int = 0  # a's columns are scaled by up to 2^±imbalance, and b's rows inversely
+    invariant: bool = False  # it runs under `batch_invariant`
 
     @property
     def dtypes(self) -> tuple[Dtype, Dtype]:

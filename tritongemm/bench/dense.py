@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from tritongemm.bench import cublas, timing
 from tritongemm.bench.cases import Case, random
 from tritongemm.bench.measurement import Measurement, input_sets, judge_rows
+from tritongemm.core.invariance import batch_invariant
 from tritongemm.formats.tensor import plain
 from tritongemm.ops.common.tensor_info import Operand
 from tritongemm.ops.common.type_rules import is_integer_operand
@@ -64,6 +65,11 @@ def _as_int8(operand: Operand) -> torch.Tensor:
 
 
 def measure(case: Case, rounds: int = timing.ROUNDS) -> Measurement:
+    with batch_invariant() if case.invariant else contextlib.nullcontext():
+        return _measure(case, rounds)
+
+
+def _measure(case: Case, rounds: int) -> Measurement:
     inputs = input_sets(case)
     options: dict[str, Any] = {"precision": case.precision}
     if case.bias_gelu:

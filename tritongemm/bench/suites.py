@@ -16,6 +16,7 @@ from tritongemm.bench.gather_scatter import measure_gather_scatter
 from tritongemm.bench.gather_scatter_cases import GATHER_SCATTER_SUITES, GatherScatterCase
 from tritongemm.bench.measurement import AnyCase, Measurement
 from tritongemm.bench.quantized import measure_quantizing, measure_weight_only
+from tritongemm.bench.random_cases import random_suite
 
 
 def _large(kind: str) -> list[Case]:
@@ -77,6 +78,7 @@ DENSE_SUITES: dict[str, dict[str, list[Case]]] = {
         "emulated": [Case("fp64 emulated", n, n, n, graphed=False) for n in (8192, 16384)],
         "emulation refused": [Case("fp64 emulated", *_CUBE, graphed=False, imbalance=200)],
         "complex": [Case("complex128", 4096, 4096, 4096)],
+        "dot product": [Case("fp64", 1, 1, 10**7)],
     },
     "fp32": {
         kind: [Case(kind, 4096, 4096, 4096, layout) for layout in ("nn", "nt")]
@@ -88,12 +90,16 @@ DENSE_SUITES: dict[str, dict[str, list[Case]]] = {
 }
 
 Groups = Mapping[str, Sequence[AnyCase]]
-SUITES: dict[str, Groups] = {**DENSE_SUITES, **GATHER_SCATTER_SUITES, **BINARY_SUITES}
+
 _MEASURES: dict[type, Callable[[Any, int], Measurement]] = {
     GatherScatterCase: measure_gather_scatter,
     Convolution: measure_convolution,
     Search: measure_search,
 }
+
+
+def suites(seed: int = 0) -> dict[str, Groups]:
+    return {"random": random_suite(seed), **DENSE_SUITES, **GATHER_SCATTER_SUITES, **BINARY_SUITES}
 
 
 def measure_case(case: AnyCase, rounds: int) -> Measurement:

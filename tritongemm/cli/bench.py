@@ -15,7 +15,7 @@ from rich.table import Column, Table
 
 from tritongemm.bench.cases import Case
 from tritongemm.bench.measurement import Measurement
-from tritongemm.bench.suites import SUITES, Groups, measure_case
+from tritongemm.bench.suites import Groups, measure_case, suites
 from tritongemm.bench.timing import ROUNDS
 from tritongemm.cli import options
 from tritongemm.core.hardware import INTERPRETED
@@ -25,7 +25,8 @@ Results = dict[str, list[Measurement]]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all")
+    add("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(suites())}; by default all")
+    add("--seed", type=int, default=0, help="for the shapes of the random suite; by default 0")
     options.add_shapes(parser, out_dtype=True)
     add(
         "--rounds",
@@ -37,14 +38,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def select(arguments: argparse.Namespace) -> Groups:
-    fail = arguments.parser.error
-    if unknown := [name for name in arguments.suites if name not in SUITES]:
-        fail(f"unknown suite {unknown[0]!r}; choose from {', '.join(SUITES)}")
+    fail, known = arguments.parser.error, suites(arguments.seed)
+    if unknown := [name for name in arguments.suites if name not in known]:
+        fail(f"unknown suite {unknown[0]!r}; choose from {', '.join(known)}")
     described = arguments.dtype or arguments.layout or arguments.batch or arguments.out_dtype
     if described and not arguments.shape:
         fail("--dtype, --out-dtype, --layout and --batch describe a --shape; give one")
-    names = arguments.suites or ([] if arguments.shape else SUITES)
-    groups = {group: cases for name in names for group, cases in SUITES[name].items()}
+    names = arguments.suites or ([] if arguments.shape else known)
+    groups = {group: cases for name in names for group, cases in known[name].items()}
     if arguments.shape:
         groups["yours"] = [
             case for sizes in arguments.shape for case in options.cases(arguments, *sizes)
@@ -98,7 +99,7 @@ def run(arguments: argparse.Namespace) -> int:
     if INTERPRETED or not torch.cuda.is_available():
         arguments.parser.error("timing needs an NVIDIA GPU, and TRITON_INTERPRET unset")
     console = options.console()
-    environment = {**_environment(), "rounds": arguments.rounds}
+    environment = {**_environment(), "rounds": arguments.rounds, "seed": arguments.seed}
     console.print(", ".join(f"{name} {value}" for name, value in environment.items()))
     console.print("A ratio is the fastest peer's time over ours: above 1 is a win.")
 

@@ -44,7 +44,7 @@ def _show_gather_scatter(console: Console, device: str) -> bool:
     exact = c.index_add(0, rows, a[rows] @ b)
     console.print("Gather and scatter: fp64 4x4x4, with two indices")
     for tile in (None, *(TileConfig(128, 128, depth, num_warps=8) for depth in (16, 8))):
-        label = f"{tile.block_m}x{tile.block_n}x{tile.block_k}" if tile else "no tile"
+        label = f"{tile.height}x{tile.width}x{tile.block_k}" if tile else "no tile"
         try:
             got = gather_scatter_gemm(a, b, c, a_rows=rows, out_rows=rows, config=tile)
         except ValueError as refusal:

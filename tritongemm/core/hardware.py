@@ -2,7 +2,7 @@
 
 import functools
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -78,7 +78,24 @@ class Gpu(NamedTuple):
     def wide_fp64_mma(self) -> bool:
         return self.fp64_mma == WIDE_FP64
 
+    def sms_in_clusters(self, size: int) -> int:
+        """The SMs that clusters of this size are sure to fill. Each must lie within one GPC."""
+        if size <= 2:
+            return max(size, self.sm_count // size * size)
+        filled = sum(sms // size * size for sms in _H100_GPCS) * self.sm_count // GPUS[90].sm_count
+        return max(size, filled // size * size)
 
+
+_H100_GPCS = (
+    8,
+    16,
+    16,
+    16,
+    16,
+    16,
+    18,
+    18,
+)  # their SMs, as clusters see them. Pairs can use 8 more
 _MIB, _GIB = 2**20, 2**30
 _CONSUMER = Rates(half=512, int8=2048, tf32=256, float32=128, float64=2)
 _NARROW_CONSUMER = _CONSUMER._replace(int4=4096, bit=16384)
@@ -121,6 +138,11 @@ GPUS = {
 INTERPRETER = Gpu(0, 4, _GIB, _MIB, _GIB, 100, _CONSUMER, tma=True)
 
 
+def _bandwidth(found: Any) -> int:
+    """Bytes in a clock of the SMs. An H200 has an H100's SMs, and half as much again of this."""
+    return max(1, 2 * found.memory_clock_rate * found.memory_bus_width // 8 // found.clock_rate)
+
+
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:
     """This device. An architecture that is not listed takes the row of the nearest older one."""
@@ -144,6 +166,7 @@ def gpu_of(device: torch.device) -> Gpu:
         shared_bytes=found.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         l2_bytes=found.L2_cache_size,
         memory_bytes=found.total_memory,
+        memory_bytes_per_clock=_bandwidth(found),
     )
 
 

@@ -19,6 +19,7 @@ from tritongemm.core.rounding import ceil_div, round_up
 GROUP_MULTIPLE = 32  # so that each quantization group starts on a packed word
 INT32_MAX = 2**31 - 1
 _MAX_SPLITS = 128  # of a long integer sum. Rounding to whole k-tiles can add a few more
+_INVARIANT_SPLIT_MULTIPLE = 256
 T = TypeVar("T")
 
 
@@ -78,6 +79,7 @@ class Problem(NamedTuple):
     best_of: int = 0  # unless 0, `out` gets only the best score of each run of this many columns
     modular: bool = False  # `out` gets residues, and the first batch axis selects the modulus
     max_split_length: int = 0  # the longest K that cannot overflow int32; 0 if all of K is safe
+    invariant: bool = False  # the order of each sum must not depend on M
 
     @property
     def m(self) -> int:
@@ -143,6 +145,11 @@ class Problem(NamedTuple):
         return self.batch[0] if (ends := self.indices.offsets) and ends.along_k else 0
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it is a dense GEMM of unpacked tensors, with a value for each result."""
+        return not (self.is_gather_scatter or self.conv or self.needs_path or self.reduces)
+
+    @property
     def can_split(self) -> bool:
         return not (self.row_groups or self.conv or self.best_of)
 
@@ -187,16 +194,20 @@ class Problem(NamedTuple):
             b = Layout.dense(b.dtype, self.batch, self.n, self.conv.taps).transposed
         return a if self.b.integer_type.signed else None, b if self.a.integer_type.signed else None
 
-    def count_tiles(self, block_m: int, block_n: int, cluster: int = 1) -> int:
+    def count_tiles(self, block_m: int, block_n: int, cluster: int = 1, cluster_n: int = 1) -> int:
         """Rounded up to whole clusters. For groups of rows it is an estimate."""
         down = math.prod(self.batch) * round_up(ceil_div(self.m, block_m), cluster)
         if filled := min(self.row_groups, self.m):  # a group's last tile is half empty
             down = max(filled, ceil_div(self.m, block_m) + filled // 2)
-        return down * ceil_div(self.n, block_n)
+        return down * round_up(ceil_div(self.n, block_n), cluster_n)
 
-    def count_k_tiles(self, block_k: int) -> int:
+    def count_k_tiles(self, block_k: int, splits: int = 0) -> int:
         """The main loop's iterations in one K split of an average group."""
-        return ceil_div(self.k, block_k * self.splits * (self.k_groups or 1))
+        splits = splits or self.splits
+        length = ceil_div(self.k, splits * (self.k_groups or 1))
+        if self.invariant and splits > 1:  # every `block_k` must cut K at the same place
+            length = round_up(length, _INVARIANT_SPLIT_MULTIPLE)
+        return ceil_div(length, block_k)
 
     @property
     def needs_int64(self) -> bool:

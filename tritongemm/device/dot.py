@@ -23,6 +23,8 @@ def _dot_bytes(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def multiply(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     if a.dtype == tl.uint8 or b.dtype == tl.uint8 or acc.dtype == tl.int64:
         return acc + _dot_bytes(a, b).to(acc.dtype)
+    elif acc.shape[0] == 1 or acc.shape[1] == 1:  # too thin for an MMA, and bound by memory anyway
+        return acc + tl.sum(a.to(acc.dtype)[:, :, None] * b.to(acc.dtype)[None, :, :], 1)
     else:
         if PRECISION == "tf32":
             a, b = nearest_tf32(a), nearest_tf32(b)

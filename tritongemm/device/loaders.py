@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 
 from tritongemm.device.gluon_compat import async_load, tma_load
 from tritongemm.device.indexing import Block
-from tritongemm.device.ptx.async_copies import copy_vectors
+from tritongemm.device.ptx.async_copies import copy_pixel_vectors, copy_vectors
 from tritongemm.device.ptx.scalar import opaque_copy
 from tritongemm.device.subbyte.int8x4 import from_int8x4, read_nibbles, read_plane, read_planes
 from tritongemm.device.views import (
@@ -20,7 +20,6 @@ from tritongemm.device.views import (
     addresses,
     batch_offset,
     coordinates,
-    positions,
     round_down,
 )
 
@@ -86,19 +85,20 @@ def copy_strided(
 
 
 @gluon.jit
-def copy_swizzled(view: View, batch: tl.tuple, block: Block, start: tl.tensor) -> None:
-    """`copy_strided` as inline asm, into the swizzled buffer at address `start`.
+def copy_to_addresses(view: View, batch: tl.tuple, block: Block, targets: tl.tensor) -> None:
+    """`copy_strided` as inline asm, to an address in shared memory for each element."""
+    pointers, mask = _strided(view, batch, block)
+    copy_vectors(targets, pointers, mask)
 
-    It takes fewer instructions for each address, and Triton puts no fence between it and TMA.
-    """
+
+@gluon.jit
+def copy_pixels(view: View, batch: tl.tuple, block: Block, targets: tl.tensor) -> None:
+    """`copy_to_addresses` for a convolution, whose rows change with every k-tile."""
     SIZE: gl.constexpr = view.base.dtype.element_ty.primitive_bitwidth // 8
     outer, depth, k, outer_size, k_size = block
-    LINE: gl.constexpr = depth.shape[1] * SIZE
     firsts = view.base + batch_offset(batch, view.batch_strides) + (k + depth)
     mask = outer < gl.where(k + depth < k_size, outer_size, 0)
-    rows, columns = positions(0, 0, mask)
-    offsets = rows * LINE + (columns * SIZE ^ (rows * LINE // 128 * 16) % LINE)
-    copy_vectors(start + offsets, firsts, outer, view.row_stride * SIZE, mask)
+    copy_pixel_vectors(targets, firsts, outer, view.row_stride * SIZE, mask)
 
 
 @triton.jit
@@ -118,12 +118,3 @@ def copy_tma(
 ) -> None:  # fmt: skip
     """Starts a TMA copy of that block, which signals the barrier `arrival`."""
     tma_load(view.descriptor, coordinates(view, batch, outer, k), arrival, buffer)
-
-
-@gluon.jit
-def copy_tma_bits(
-    view: TmaView, batch: tl.tuple, outer: tl.tensor, k: tl.tensor,
-    arrival: gl.shared_memory_descriptor, buffer: gl.shared_memory_descriptor,
-) -> None:  # fmt: skip
-    """`copy_tma` for the words of the plane that `batch` ends with."""
-    copy_tma(view, batch, outer, k // 32, arrival, buffer)

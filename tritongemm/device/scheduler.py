@@ -20,6 +20,19 @@ _PREFETCHED_GROUPS = tl.constexpr(512)
 _ENDS_IN_A_SECTOR = tl.constexpr(8)
 
 
+class Cluster(NamedTuple):
+    """Consecutive work items that form a thread-block cluster: down, then across, then along K.
+
+    Any that lie outside the matrix are empty.
+    """
+
+    log_height: tl.tensor  # in tiles, to base 2
+    log_width: tl.tensor
+    splits: tl.tensor  # of K
+    # The host divides for these, since a division would delay the kernel's first load.
+    grid: tl.tuple  # the clusters down a matrix, across it, and down a raster group
+
+
 class Schedule(NamedTuple):
     """The problem's sizes and the tile's, from which the scheduler numbers the work items."""
 
@@ -27,16 +40,17 @@ class Schedule(NamedTuple):
     m: tl.tensor
     n: tl.tensor
     k: tl.tensor
-    split_k_tiles: tl.tensor  # unless 0, the last batch axis counts K splits of this many k-tiles
-    block_m: tl.constexpr
+    split_k_tiles: (
+        tl.tensor
+    )  # unless 0, the cluster or the last batch axis counts K splits this long
+    block_m: tl.constexpr  # in the Hopper kernel, one of these two is a run-time value
     block_n: tl.constexpr
     block_k: tl.constexpr
     planes: tl.tuple | None = constant(None)  # the bit planes of a and b, if either has several
     row_offsets: Index | None = constant(None)
     k_offsets: Index | None = constant(None)
     chunk: tl.tuple = constant(None)  # for `first_work`: this launch's first work item and its end
-    # This many consecutive work items are tiles of one column. Any below the last row are empty.
-    cluster: tl.constexpr = tl.constexpr(1)
+    cluster: Cluster | None = constant(None)
 
 
 class Tile(NamedTuple):
@@ -74,14 +88,8 @@ def _divide(count: tl.tensor, size: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _tiles_down(schedule: Schedule, rows: tl.tensor) -> tl.tensor:
-    HEIGHT: tl.constexpr = schedule.cluster * schedule.block_m
-    return (rows + (HEIGHT - 1)) // HEIGHT * schedule.cluster
-
-
-@triton.jit
 def _count_tiles(schedule: Schedule, rows: tl.tensor, batch: tl.tuple) -> tl.tensor:
-    count = _tiles_down(schedule, rows) * tl.cdiv(schedule.n, schedule.block_n)
+    count = tl.cdiv(rows, schedule.block_m) * tl.cdiv(schedule.n, schedule.block_n)
     for axis in tl.static_range(len(batch)):
         count *= batch[axis]
     return count.to(tl.int32)
@@ -89,7 +97,7 @@ def _count_tiles(schedule: Schedule, rows: tl.tensor, batch: tl.tuple) -> tl.ten
 
 @triton.jit
 def count_work(schedule: Schedule) -> tl.tensor:
-    """The number of work items, for a problem without groups."""
+    """The number of work items, for a problem without groups or clusters."""
     return _count_tiles(schedule, schedule.m, schedule.batch)
 
 
@@ -111,29 +119,61 @@ def batch_of(sizes: tl.tuple, matrix: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _corner(
-    schedule: Schedule, rows: tl.tensor, batch_sizes: tl.tuple, work: tl.tensor
+def place_in_cluster(cluster: Cluster) -> tl.tuple:
+    """How far down and across its cluster this program is, and which K split it has."""
+    log_height, log_width, splits, _ = cluster
+    columns = tl.program_id(0) >> log_height
+    down, across = tl.program_id(0) & (1 << log_height) - 1, columns & (1 << log_width) - 1
+    return down, across, _divide(columns >> log_width, splits)[1]
+
+
+@triton.jit
+def _raster(
+    grid: tl.tuple, height: tl.tensor, width: tl.tensor, batch_sizes: tl.tuple, work: tl.tensor
 ) -> tl.tuple:
     """Walks each raster group column by column, so that tiles in flight share operands in L2."""
-    tiles_m = _tiles_down(schedule, rows)
-    tiles_n = tl.cdiv(schedule.n, schedule.block_n)
-    full_height = tl.minimum(tiles_m, _tiles_down(schedule, RASTER_GROUP_ROWS))
-
+    tiles_m, tiles_n, full_height = grid
     matrix, index = _divide(work, tiles_m * tiles_n)
     raster_group, index = _divide(index, full_height * tiles_n)
     top = raster_group * full_height
     across, down = _divide(index, tl.minimum(tiles_m - top, full_height))
+    return batch_of(batch_sizes, matrix), (top + down) * height, across.to(tiles_n.dtype) * width
 
-    batch = batch_of(batch_sizes, matrix)
-    return batch, (top + down) * schedule.block_m, across.to(tiles_n.dtype) * schedule.block_n
+
+@triton.jit
+def _corner(
+    schedule: Schedule, rows: tl.tensor, batch_sizes: tl.tuple, work: tl.tensor
+) -> tl.tuple:
+    if schedule.cluster is None:
+        tiles_m = tl.cdiv(rows, schedule.block_m)
+        tiles_n = tl.cdiv(schedule.n, schedule.block_n)
+        full_height = tl.minimum(
+            tiles_m, (RASTER_GROUP_ROWS + schedule.block_m - 1) // schedule.block_m
+        )
+        return _raster(
+            (tiles_m, tiles_n, full_height), schedule.block_m, schedule.block_n, batch_sizes, work
+        )
+    else:
+        log_height, log_width, splits, grid = schedule.cluster
+        height, width = schedule.block_m << log_height, schedule.block_n << log_width
+        work = _divide(work >> log_height + log_width, splits)[0]
+        batch, row, column = _raster(grid, height, width, batch_sizes, work)
+        down, across, _ = place_in_cluster(schedule.cluster)
+        return batch, row + down * schedule.block_m, column + across * schedule.block_n
 
 
 @triton.jit
 def locate(schedule: Schedule, work: tl.tensor) -> Tile:
     """The tile of this work item, for a problem without groups."""
     batch, row, column = _corner(schedule, schedule.m, schedule.batch, work)
-    k = batch[len(batch) - 1].to(column.dtype) * schedule.split_k_tiles * schedule.block_k
-    return Tile(batch, row, column, k, schedule.m, schedule.n, schedule.k, count_k_tiles(schedule))
+    split = batch[len(batch) - 1]
+    if schedule.cluster is not None and schedule.cluster[2] > 1:
+        split = place_in_cluster(schedule.cluster)[2]
+    k = split.to(column.dtype) * schedule.split_k_tiles * schedule.block_k
+    k_tiles = count_k_tiles(schedule)
+    if schedule.cluster is not None:  # TMA is slow past the end of K
+        k_tiles = tl.minimum(k_tiles, tl.cdiv(tl.maximum(schedule.k - k, 0), schedule.block_k))
+    return Tile(batch, row, column, k, schedule.m, schedule.n, schedule.k, k_tiles)
 
 
 @triton.jit

@@ -87,6 +87,13 @@ def addresses(
 
 
 @triton.jit
+def offset_of(view: View, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """How many elements this corner lies from that of its matrix."""
+    down = tl.cast(row, tl.int64) * round_down(view.row_stride, view.column_run)
+    return down + tl.cast(column, tl.int64) * round_down(view.column_stride, view.row_run)
+
+
+@triton.jit
 def coordinates(view: TmaView, batch: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tuple:
     """The TMA coordinates of this element."""
     matrix = batch_offset(batch, view.matrix_strides).to(tl.int32)

@@ -20,13 +20,12 @@ from tritongemm.runtime import torch_internals
 from tritongemm.runtime.trees import leaves, map_leaves
 from tritongemm.runtime.triton_internals import (
     Binder,
+    Customized,
     Relaunch,
     forget_unfinished_compiles,
     has_launch_hooks,
     hash_functions_in_order,
     is_descriptor,
-    round_to_tf32,
-    with_asm_resources,
 )
 
 _compiled: ContextVar[list[tuple[Any, Any]] | None] = ContextVar("compiled", default=None)
@@ -139,13 +138,12 @@ class Launch:
         /,
         *,
         cluster: int = 1,
-        static_bytes: int = 0,  # of shared memory that inline asm declares
-        tf32: bool = False,  # TMA rounds every operand but the last, which is the result
+        # If inline asm has shared memory of its own, this gives the total from Triton's share.
+        shared_bytes: Callable[[int], int] | None = None,
         **named: Any,
     ) -> None:
         self._kernel, self._binders, self._cluster = kernel, binders, cluster
-        self._clusters, self._static_bytes = programs // cluster, static_bytes
-        self._tf32 = tf32
+        self._clusters, self._shared_bytes = programs // cluster, shared_bytes
         if "PDL" in kernel.arg_names:
             named["PDL"] = gpu.pdl
         fixed = itertools.dropwhile(lambda name: name not in named, kernel.arg_names)
@@ -176,13 +174,11 @@ class Launch:
             return
         self._device = torch.cuda.current_device()
         _current_stream(self._device)
-        if self._cluster == 1 and not self._static_bytes and not self._tf32:
+        if self._shared_bytes is None and not any(map(is_descriptor, operands)):
             binary = self._kernel[grid](*arguments, **self._options)
         else:
             binary = self._kernel.warmup(*arguments, grid=grid, **self._options)
-            binary = with_asm_resources(binary, self._cluster, self._static_bytes)
-            if self._tf32:
-                round_to_tf32(binary, sum(map(is_descriptor, operands[:-1])))
+            binary = Customized(binary, operands, self._cluster, self._shared_bytes or int)
             binary[*grid, 1, 1](*arguments)
         if self._relaunch is None and Relaunch.supports(binary):
             self._relaunch = Relaunch(binary, *grid, self._binders, operands, self._fixed)

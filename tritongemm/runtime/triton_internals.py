@@ -16,10 +16,9 @@ import torch
 import triton
 from triton import JITFunction, knobs
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.driver import make_tensordesc_arg
+from triton.backends.nvidia.driver import make_tensordesc_arg, wrap_handle_tensordesc
 from triton.compiler import CompiledKernel
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
+from triton.compiler.compiler import max_shared_mem
 from triton.runtime import Autotuner
 
 from tritongemm.core.hardware import TRITON_RELEASE, WARP_THREADS
@@ -114,24 +113,21 @@ def time_configs(autotuner: Autotuner, key: str, **arguments: Any) -> dict[trito
     return {config: median for config, (median, *_) in autotuner.configs_timings.items()}
 
 
-@gluon.jit
-def keep_alive(allocation: gl.shared_memory_descriptor) -> None:
-    """Stops Triton from dropping shared memory that only inline asm touches."""
-    allocation._keep_alive()
-
-
 def is_descriptor(argument: Any) -> bool:
     return hasattr(argument, "block_shape")
 
 
-def descriptor_binder(descriptor_type: type, *fields: Any) -> Binder:
-    """Makes TMA descriptors that differ only in their tensor."""
+def descriptor_binder(descriptor_type: type, *fields: Any, **encoding: Any) -> Binder:
+    """Makes TMA descriptors that differ only in their tensor.
+
+    `box` and `tf32` say how `Customized` encodes them, where that differs from their type.
+    """
     known: dict[str, Any] = {}
 
     def bind(tensor: torch.Tensor) -> Any:
         # The constructor's checks cost more than a launch, so only the first call runs them.
         if not known:
-            known.update(vars(descriptor_type(tensor, *fields)), base=None)
+            known.update(vars(descriptor_type(tensor, *fields)), base=None, **encoding)
         descriptor: Any = object.__new__(descriptor_type)
         descriptor.__dict__.update(known, base=tensor)
         return descriptor
@@ -149,28 +145,48 @@ def _encoded(argument: Any, tensor_map: dict[str, Any] | None) -> Sequence[Any]:
     return [(base.data_ptr(), *rest)]
 
 
-def with_asm_resources(binary: Any, cluster: int, static_bytes: int) -> CompiledKernel:
-    """Makes a compiled kernel launch in thread-block clusters, and with static shared memory.
+def _c_launcher(binary: CompiledKernel) -> Any:
+    launcher = binary.run.launch
+    if inspect.isfunction(launcher):  # the wrapper that encodes descriptors
+        return inspect.getclosurevars(launcher).nonlocals["launcher"]
+    return launcher
 
-    Its grid is then given in clusters. Triton's own `num_ctas` does not serve, since it compiles
-    one program for the whole cluster.
+
+def _tensor_map(compiled: dict[str, Any], descriptor: Any) -> dict[str, Any]:
+    """Triton 3.6 has no option for rounding to TF32, but every release takes it from here."""
+    box = {"block_size": list(descriptor.box)} if descriptor.box else {}
+    return compiled | box | ({"elem_type": _TENSOR_MAP_TF32} if descriptor.tf32 else {})
+
+
+class Customized(CompiledKernel):
+    """A compiled kernel, launched with what only its inline asm knows of.
+
+    That is a cluster, shared memory past Triton's own, and TMA boxes of any size. Its grid counts
+    clusters. Triton's own `num_ctas` does not serve, since it compiles one program for the cluster.
     """
-    binary = binary if isinstance(binary, CompiledKernel) else binary.result()
-    warps, _, shared_bytes = binary.packed_metadata
-    binary.packed_metadata = warps, cluster, shared_bytes
-    # Triton opts in to over 48 KiB by this figure, which leaves static shared memory out.
-    if shared_bytes <= _UNASKED_BYTES < shared_bytes + static_bytes:
-        binary.metadata = binary.metadata._replace(shared=shared_bytes + static_bytes)
-    return binary
 
+    def __init__(
+        self, binary: Any, operands: Sequence[Any], cluster: int, total_bytes: Callable[[int], int]
+    ) -> None:
+        """`total_bytes` gives the launch's shared memory from Triton's."""
+        binary = binary if isinstance(binary, CompiledKernel) else binary.result()
+        warps, _, own_bytes = binary.packed_metadata
+        if (shared_bytes := total_bytes(own_bytes)) > (
+            limit := max_shared_mem(torch.cuda.current_device())
+        ):
+            raise triton.OutOfResources(shared_bytes, limit, "shared memory")
+        # This figure decides whether loading the kernel opts in to over 48 KiB.
+        binary.metadata = binary.metadata._replace(shared=max(own_bytes, _UNASKED_BYTES + 1))
+        launcher = _c_launcher(binary)
+        self.__dict__.update(binary.__dict__, _original=binary, _run=copy.copy(binary.run))
+        descriptors = filter(is_descriptor, operands)
+        maps = [*map(_tensor_map, binary.metadata.tensordesc_meta or (), descriptors)]
+        self.metadata = binary.metadata._replace(tensordesc_meta=maps)
+        self.packed_metadata = warps, cluster, shared_bytes
+        self._run.launch = wrap_handle_tensordesc(launcher, binary.src.signature, maps)
 
-def round_to_tf32(binary: CompiledKernel, descriptors: int) -> None:
-    """Has TMA round what it loads through the kernel's first few descriptors, at no cost.
-
-    Triton 3.6 has no option for this, but every release takes the type from this table.
-    """
-    for tensor_map in (binary.metadata.tensordesc_meta or ())[:descriptors]:
-        tensor_map["elem_type"] = _TENSOR_MAP_TF32
+    def __del__(self) -> None:
+        """The original unloads the kernel."""
 
 
 class Relaunch:
@@ -193,9 +209,7 @@ class Relaunch:
             for bind, operand in zip(binders, operands, strict=True)
         ]
         self._fixed = fixed
-        self._launcher = binary.run.launch
-        if inspect.isfunction(self._launcher):  # the wrapper that encodes descriptors
-            self._launcher = inspect.getclosurevars(self._launcher).nonlocals["launcher"]
+        self._launcher = _c_launcher(binary)
 
         # The leading arguments differ between releases, so a copy of Triton's caller shows them.
         seen: list[Any] = []

@@ -69,10 +69,3 @@ def test_a_search_stores_each_blocks_best_once(build):
     found = by_name(build(90, *SEARCH, using=offline.call_binaries, **options))
     assert list(found) == ["loop", "choose_blocks", "rescore", "rank_rows"]
     assert found["loop"].sass.count(" STG.") == 2
-
-
-def test_the_pipeline_that_warps_copy_into_starts_at_0(compiler):
-    tile = parse_tile("wgmma 64x256x256 s2 via planes")
-    options = {"using": offline.call_binaries, "config": tile}
-    ring, *others = compiler.submit(offline.shared_memory_offsets, 90, *LAYER, **options).result()
-    assert ring == 0 < min(others)

@@ -50,6 +50,7 @@ def sizes(tile):
     ("fp16", "wgmma 128x128x64 w8 s3 cluster 2"),
     ("fp16", "wgmma 64x64x64 s3 teams 2"),
     ("fp16", "wgmma 64x64x64 s3 teams 2 cluster 2"),
+    ("fp16", "wgmma 72x64x64 s3 cluster 1x2 swap"),
     ("int8", "wgmma 128x64x128 w8 s3"),
     ("int8", "mma_sync 32x32x64 s3"),
     ("fp64", "mma_sync 32x32x32 s4"),
@@ -63,7 +64,7 @@ def test_dense(kind, tile):
     "wgmma 128x64x64 w8 s3",
     "wgmma 64x64x64 s3 teams 2",
     "wgmma 128x128x64 w8 s3 cluster 2",
-    "wgmma 64x48x32 s5",  # only with its static barriers does this take over 48 KiB
+    "wgmma 40x64x32 s5 swap",
 )
 @pytest.mark.parametrize("layout", [{"offset": 1}, {"order": (1, 0)}], ids=["shifted", "columns"])
 def test_results_that_other_warps_store(tile, layout):

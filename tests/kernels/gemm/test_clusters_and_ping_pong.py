@@ -7,7 +7,16 @@ import torch
 
 import tritongemm as tg
 from tests.integers import check_epilogue, draw
-from tests.support import DEVICE, GPU, check_chain, check_gemm, poisoned, random, relaid
+from tests.support import (
+    DEVICE,
+    GPU,
+    bytes_beside_result,
+    check_chain,
+    check_gemm,
+    poisoned,
+    random,
+    relaid,
+)
 from tritongemm.bench.cases import LAYOUTS, Case
 from tritongemm.core.tile_config import parse_tile
 
@@ -19,7 +28,11 @@ def forms(*texts):
 
 
 every_form = forms(
-    "128x192x64 w8 s3 cluster 2", "128x128x64 s5 teams 2", "64x64x128 s3 teams 2 cluster 2"
+    "128x192x64 w8 s3 cluster 2",
+    "128x128x64 s5 teams 2",
+    "64x64x128 s3 teams 2 cluster 2",
+    "112x128x64 w8 s5 cluster 2x2 swap",
+    "80x64x64 s3 cluster 1x4 swap",
 )
 
 
@@ -69,3 +82,21 @@ def test_several_passes_to_packed_and_odd_results(tile, out_dtype):
 @every_form
 def test_a_chain_of_dependent_launches_sees_each_result(tile):
     check_chain(random(2048, 2048, dtype=torch.float16), tile)
+
+
+@pytest.mark.parametrize(
+    ("kind", "m", "text"),
+    [
+        ("bf16", 3, "8x64x128 s4 split 7 swap"),
+        ("bf16", 250, "136x128x64 w8 s4 split 3 cluster 2 swap"),
+        ("bf16", 100, "128x104x64 w8 s5 split 2 cluster 2x2"),
+        ("int8", 300, "256x112x128 w8 s4 split 4"),
+    ],
+)
+def test_a_cluster_sums_its_k_splits_with_no_workspace(kind, m, text):
+    tile, n = parse_tile(f"wgmma {text}"), 328
+    a, b = Case(kind, m, n, 9 * tile.block_k - 16, "nt", batch=2).operands(DEVICE)
+    options = {"bias": random(n), "activation": "relu", "config": tile, "out_dtype": torch.float32}
+    first = check_gemm(a, b, **options)
+    assert bytes_beside_result(lambda: tg.gemm(a, b, **options)) == 0
+    assert torch.equal(tg.gemm(a, b, **options), first)

@@ -50,8 +50,7 @@ def test_each_kernel_compiles(build, kind, loop, instruction, split_k):
 def test_each_set_of_warp_roles_compiles(build, n, extra_m):
     tile = Tile(128, 128, 64, num_warps=8, num_stages=4, extra_m=extra_m, extra_n=64)
     (main,) = build(90, Case("fp16", 4096, n, 4096, "nt"), tile)
-    assert "HGMMA.64x128x16" in main.sass
-    assert "HGMMA.64x64x16" in main.sass
+    assert "HGMMA.64x192x16" in main.sass
     assert ("UTMASTG" in main.sass) == (n == 4096)
     assert main.stack_bytes == 0
 
@@ -59,15 +58,17 @@ def test_each_set_of_warp_roles_compiles(build, n, extra_m):
 @pytest.mark.parametrize(
     ("n", "fields", "message"),
     [
-        (4096, {"extra_m": 32}, "extra_m is 32 and must be 0 or 64"),
+        (4096, {"extra_m": 32}, "block_m is 160 and must be a multiple of 64"),
         (
             4097,
             {"extra_m": 64},
-            "alignment: extra_m needs the result's rows contiguous and aligned",
+            "alignment: a third consumer needs the result's rows contiguous and aligned",
         ),
-        (4096, {"extra_n": 8}, "extra_n is 8"),
-        (4096, {"extra_n": 128}, "extra_n is 128"),
-        (4096, {"extra_n": 64, "loop": "tma"}, "extra_n is 64 and must be 0 for"),
+        (4096, {"extra_n": 4}, "block_n is 132 and must be a multiple of 8"),
+        (4096, {"extra_n": 8, "swap": True}, "block_n is 136 and must be a multiple of 64"),
+        (4096, {"loop": "tma", "swap": True}, "swap needs the wgmma kernel"),
+        (4096, {"cluster": 3}, "cluster is 3 and must be a power of two"),
+        (4096, {"extra_n": 64, "loop": "tma"}, "block_n is 192 and must be a power of two"),
     ],
 )
 def test_bad_extras(build, n, fields, message):
@@ -174,8 +175,6 @@ def test_tiles_whose_stages_fit_and_whose_scratch_does_not(build, capability, ca
 @pytest.mark.parametrize(
     ("capability", "case"),
     [
-        (90, Case("fp16", 1, 4096, 4096)),
-        (90, Case("bf16", 1, 27648, 5120, "nt")),
         (90, Case("int8", 1, 1024, 16384, "nt")),
         (90, Case("fp16", 1, 50257, 768)),
         (90, Case("fp64", 1, 1000, 1000)),
@@ -184,14 +183,23 @@ def test_tiles_whose_stages_fit_and_whose_scratch_does_not(build, capability, ca
     ids=str,
 )
 def test_m_from_1_to_512_compiles_at_most_12_kernels(compiler, capability, case):
-    assert 1 < compiler.submit(offline.kernels_for_few_rows, capability, case).result() <= 12
+    assert 1 < compiler.submit(offline.kernels_for_rows, capability, case).result() <= 12
+
+
+@pytest.mark.parametrize(
+    ("n", "k", "layout"), [(4096, 4096, "nt"), (1280, 8192, "nt"), (27648, 5120, "nn")]
+)
+@pytest.mark.sweep
+def test_m_from_1_to_8192_compiles_at_most_32_kernels(compiler, n, k, layout):
+    case = Case("bf16", 1, n, k, layout)
+    assert 1 < compiler.submit(offline.kernels_for_rows, 90, case, 8192).result() <= 32
 
 
 def test_the_count_includes_kernels_that_were_compiled_before(compiler, build):
     case = Case("fp64", 1, 256, 256)
-    before = compiler.submit(offline.kernels_for_few_rows, 80, case).result()
+    before = compiler.submit(offline.kernels_for_rows, 80, case).result()
     build(80, case)
-    assert compiler.submit(offline.kernels_for_few_rows, 80, case).result() == before > 0
+    assert compiler.submit(offline.kernels_for_rows, 80, case).result() == before > 0
 
 
 @pytest.mark.parametrize("capability", [80, 89])

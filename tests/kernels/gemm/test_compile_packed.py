@@ -4,10 +4,8 @@ import pytest
 
 import tritongemm as tg
 from tests.kernels import offline
-from tests.support import problem_on
 from tritongemm.bench.cases import Case
 from tritongemm.core.tile_config import parse_tile
-from tritongemm.kernels.dispatch.candidates import kernel_tiles
 
 pytestmark = [pytest.mark.offline, pytest.mark.sweep]
 
@@ -80,32 +78,3 @@ def test_the_first_choice_for_a_packed_result_keeps_its_sums_in_registers(build,
 def test_packing_compiles(build, dtype):
     found = build(90, dtype, using=offline.packing_binaries)
     assert [binary.name for binary in found].count("recode") == 4
-
-
-ASM_TILES = [
-    (large("uint1"), t)
-    for t in kernel_tiles(problem_on("sm_90", large("uint1")), "wgmma", "planes")
-]
-
-
-@pytest.mark.parametrize(
-    ("case", "tile"),
-    [
-        *ASM_TILES,
-        # The smallest rings, beside the largest outboxes.
-        (large("uint1"), parse_tile("wgmma 64x256x256 s2")),
-        (large("uint1", n=4097, out="fp64"), parse_tile("wgmma 128x16x256 w8 s4")),
-    ],
-    ids=str,
-)
-def test_the_pipeline_that_asm_addresses_starts_at_0(compiler, case, tile):
-    ring, *others = compiler.submit(offline.shared_memory_offsets, 90, case, tile).result()
-    assert ring == 0 < min(others)
-
-
-@pytest.mark.each_triton
-def test_the_pipeline_is_one_allocation_because_triton_reorders_several(compiler):
-    """A's stages come first in the source, and Triton moves the larger ones of B ahead of them."""
-    tile = parse_tile("wgmma 64x256x64 s2")
-    assert compiler.submit(offline.shared_memory_offsets, 90, large("int8"), tile).result()[0] > 0
-    assert compiler.submit(offline.shared_memory_offsets, 90, large("uint8"), tile).result()[0] == 0

@@ -60,7 +60,9 @@ def step_of(kind, loop):
 @pytest.mark.parametrize(("kind", "tile"), EVERY_TILE, ids=str)
 def test_every_tile(kind, tile):
     dtype, precision = TYPES[kind]
-    n = 136 if tile.extra_m or tile.width > 256 else 129  # these need aligned rows
+    n = (
+        136 if tile.mma_m == 192 or tile.height * tile.width > 128 * 256 else 129
+    )  # these need aligned rows
     a, b = ones(129, 65, dtype=dtype), ones(65, n, dtype=dtype)
     assert (check_gemm(a, b, config=tile, precision=precision) == 65).all()
 
@@ -105,6 +107,15 @@ def test_extra_rows_and_columns_get_their_own_operands_and_terms(tile, split_k, 
     a, b = Case("fp16", 520, 552, 328, layout, batch=2).operands(DEVICE)
     terms = {"c": random(2, 520, 552), "a_scale": random(520), "bias": random(552)}
     check_gemm(a, b, config=dataclasses.replace(tile, split_k=split_k, loop="wgmma"), **terms)
+
+
+@pytest.mark.parametrize("kind", ["fp16", "tf32", "fp64"])
+@pytest.mark.parametrize(
+    "tile", [Tile(1, 1, 256, split_k=3), Tile(1, 16, 64), Tile(4, 1, 64)], ids=str
+)
+def test_tiles_of_one_row_or_column(kind, tile):
+    case = Case(kind, 3, 5, 1000)
+    check_gemm(*case.operands(DEVICE), bias=random(5), config=tile, precision=case.precision)
 
 
 def test_repacked_lines_end_in_zeros():

@@ -7,7 +7,14 @@ import pytest
 import torch
 
 import tritongemm as tg
-from tests.support import DEVICE, any_layout, bytes_beside_result, check_gemm, poisoned, relaid
+from tests.support import (
+    DEVICE,
+    any_layout,
+    bytes_beside_result,
+    check_gemm,
+    poisoned,
+    relaid,
+)
 from tritongemm.testing import accuracy, reference
 
 C64, C128 = torch.complex64, torch.complex128
@@ -175,3 +182,15 @@ def test_a_captured_product():
     a.normal_()
     graph.replay()
     assert accuracy.error_ratio(got, a, b, alpha=1j) <= 1
+
+
+@pytest.mark.gpu
+def test_an_update_in_place_needs_no_second_result():
+    a, b, whole = (
+        torch.randn(shape, dtype=torch.complex128, device=DEVICE)
+        for shape in ((1024, 16), (16, 1024), (1030, 1040))
+    )
+    c = whole[6:, 16:]
+    expected = c - a @ b
+    torch.testing.assert_close(tg.gemm(a, b, c, alpha=-1, out=c), expected)
+    assert bytes_beside_result(lambda: tg.gemm(a, b, c, alpha=-1, out=c)) < -c.nbytes * 3 // 4

@@ -53,7 +53,7 @@ BAD = [
     (lambda: {"a": ones(4, 5).requires_grad_()}, ValueError, "out cannot record gradients"),
     (lambda: {"config": Tile(8, 64, 32)}, ValueError, "block_m is 8.*\nThe nearest legal tile"),
     (lambda: {"config": Tile(96, 64, 32)}, ValueError, "block_m is 96 .* two, such as 64 or 128"),
-    (lambda: {"config": Tile(64, 64, 32, extra_n=48)}, ValueError, "extra_n is 48 .* power of two"),
+    (lambda: {"config": Tile(64, 64, 32, extra_n=3)}, ValueError, "block_n is 67 and must be"),
     (lambda: {"activation": ["relu"]}, ValueError, "activation must be one of"),
     (lambda: {"config": Tile(256, 256, 32)}, ValueError, "512 registers"),
     (lambda: {"config": Tile(64, 64, 32, loop="mma_sync")}, ValueError, "mma_sync needs int"),

@@ -18,7 +18,7 @@ from tritongemm.device.im2col import Im2col, pixel_at, pool_rows, unpooled
 from tritongemm.device.modular import residues_of
 from tritongemm.device.ptx.scalar import prefetch
 from tritongemm.device.scheduler import Tile, resized
-from tritongemm.device.views import View, addresses, positions
+from tritongemm.device.views import View, addresses, offset_of, positions
 
 
 class RowSums(NamedTuple):
@@ -36,9 +36,11 @@ class RowSums(NamedTuple):
 
 @triton.jit
 def _load(view: View, tile: Tile, like: tl.tensor, OTHER: tl.constexpr = None) -> tl.tensor:
-    rows, columns = positions(tile.row, tile.column, like)
-    pointers, mask = addresses(view, tile.batch, rows, columns, tile.m, tile.n)
-    return tl.load(pointers, mask, OTHER).to(like.dtype)
+    # Counted from the corner, a thread's elements lie at constant offsets from one address.
+    rows, columns = positions(0, 0, like)
+    height, width = tile.m - tile.row, tile.n - tile.column
+    pointers, mask = addresses(view, tile.batch, rows, columns, height, width)
+    return tl.load(pointers + offset_of(view, tile.row, tile.column), mask, OTHER).to(like.dtype)
 
 
 @triton.jit

@@ -8,16 +8,19 @@ from tritongemm.device.epilogue.packed_io import store_packed
 from tritongemm.device.im2col import count_pools
 from tritongemm.device.indexing import gather_index
 from tritongemm.device.scheduler import Tile, part_at, resized
-from tritongemm.device.views import View, addresses, positions
+from tritongemm.device.views import View, addresses, offset_of, positions
 
 
 @triton.jit
 def destinations(view: View, epilogue: Epilogue, tile: Tile, like: tl.tensor) -> tl.tuple:
     """`addresses` in the result, or in c, of the places that this subtile goes to."""
-    rows, columns = positions(tile.row, tile.column, like)
+    # Counted from the corner, a thread's columns lie at constant offsets from one address.
+    corner = tile.column if epilogue.out_columns is None else 0
+    rows, columns = positions(tile.row, tile.column - corner, like)
     rows, m = gather_index(epilogue.out_rows, rows, tile.m)
-    columns, n = gather_index(epilogue.out_columns, columns, tile.n)
-    return addresses(view, tile.batch, rows, columns, m, n)
+    columns, n = gather_index(epilogue.out_columns, columns, tile.n - corner)
+    pointers, mask = addresses(view, tile.batch, rows, columns, m, n)
+    return pointers + offset_of(view, 0, corner), mask
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """mbarrier and cluster instructions on raw shared-memory addresses.
 
-Gluon's own barriers take one thread's arrival, within one program. These do the rest.
+Gluon's own barriers take one thread's arrival, within one program, and their count is fixed at
+compile time. These do the rest.
 """
 
 import triton
@@ -8,16 +9,20 @@ import triton.language as tl
 
 
 @triton.jit
-def shared_memory_base() -> tl.tensor:
-    """The address of the dynamic shared memory that Triton allocates from."""
-    return tl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], tl.int32, True, 1)
+def shared_memory_end() -> tl.tensor:
+    """The address past the launch's dynamic shared memory. Triton allocates from its start."""
+    return tl.inline_asm_elementwise(
+        "{ .reg .b32 start; mov.u32 start, global_smem; mov.u32 $0, %dynamic_smem_size; "
+        "add.u32 $0, $0, start; }",
+        "=r", [], tl.int32, True, 1,
+    )  # fmt: skip
 
 
 @triton.jit
-def static_shared_memory(BYTES: tl.constexpr) -> tl.tensor:
-    """Declares shared memory that lies ahead of Triton's own, and gives its address."""
+def warp_in_warpgroup() -> tl.tensor:
+    """The shuffle tells ptxas that it is uniform. A loop that branches on it then stays so too."""
     return tl.inline_asm_elementwise(
-        "{" + f" .shared .align {BYTES} .b8 reserved[{BYTES}]; mov.u32 $0, reserved; " + "}",
+        "mov.u32 $0, %tid.x; bfe.u32 $0, $0, 5, 2; shfl.sync.idx.b32 $0, $0, 0, 31, 0xffffffff;",
         "=r", [], tl.int32, False, 1,
     )  # fmt: skip
 
@@ -38,13 +43,16 @@ def run_asm(TEXT: tl.constexpr, operands: tl.tuple) -> None:
 ONE_LANE = tl.constexpr("elect.sync _|p, 0xffffffff; @p ")
 
 
+@triton.constexpr_function
+def _init_text(count: int) -> str:
+    inits = [f"@p mbarrier.init.shared::cta.b64 [$1+{8 * i}], $2;" for i in range(0, count, 4)]
+    return "elect.sync _|p, 0xffffffff; " + " ".join(inits)
+
+
 @triton.jit
-def init_barrier(barrier: tl.tensor, count: tl.tensor) -> None:
-    run_asm(
-        ".reg .b32 thread; mov.u32 thread, %tid.x; setp.eq.u32 p, thread, 0; "
-        "@p mbarrier.init.shared::cta.b64 [$1], $2;",
-        (barrier, count),
-    )
+def init_barriers(first: tl.tensor, COUNT: tl.constexpr, arrivals: tl.tensor) -> None:
+    """Four warps initialise a multiple of four barriers. The lanes of one warp would take turns."""
+    run_asm(_init_text(COUNT), (first + 8 * warp_in_warpgroup(), arrivals))
 
 
 @triton.jit
@@ -72,13 +80,37 @@ def arrive(barrier: tl.tensor) -> None:
 
 
 @triton.jit
-def arrive_in_cluster(barrier: tl.tensor, programs: tl.tensor) -> None:
-    """The warp arrives once at this barrier in each of the cluster's first `programs` programs."""
+def arrive_as_warp(barrier: tl.tensor, pred: tl.tensor) -> None:
+    """The warp arrives once, if `pred` holds."""
     run_asm(
-        ".reg .b32 rank, remote; mov.u32 rank, %laneid; setp.lt.u32 p, rank, $2; "
-        "@p mapa.shared::cluster.u32 remote, $1, rank; "
+        "elect.sync _|p, 0xffffffff; setp.ne.and.u32 p, $2, 0, p; "
+        "@p mbarrier.arrive.shared::cta.b64 _, [$1];",
+        (barrier, pred),
+    )
+
+
+@triton.jit
+def arrive_after_copies(barrier: tl.tensor) -> None:
+    """Each thread arrives once, when its earlier `cp.async` copies have landed."""
+    run_asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", (barrier,))
+
+
+@triton.jit
+def arrive_in_cluster(barrier: tl.tensor, first: tl.tensor, programs: tl.tensor) -> None:
+    """The warp arrives once at this barrier in each of `programs` programs, from rank `first`."""
+    run_asm(
+        ".reg .b32 rank, remote; mov.u32 rank, %laneid; setp.lt.u32 p, rank, $3; "
+        "add.u32 rank, rank, $2; @p mapa.shared::cluster.u32 remote, $1, rank; "
         "@p mbarrier.arrive.shared::cluster.b64 _, [remote];",
-        (barrier, programs),
+        (barrier, first, programs),
+    )
+
+
+@triton.jit
+def address_in(rank: tl.tensor, address: tl.tensor) -> tl.tensor:
+    """The same place in the shared memory of another program of the cluster."""
+    return tl.inline_asm_elementwise(
+        "mapa.shared::cluster.u32 $0, $1, $2;", "=r,r,r", [address, rank], tl.int32, True, 1
     )
 
 

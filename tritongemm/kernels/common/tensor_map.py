@@ -65,9 +65,16 @@ class TensorMap(NamedTuple):
         shape = [matrices, layout.rows, layout.columns]
         return cls(shape, [unit, pitch, 1], [1, rows, columns], steps, transposed)
 
-    def bind(self, descriptor_type: type, *layout: Any) -> Binder:
-        """Gluon's descriptors also take the buffer's shared-memory layout."""
-        return descriptor_binder(descriptor_type, self.shape, self.strides, self.block, *layout)
+    def bind(
+        self, descriptor_type: type, *layout: Any, box: tuple[int, ...] = (), tf32: bool = False
+    ) -> Binder:
+        """Gluon's descriptors also take the buffer's shared-memory layout.
+
+        TMA moves `box` if there is one, while the kernel is compiled for `block`. With `tf32`, it
+        rounds what it loads, at no cost.
+        """
+        fields = self.shape, self.strides, self.block, *layout
+        return descriptor_binder(descriptor_type, *fields, box=box, tf32=tf32)
 
     @property
     def lines(self) -> int:

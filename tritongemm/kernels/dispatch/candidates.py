@@ -26,8 +26,10 @@ def is_legal(problem: Problem, tile: TileConfig) -> bool:
 
 def _programs_on_an_sm(problem: Problem, tile: TileConfig) -> tuple[int, ...]:
     """The occupancies that split-K should aim at. Without a pipeline, only others hide a wait."""
-    if tile.loop in WEIGHT_ONLY_KERNELS:
+    if tile.loop in WEIGHT_ONLY_KERNELS or tile.height == 1:
         return 1, 2
+    if tile.loop == "mma_sync" and problem.a.dtype.is_floating_point:
+        return 1, 2, 3, 5  # float64's MMAs are slow, so splits that even out the waves cost little
     waits = tile.loop == "pointer" and cost_model.loads_singly(whole_gemm.as_read(problem, tile))
     return (1, 4) if waits else (1,)
 
@@ -35,12 +37,15 @@ def _programs_on_an_sm(problem: Problem, tile: TileConfig) -> tuple[int, ...]:
 def _split_counts(problem: Problem, tile: TileConfig) -> list[int]:
     """No split, and the splits that fill the GPU while each still has two k-tiles."""
     picked = problem.out.indexed_rows or problem.out.indexed_columns
-    if picked or not problem.can_split or tile.teams * tile.cluster > 1:
+    in_order = problem.invariant and problem.accumulator.is_floating_point
+    if picked or in_order or not problem.can_split or tile.teams * tile.cluster > 1:
         return [1]
     k_tiles = problem.count_k_tiles(tile.block_k)
     tiles, counts = problem.count_tiles(tile.height, tile.width), {1}
     for programs in _programs_on_an_sm(problem, tile):
-        if (splits := min(programs * problem.gpu.sm_count // tiles, k_tiles // 2)) > 1:
+        if (
+            splits := min(programs * problem.gpu.sm_count // tiles, k_tiles // 2, rules.MAX_SPLITS)
+        ) > 1:
             counts.add(ceil_div(k_tiles, ceil_div(k_tiles, splits)))
     return sorted(counts)
 
@@ -85,8 +90,15 @@ def _is_filled(problem: Problem, tile: TileConfig) -> bool:
 
 def estimate(problem: Problem, route: Route, configs: Sequence[triton.Config]) -> Estimates:
     """The cost model's clocks for each tile that these configs give on this route."""
-    tiles = _sized(problem, route, configs)
-    return {tile: _clocks(problem, tile) for tile in tiles if _is_filled(problem, tile)}
+    spec, fixed = SPECS[route.loop], [each for each in configs if "CLUSTERS" not in each.kwargs]
+    tiles = _sized(problem, route, fixed)
+    estimates = {tile: _clocks(problem, tile) for tile in tiles if _is_filled(problem, tile)}
+    flexible = [each for each in configs if "CLUSTERS" in each.kwargs and applies_to(problem, each)]
+    if spec.rank and flexible:
+        read = operand_copies.as_read(problem, spec, route.path)
+        more = cost_model.beside_kernel(problem, read)
+        estimates |= {tile: clocks + more for tile, clocks in spec.rank(read, flexible).items()}
+    return estimates
 
 
 def _routes_for(problem: Problem, tile: TileConfig) -> list[Route]:

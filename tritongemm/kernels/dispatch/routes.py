@@ -2,6 +2,7 @@
 
 import torch
 
+from tritongemm.autotune import wgmma_model
 from tritongemm.core.hardware import INTERPRETER
 from tritongemm.core.problem import Problem
 from tritongemm.core.tile_config import WEIGHT_ONLY_KERNELS, Route
@@ -23,6 +24,8 @@ def choose_kernels(problem: Problem) -> list[str]:
     """
     if problem.sums_in_int64:
         return ["pointer"]
+    if wgmma_model.covers(problem):
+        return ["wgmma"]
     if problem.conv and problem.gpu != INTERPRETER:
         able = [name for name in _IM2COL_KERNELS if SPECS[name].can_implement(problem)]
         return able if able and problem.has_short_taps else [*able, "pointer"]

@@ -2,7 +2,7 @@
 
 import torch
 
-from tritongemm.autotune import keys
+from tritongemm.autotune import keys, wgmma_model
 from tritongemm.autotune.selector import Selector
 from tritongemm.autotune.space import Space
 from tritongemm.core.layout import Layout
@@ -45,6 +45,8 @@ SELECTOR = Selector(
         estimate=candidates.estimate,
         broken_rules=whole_gemm.broken_rules,
         prepare=whole_gemm.prepare,
+        is_modelled=wgmma_model.covers,
+        bucket_key=keys.bucket_key,
         updated=_updated,
         siblings=_other_batch_sizes,
         binary=whole_gemm.binary,

@@ -6,7 +6,7 @@ import triton
 from tritongemm.autotune.selector import Choice
 from tritongemm.core.problem import Arguments, Problem, Runner
 from tritongemm.core.tile_config import TileConfig
-from tritongemm.kernels.dispatch import whole_gemm
+from tritongemm.kernels.dispatch import invariant, whole_gemm
 from tritongemm.kernels.dispatch.candidates import with_route
 from tritongemm.kernels.dispatch.spaces import SELECTOR
 
@@ -22,6 +22,9 @@ class TunedGemm:
         self.run: Runner = self._run_first
         self._deterministic = torch.are_deterministic_algorithms_enabled()
         self._chosen = Choice(with_route(problem, config), "user") if problem and config else None
+        # Sums of integers are exact in any order.
+        if problem and not config and problem.invariant and problem.accumulator.is_floating_point:
+            self._chosen = Choice(invariant.tile_for(problem), "model")
 
     def choice(self) -> Choice:
         """What the next run would do."""

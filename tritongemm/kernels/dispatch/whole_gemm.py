@@ -25,13 +25,18 @@ def with_required_splits(problem: Problem, tile: TileConfig) -> TileConfig:
     return dataclasses.replace(tile, split_k=fewest) if tile.split_k < fewest else tile
 
 
+def needs_reduction(problem: Problem, tile: TileConfig) -> bool:
+    """Whether a second kernel sums the K splits."""
+    return tile.split_k > 1 and not SPECS[tile.loop].sums_splits(problem, tile)
+
+
 def resource_needs(problem: Problem, tile: TileConfig) -> rules.ResourceNeeds:
     spec = SPECS[tile.loop]
     problem = operand_copies.on_path(problem, spec, tile.path)
     if not problem.can_split:
         return spec.resource_needs(problem, tile)._replace(split_k=(1, 1))
     tile = with_required_splits(problem, tile)
-    if tile.split_k == 1:
+    if not needs_reduction(problem, tile):
         return spec.resource_needs(problem, tile)
     partials = spec.resource_needs(split_k.partials_problem(problem, tile.split_k), tile)
     if tile.split_k == split_k.min_splits(problem, tile.block_k):
@@ -85,17 +90,18 @@ def binary(problem: Problem, tile: TileConfig) -> Hashable:
     16.
     """
     inner, tile = as_read(problem, tile), with_required_splits(problem, tile)
-    if tile.split_k > 1:
+    if needs_reduction(inner, tile):
         inner = split_k.partials_problem(inner, tile.split_k)
     layouts: list[Hashable] = [
         (keys.layout_word(layout), layout.row_stride % 16 == 0, layout.column_stride % 16 == 0)
         for layout in (inner.a, inner.b, inner.out)
     ]
-    unsplit, splits = dataclasses.replace(tile, split_k=1), tile.split_k
+
     if quantization := inner.b.quantization:
         dtypes = [(name, layout.dtype) for name, layout in quantization.tensors.items()]
         layouts += [quantization.group_size, *dtypes]
-    return unsplit, splits > 1, splits % 16 == 0, *layouts, SPECS[tile.loop].variant(inner, tile)
+    splits = inner.splits
+    return SPECS[tile.loop].compiled_as(inner, tile), splits > 1, splits % 16 == 0, *layouts
 
 
 def _for_copies(problem: Problem, tile: TileConfig) -> Problem:
@@ -114,7 +120,7 @@ def prepare(problem: Problem, tile: TileConfig) -> Runner:
         normalized = prepare(normalize_scales.normalized(problem), tile)
         return normalize_scales.before(normalized, _for_copies(problem, tile))
     read, tile = as_read(problem, tile), with_required_splits(problem, tile)
-    if tile.split_k > 1:
+    if needs_reduction(read, tile):
         multiply = split_k.prepare(read, tile.split_k, lambda inner: prepare_kernel(inner, tile))
     else:
         multiply = prepare_kernel(read, tile)

@@ -7,12 +7,8 @@ from tritongemm.kernels.gemm.sm80_mma import configs as sm80_mma
 from tritongemm.kernels.gemm.sm90_wgmma import configs as sm90_wgmma
 
 PORTABLE = portable.CONFIGS
-# Multicast needs TMA for both operands, and ping-pong gains nothing behind a gathering producer.
-WGMMA = [
-    config
-    for config in sm90_wgmma.GEMM + sm90_wgmma.LARGEST
-    if config.kwargs.keys().isdisjoint({"CLUSTER", "TEAMS"})
-]
+# Multicast needs TMA for both operands. Swap-AB and ping-pong gain nothing here.
+WGMMA = [each for each in sm90_wgmma.FIXED + sm90_wgmma.LARGEST if "CLUSTER" not in each.kwargs]
 FP64 = [
     *sm80_mma.FP64,
     # With three stages one more program fits on each SM, which hides a slow scatter.

@@ -27,6 +27,7 @@ from tritongemm.kernels.gemm.sm80_mma import fp64_int4_int1_gemm
 from tritongemm.kernels.gemm.sm80_mma import host as sm80_mma
 from tritongemm.kernels.gemm.sm90_wgmma import fp16_int8_gemm
 from tritongemm.kernels.gemm.sm90_wgmma import host as sm90_wgmma
+from tritongemm.kernels.gemm.sm90_wgmma.pipeline import TileSizes
 from tritongemm.kernels.gemm.spec import SIZES, gemm_kernel
 from tritongemm.runtime.triton_internals import under_autotuner
 
@@ -53,11 +54,12 @@ def gather_scatter_pointer_gemm(
 @gemm_kernel(sm90_wgmma.SPEC)
 @gluon.jit(do_not_specialize=fp16_int8_gemm.SIZES_AND_CHUNK)
 def gather_scatter_wgmma_gemm(
-    a: DescriptorOrView, b: DescriptorOrView, b_extra: tma.tensor_descriptor, out: DescriptorOrView,
+    first: DescriptorOrView, first_edge: tma.tensor_descriptor, second: DescriptorOrView,
+    second_edge: tma.tensor_descriptor, out: DescriptorOrView, out_edge: tma.tensor_descriptor,
     inputs: MainloopInputs, epilogue: Epilogue, alpha: gl.float64, beta: gl.float64,
     chunk_start: gl.tensor, chunk_end: gl.tensor, batch: gl.tuple, split_k_tiles: gl.tensor,
     m: gl.tensor, n: gl.tensor, k: gl.tensor, planes: gl.tuple, strides: MatrixStrides,
-    TRAITS: gl.constexpr,
+    encoded_sizes: TileSizes, TRAITS: gl.constexpr,
 ) -> None:  # fmt: skip
     """For fp16, bf16, TF32 and int8 on Hopper, with aligned rows.
 
@@ -65,8 +67,9 @@ def gather_scatter_wgmma_gemm(
     consumers multiply, and scatter whole vectors.
     """
     _wgmma_gemm(
-        a, b, b_extra, out, inputs, epilogue, alpha, beta, chunk_start, chunk_end,
-        batch, split_k_tiles, m, n, k, planes, strides, TRAITS,
+        first, first_edge, second, second_edge, out, out_edge, inputs, epilogue, alpha, beta,
+        chunk_start, chunk_end, batch, split_k_tiles, m, n, k, planes, strides, encoded_sizes,
+        TRAITS,
     )  # fmt: skip
 
 

@@ -9,7 +9,7 @@ A kernel has three decorators:
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ import triton
 
 from tritongemm.autotune.hooks import Request
 from tritongemm.autotune.rules import ResourceNeeds
+from tritongemm.autotune.space import Estimates
 from tritongemm.core.layout import Layout
 from tritongemm.core.packing import Order
 from tritongemm.core.problem import Arguments, Problem, Runner
@@ -30,6 +31,10 @@ from tritongemm.runtime.triton_internals import Binder
 SIZES = ("split_k_tiles", "m", "n", "k")
 
 
+def _without_splits(_: Problem, tile: TileConfig) -> TileConfig:
+    return dataclasses.replace(tile, split_k=1)
+
+
 class KernelSpec(NamedTuple):
     """Everything that the rest of the library knows of a GEMM kernel."""
 
@@ -40,8 +45,12 @@ class KernelSpec(NamedTuple):
     size_config: Callable[[Problem, triton.Config], TileConfig]  # for this problem's types
     resource_needs: Callable[[Problem, TileConfig], ResourceNeeds]
     prepare: Callable[[Any, Problem, TileConfig], Runner]  # binds the jitted function
-    # Any compile-time parameter that depends on the sizes, and so means another compile.
-    variant: Callable[[Problem, TileConfig], int] = lambda *_: 0
+    # Equal for the tiles that share a compiled kernel, on problems with the same layouts.
+    compiled_as: Callable[[Problem, TileConfig], Hashable] = _without_splits
+    # Gives the best tiles of the configs that have `CLUSTERS`, by a cost model of its own.
+    rank: Callable[[Problem, Sequence[triton.Config]], Estimates] | None = None
+    # Whether it sums this tile's K splits itself. Otherwise `split_k.py` does.
+    sums_splits: Callable[[Problem, TileConfig], bool] = lambda *_: False
     widens: tuple[Order, ...] = ()  # the packings that it can unpack in registers
     stages_scales: bool = False  # it copies scales and zero points to shared memory, in vectors
     has_int64_accumulator: bool = False
@@ -96,6 +105,7 @@ def tile_from(config: triton.Config, block_k: int, num_stages: int = 0) -> TileC
         num_stages=num_stages or config.num_stages,
         teams=config.kwargs.get("TEAMS", 1),
         cluster=config.kwargs.get("CLUSTER", 1),
+        swap=config.kwargs.get("SWAP", False),
     )
 
 
@@ -134,7 +144,7 @@ def bind_gemm(
         programs,
         binders,
         batch=problem.batch,
-        split_k_tiles=problem.count_k_tiles(tile.block_k) if problem.splits > 1 else 0,
+        split_k_tiles=problem.count_k_tiles(tile.block_k, tile.split_k) if tile.split_k > 1 else 0,
         m=problem.m,
         n=problem.n,
         k=problem.k,

@@ -84,6 +84,7 @@ def partials_problem(problem: Problem, splits: int) -> Problem:
         path=problem.path,
         indices=problem.indices._replace(out_rows=None, out_columns=None),
         max_split_length=problem.max_split_length,
+        invariant=problem.invariant,
     )
 
 

@@ -49,8 +49,8 @@ def least_width(problem: Problem, least: int) -> int:
 
 def persistent_programs(problem: Problem, tile: TileConfig) -> int:
     """At most one program on each SM, in whole clusters."""
-    tiles = problem.count_tiles(tile.height, tile.width, tile.cluster)
-    return min(tiles, problem.gpu.sm_count // tile.cluster * tile.cluster)
+    tiles = problem.count_tiles(tile.height, tile.width, tile.cluster, tile.cluster_n)
+    return min(tiles, problem.gpu.sms_in_clusters(tile.cluster_size))
 
 
 def grid(problem: Problem, tile: TileConfig, needs: ResourceNeeds) -> dict[str, Any]:
@@ -72,7 +72,7 @@ def launch_chunks(problem: Problem, tile: TileConfig) -> list[tuple[int, int]]:
     Programs share operands in L2 only while they stay in lockstep. Over some milliseconds they
     drift apart, which can halve their speed, and a new launch lines them up again.
     """
-    tiles = problem.count_tiles(tile.height, tile.width, tile.cluster)
+    tiles = problem.count_tiles(tile.height, tile.width, tile.cluster, tile.cluster_n)
     if problem.indices.offsets:  # only the GPU knows their count
         return [(0, tiles)]
     programs = persistent_programs(problem, tile)

@@ -22,11 +22,32 @@ from tritongemm.kernels.gemm.tiling import least_width, stage_bytes
 
 BARRIER_BYTES = 1024
 _LEAST = 16  # the shortest side of a `tl.dot`
+_MOST_PRODUCTS = 32  # per thread and k-tile, in a thin tile
 _MOST_FMAS = 2**13  # per thread and k-tile. They are unrolled, and more take minutes to compile
 
 
 def uses_fma(problem: Problem) -> bool:
     return problem.a.dtype == torch.float32 and problem.precision == "ieee"
+
+
+def can_be_thin(problem: Problem) -> bool:
+    """Whether a tile may be a single row or column. It then multiplies with FMAs."""
+    return problem.is_plain and problem.a.dtype.is_floating_point
+
+
+def thin_resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
+    """All of a k-tile's products are in registers at once."""
+    products = _MOST_PRODUCTS * WARP_THREADS * tile.num_warps // (tile.height * tile.width)
+    return ResourceNeeds(
+        instruction=FMA.name,
+        block_m=(1, 512),
+        block_n=(1, 512),
+        block_k=(_LEAST, max(_LEAST, products)),
+        num_warps=(1, 16),
+        num_stages=(1, 16),
+        shared_bytes=stage_bytes(problem, tile),
+        accumulator_bytes=problem.accumulator.itemsize,
+    )
 
 
 def prefetches_bytes(problem: Problem) -> bool:
@@ -56,7 +77,7 @@ def _instruction(problem: Problem, tile: TileConfig) -> Instruction:
         return _fp64_instruction(problem)
     if uses_fma(problem):
         return FMA
-    if group is None or tile.block_m < group.m or tile.num_warps < group.warps:
+    if group is None or tile.height < group.m or tile.num_warps < group.warps:
         return MMA_SYNC
     has_int8 = problem.gpu.int8_group_mma and TRITON_RELEASE >= (3, 8)
     lacks_type = not dtype.is_floating_point and not has_int8
@@ -64,7 +85,7 @@ def _instruction(problem: Problem, tile: TileConfig) -> Instruction:
 
 
 def whole_accumulator_bytes(problem: Problem, tile: TileConfig) -> int:
-    return tile.block_m * tile.block_n * problem.accumulator.itemsize
+    return tile.height * tile.width * problem.accumulator.itemsize
 
 
 def _index_bytes(problem: Problem, tile: TileConfig) -> int:
@@ -85,7 +106,7 @@ def resource_needs(
 ) -> ResourceNeeds:
     bits, instruction = operand_bits(problem), _instruction(problem, tile)
     if instruction is FMA:
-        each_thread = ceil_div(tile.block_m * tile.block_n, WARP_THREADS * tile.num_warps)
+        each_thread = ceil_div(tile.height * tile.width, WARP_THREADS * tile.num_warps)
         deepest = min(deepest, max(_LEAST, _MOST_FMAS // each_thread))
     in_parts = (
         problem.precision == "tf32x3"

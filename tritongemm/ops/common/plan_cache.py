@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from tritongemm.core.invariance import is_batch_invariant
 from tritongemm.core.layout import VECTOR_BYTES
 from tritongemm.formats.tensor import PackedTensor, data_and_sums, is_transposed
 from tritongemm.ops.common import type_rules
@@ -45,7 +46,13 @@ def cached_plan(kind: type[AnyPlan], tensors: Any, options: Any) -> AnyPlan:
             )
             for t in tensors
         ]  # fmt: skip
-        key = (kind, *described, kind.options_key(tensors, options), is_deterministic())
+        key = (
+            kind,
+            *described,
+            kind.options_key(tensors, options),
+            is_deterministic(),
+            is_batch_invariant(),
+        )
         return cached_plans[key]
     except KeyError:
         pass
@@ -72,6 +79,7 @@ def cached_pair_plan(kind: type[AnyPlan], tensors: Any, options: Any) -> AnyPlan
             a.shape, a.data_ptr() % VECTOR_BYTES, a.requires_grad,
             b.shape, b.data_ptr() % VECTOR_BYTES, b.requires_grad,
             a.dtype is torch.float32 and type_rules.torch_precision(), is_deterministic(),
+            is_batch_invariant(),
         )  # fmt: skip
     except (AttributeError, RuntimeError):  # a bad argument, which the checks will name
         return cached_plan(kind, tensors, options)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from tritongemm.core.invariance import is_batch_invariant
 from tritongemm.core.problem import EpilogueInputs
 from tritongemm.ops.common import unfused
 from tritongemm.ops.common.staging import without_repeats
@@ -20,7 +21,8 @@ Tensor = torch.Tensor
 def _factors(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, bool]:
     """Where a is much the smaller, the product is transposed, so that a is the one rebuilt."""
     left, right = (without_repeats(x, end=-2) for x in unfused.as_matrices(a, b))
-    return (right.mT, left.mT, True) if 2 * left.numel() < right.numel() else (left, right, False)
+    transposes = 2 * left.numel() < right.numel() and not is_batch_invariant()
+    return (right.mT, left.mT, True) if transposes else (left, right, False)
 
 
 def _interleaved(matrices: Tensor) -> Tensor:
@@ -35,10 +37,18 @@ def real_operands(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return _interleaved(left), _interleaved(pairs.flatten(-3, -2))
 
 
+def _is_interleaved(x: Tensor, dtype: torch.dtype) -> bool:
+    """Whether `_interleaved` gives a view of it, which a real GEMM of this type can take."""
+    return x.dtype == dtype and x.stride(-1) == 1 and not (x.is_conj() or x.is_neg())
+
+
 def finish(
-    multiply_into: Callable[[Tensor], Any], tensors: Any, alpha: Any, beta: Any, out: Tensor
+    multiply: Callable[..., None], tensors: Any, alpha: Any, beta: Any, out: Tensor
 ) -> Tensor:
-    """Completes a complex call. `multiply_into` writes the product of the `real_operands`."""
+    """Completes a complex call. `multiply(out, c, alpha, beta)` is the GEMM of `real_operands`.
+
+    With real scalars, its own epilogue serves for `c`. Torch applies any other.
+    """
     if not out.numel():
         return out
     a, b = tensors.a, tensors.b
@@ -47,17 +57,19 @@ def finish(
     terms = {name: x for name, x in named if name in EpilogueInputs._fields and x is not None}
     batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     shape, plain = torch.Size((*batch, left.shape[-2], right.shape[-1])), not terms and alpha == 1
-    lazy = out.is_conj() or out.is_neg()
-    fits = out.is_contiguous() and (out.dtype, out.numel()) == (a.dtype, shape.numel()) and not lazy
-    if plain and fits and not transposed:
-        multiply_into(_interleaved(out.view(shape)))
-        return out
+    alpha, beta = complex(alpha), complex(beta)  # torch takes numpy's complex64 for a real number
+    fuses = terms.keys() <= {"c"} and not (alpha.imag or beta.imag or is_batch_invariant())
+    if (plain or fuses) and out.numel() == shape.numel() and not transposed:
+        whole = [x.expand(out.shape).view(shape) for x in (out, *terms.values())]
+        if all(_is_interleaved(x, a.dtype) for x in whole):
+            scalars = {"beta": beta.real} if terms else {}
+            multiply(*map(_interleaved, whole), alpha=alpha.real, **scalars)
+            return out
 
     product = a.new_empty(shape)
-    multiply_into(_interleaved(product))
+    multiply(_interleaved(product))
     product, vectors = product.mT if transposed else product, (a.ndim == 1, b.ndim == 1)
     if plain:
         return out.copy_(unfused.without_vector_axes(product, vectors))
-    alpha, beta = complex(alpha), complex(beta)  # torch takes numpy's complex64 for a real number
     product = product.to(unfused.widened(a.dtype, out.dtype, *(x.dtype for x in terms.values())))
     return out.copy_(unfused.epilogue(product, vectors, alpha=alpha, beta=beta, **terms))

@@ -122,6 +122,10 @@ class Emulation:
 
 
 def emulating(native: TunedGemm) -> TunedGemm | Emulation:
-    """Wraps a GEMM in `Emulation`, unless it is too small to gain."""
-    most = cost_model.most_moduli(native.problem) if native.problem else 0
+    """Wraps a GEMM in `Emulation`, unless it is too small to gain.
+
+    Batch-invariant mode stays native, since every row has a say in the count of moduli.
+    """
+    problem = native.problem
+    most = cost_model.most_moduli(problem) if problem and not problem.invariant else 0
     return Emulation(native, most) if most >= moduli.FEWEST else native

@@ -7,6 +7,7 @@ import torch
 
 from tritongemm.core.bundles import maker
 from tritongemm.core.hardware import Gpu
+from tritongemm.core.invariance import is_batch_invariant
 from tritongemm.core.layout import Quantization
 from tritongemm.core.packing import PackedDtype, Packing
 from tritongemm.core.problem import (
@@ -151,6 +152,7 @@ class DensePlan(CallPlan):
             has_alpha=has_alpha,
             activation=options.activation,
             max_split_length=safe_length,
+            invariant=is_batch_invariant(),
         )
         native = TunedGemm(problem, options.config)
         self.gemm = emulating(native) if options.precision == "emulated" else native
@@ -179,7 +181,7 @@ class DensePlan(CallPlan):
         return from_words(out, self.packing.dtype, self.shape[-1]) if self.packing else out
 
     def stage(self, tensors: Tensors, options: Options) -> tuple[Tensors, Options]:
-        if self.is_complex:  # only the product is staged, and torch applies the epilogue
+        if self.is_complex:  # `complex_gemm.finish` adds the epilogue
             real = Options(precision=options.precision, config=options.config)
             return Tensors(*complex_gemm.real_operands(tensors.a, tensors.b)), real
         out_dtype = self._uncast if self.packing else self._staging.dtype(self.stored_dtype)
@@ -196,9 +198,11 @@ class DensePlan(CallPlan):
         if self.is_complex:
             beta = options.beta if self.has_c else 0
 
-            def multiply_into(real: torch.Tensor) -> None:
-                run(staged._replace(out=real), staged_options)
+            def multiply(
+                out: torch.Tensor, c: Any = None, alpha: float = 1, beta: float = 1
+            ) -> None:
+                run(staged._replace(c=c, out=out), staged_options._replace(alpha=alpha, beta=beta))
 
-            return complex_gemm.finish(multiply_into, tensors, options.alpha, beta, out)
+            return complex_gemm.finish(multiply, tensors, options.alpha, beta, out)
         result = run(staged, staged_options)
         return cast_and_pack(result, self.packing.dtype) if self.packing else out.copy_(result)

@@ -105,7 +105,7 @@ def _path(problem: Problem, tile: TileConfig) -> dict[str, str]:
 
 def _emulation(most_moduli: int) -> str:
     if not most_moduli:
-        return "none: the product is too small to gain"
+        return "none: the product is too small to gain, or must be batch-invariant"
     return (
         f"{moduli.FEWEST} to {most_moduli} int8 products, if each call's data keeps the error "
         "bound with so few; otherwise, and in a CUDA graph, the kernel below"
@@ -156,7 +156,7 @@ def explain(
     gpu, needs = problem.gpu, whole_gemm.resource_needs(problem, tile)
     copies += _copies(problem, tile)
     splits = whole_gemm.with_required_splits(problem, tile).split_k
-    tiles = problem.count_tiles(tile.height, tile.width, tile.cluster) * splits
+    tiles = problem.count_tiles(tile.height, tile.width, tile.cluster, tile.cluster_n) * splits
     split = f", then a sum of {splits} K splits" if splits > 1 else ""
     most_moduli = tuned.most_moduli if isinstance(tuned, Emulation) else 0
     asked = arguments.get("precision") == "emulated"

@@ -8,6 +8,7 @@ import torch
 from tritongemm.autotune.selector import is_capturing
 from tritongemm.core.dtypes import FLOAT_DTYPES
 from tritongemm.core.hardware import Gpu
+from tritongemm.core.invariance import is_batch_invariant
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import (
     Arguments,
@@ -139,7 +140,7 @@ class GatherScatterPlan(CallPlan):
             keeps=bool(out) and (not epilogue.c or tensors.in_place),
             unit_beta=options.beta == 1,
             repeats=scatters and not options.unique,
-            in_order=torch.are_deterministic_algorithms_enabled(),
+            in_order=torch.are_deterministic_algorithms_enabled() or is_batch_invariant(),
             is_gradient=options.is_gradient,
         )
         grouped = bool(indices.offsets) and not options.along_k
@@ -172,6 +173,7 @@ class GatherScatterPlan(CallPlan):
             has_alpha=has_alpha,
             indices=indices,
             max_split_length=max_split_length(a, b, a.columns, indices.k_weights),
+            invariant=is_batch_invariant(),
         )
         self.gemm = gemm = TunedGemm(scatter.gemm_problem(problem, target), options.config)
         # `gemm.run` is replaced after the first launch, so it is looked up at each call.

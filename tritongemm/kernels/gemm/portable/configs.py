@@ -43,7 +43,14 @@ FP32 = [
     triton.Config({"BLOCK_M": 16, "BLOCK_N": 16, "K_BYTES": 64}, num_warps=1, num_stages=3),
 ]  # fmt: skip
 
+# For dot products and other tiny results. They are bound by memory, and multiply with FMAs.
+DOT = [
+    triton.Config({"BLOCK_M": 1, "BLOCK_N": 1, "K_BYTES": 16384}, num_warps=8, num_stages=2),
+    triton.Config({"BLOCK_M": 1, "BLOCK_N": 1, "K_BYTES": 2048}, num_warps=4, num_stages=2),
+]  # fmt: skip
+
 CONFIGS = [
+    *only_if(lambda problem: tl_dot.can_be_thin(problem) and problem.m * problem.n <= 64, DOT),
     *only_if(lambda problem: tl_dot.operand_bits(problem) <= 16, FP16_INT8),
     *only_if(lambda problem: tl_dot.operand_bits(problem) > 16 and not tl_dot.uses_fma(problem), TF32_FP64),
     *only_if(tl_dot.uses_fma, FP32),

@@ -52,11 +52,15 @@ def _deepest(problem: Problem) -> int:
 
 def _size_config(problem: Problem, config: triton.Config) -> TileConfig:
     block_k = block_k_of(config, tl_dot.operand_bits(problem))
-    return tile_from(config, min(block_k, _deepest(problem)))
+    is_thin = config.kwargs["BLOCK_M"] == 1
+    return tile_from(config, block_k if is_thin else min(block_k, _deepest(problem)))
 
 
 def _resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
+    if tl_dot.can_be_thin(problem) and 1 in (tile.height, tile.width):
+        return tl_dot.thin_resource_needs(problem, tile)
     deepest = _deepest(problem)
+
     return tl_dot.resource_needs(problem, tile, widest=512, deepest=deepest, least_warps=1)
 
 
@@ -76,7 +80,7 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
         accumulator=triton_dtype(problem.accumulator),
         precision=problem.precision,
         index_dtype=index_dtype(problem.m, problem.n, problem.k),
-        subtile_n=tiling.required_subtile_n(problem) or min(tile.block_n, 128),
+        subtile_n=tiling.required_subtile_n(problem) or min(tile.width, 128),
     )
     return bind_gemm(
         kernel,

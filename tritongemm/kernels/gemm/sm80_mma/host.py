@@ -80,7 +80,7 @@ def _resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
     mma, bits = _instruction(problem), integer_mma.operand_bits(problem)
     # Each warp needs two accumulators. With one, ptxas omits the wait between a loop's last MMA
     # and its first, and a busy GPU loses terms of the sum.
-    most_warps = min(8, tile.block_m // 4, tile.block_m * tile.block_n // (2 * mma.m * mma.n))
+    most_warps = min(8, tile.height // 4, tile.height * tile.width // (2 * mma.m * mma.n))
     most_mmas = 16 if _is_integer(problem) else 8  # per stage, since all stages are unrolled
     return ResourceNeeds(
         instruction=integer_mma.spell(mma, problem) if _is_integer(problem) else mma.spell(bits),
@@ -105,8 +105,8 @@ def _warps_along_m(problem: Problem, tile: TileConfig) -> int:
     if tiling.required_subtile_n(
         problem
     ):  # the epilogue combines columns, which is cheap within a warp
-        return min(tile.num_warps, tile.block_m // MMA_SYNC.m)
-    return max(1, min(tile.block_m // 32, tile.num_warps // 2), tile.num_warps // 4)
+        return min(tile.num_warps, tile.height // MMA_SYNC.m)
+    return max(1, min(tile.height // 32, tile.num_warps // 2), tile.num_warps // 4)
 
 
 def _operand(
@@ -124,8 +124,8 @@ def _operand(
 
 
 def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
-    bind_a, a = _operand(problem, problem.a, tile.block_m, tile)
-    bind_b, b = _operand(problem, problem.b, tile.block_n, tile)
+    bind_a, a = _operand(problem, problem.a, tile.height, tile)
+    bind_b, b = _operand(problem, problem.b, tile.width, tile)
     bits, warps_m = integer_mma.operand_bits(problem), _warps_along_m(problem, tile)
 
     traits = MmaSyncTraits(
@@ -138,7 +138,7 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
         stages=tile.num_stages,
         warps_m=warps_m,
         warps_n=tile.num_warps // warps_m,
-        subtile_n=tiling.required_subtile_n(problem, min(tile.block_n, 2 * _SUBTILE)) or _SUBTILE,
+        subtile_n=tiling.required_subtile_n(problem, min(tile.width, 2 * _SUBTILE)) or _SUBTILE,
     )
     return bind_gemm(
         kernel,

@@ -39,8 +39,8 @@ def _can_implement(problem: Problem) -> bool:
 
 def _resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
     needs = tl_dot.resource_needs(problem, tile, widest=256, deepest=256, least_warps=4)
-    scratch = tile.block_m * _subtile_n(problem, tile) * _bytes_in_flight(problem)
-    if tile.block_m < MMA_SYNC.m * tile.num_warps:  # warps lie side by side, and exchange subtiles
+    scratch = tile.height * _subtile_n(problem, tile) * _bytes_in_flight(problem)
+    if tile.height < MMA_SYNC.m * tile.num_warps:  # warps lie side by side, and exchange subtiles
         scratch += tl_dot.whole_accumulator_bytes(problem, tile)
     shared_bytes = needs.shared_bytes + scratch + tl_dot.BARRIER_BYTES
     _, most_stages = needs.num_stages
@@ -56,17 +56,17 @@ def _bytes_in_flight(problem: Problem) -> int:
 
 def _subtile_n(problem: Problem, tile: TileConfig) -> int:
     """Columns per store. Narrow subtiles leave enough shared memory for one more stage."""
-    row_bytes = min(tile.block_n * problem.out.dtype.itemsize, 2**15 // tile.block_m)
+    row_bytes = min(tile.width * problem.out.dtype.itemsize, 2**15 // tile.height)
     return floor_power_of_2(max(8, row_bytes // _bytes_in_flight(problem)))
 
 
 def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
     subtile_n = _subtile_n(problem, tile)
-    a = TensorMap.of(problem.a, problem.batch, tile.block_m, tile.block_k)
-    b = TensorMap.of(problem.b, problem.batch, tile.block_n, tile.block_k)
+    a = TensorMap.of(problem.a, problem.batch, tile.height, tile.block_k)
+    b = TensorMap.of(problem.b, problem.batch, tile.width, tile.block_k)
     bind_out, out_strides = bind_view(problem.out), None
     if tma_can_store(problem.out):
-        out = TensorMap.of(problem.out, problem.batch, tile.block_m, subtile_n)
+        out = TensorMap.of(problem.out, problem.batch, tile.height, subtile_n)
         bind_out, out_strides = out.bind(TensorDescriptor), out.matrix_strides
     traits = TmaTraits(
         **common_traits(problem, tile),
@@ -79,11 +79,10 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
         kernel,
         problem,
         tile,
-        (a.bind(TensorDescriptor), b.bind(TensorDescriptor), bind_out),
+        (*(x.bind(TensorDescriptor, tf32=problem.precision == "tf32") for x in (a, b)), bind_out),
         strides=MatrixStrides(a=a.matrix_strides, b=b.matrix_strides, out=out_strides),
         TRAITS=traits,
         programs=tiling.persistent_programs(problem, tile),
-        tf32=problem.precision == "tf32",
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
     )

@@ -1,156 +1,171 @@
 """The Hopper kernel's consumers: warpgroups that run the main loop and then the epilogue.
 
-Up to three share a tile, each with its own rows. They meet only at the pipeline's barriers, so
-while one is in its epilogue the others have the tensor cores to themselves. In the ping-pong
-schedule, two consumers take whole tiles in turn instead.
+Up to three share a tile, each with its own rows of the MMA. They meet only at the pipeline's
+barriers, so while one is in its epilogue the others have the tensor cores to themselves. In the
+ping-pong schedule, two consumers take whole tiles in turn instead.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from tritongemm.device.epilogue.apply import Output, prefetch_epilogue, split_subtiles
-from tritongemm.device.gluon_compat import barrier
 from tritongemm.device.pipeline import advance
+from tritongemm.device.ptx.barriers import arrive, arrive_as_warp, arrive_in_cluster, wait_barrier
 from tritongemm.device.ptx.pdl import pdl_wait
+from tritongemm.device.ptx.wgmma import wgmma, wgmma_result, wgmma_wait
 from tritongemm.device.scheduler import Cursor, Schedule, first_work, next_work, tile_at
 from tritongemm.device.subbyte.bit_planes import count_passes, doublings, first_pair, next_pair
+from tritongemm.kernels.gemm.sm90_wgmma.cluster_split_k import sum_and_write
 from tritongemm.kernels.gemm.sm90_wgmma.epilogue_store import (
-    EpilogueBuffers,
-    target_rows,
+    Destination,
+    part_of,
+    prefetch_inputs,
     write_subtile,
-)
-from tritongemm.kernels.gemm.sm90_wgmma.mma import (
-    begin_mmas,
-    complete_mmas,
-    multiply_stage,
-    zero_accumulators,
 )
 from tritongemm.kernels.gemm.sm90_wgmma.pipeline import (
     Pipeline,
-    barriers_of,
-    release_stage,
-    wait_stage,
+    order_barrier,
+    stage_address,
+    stage_barriers,
 )
 
 
 @gluon.jit
-def _subtiles(acc: gl.tuple, WIDTH: gl.constexpr) -> gl.tuple:
+def _zeros(TRAITS: gl.constexpr) -> gl.tuple:
+    """An empty accumulator, as a tuple of epilogue subtiles in the MMA's layout."""
+    WIDTH: gl.constexpr = TRAITS.store.subtile
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 16])
     subtiles: gl.tuple = ()
-    for i in gl.static_range(len(acc)):
-        subtiles += split_subtiles(acc[i], WIDTH)
+    for _ in gl.static_range(TRAITS.max_n // WIDTH):
+        subtiles += (gl.zeros([TRAITS.consumer_rows, WIDTH], TRAITS.accumulator, LAYOUT),)
     return subtiles
 
 
 @gluon.jit
 def _skip_tile(
-    schedule: Schedule, cursor: Cursor, stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr
+    schedule: Schedule, cursor: Cursor, stage: gl.tensor, phase: gl.tensor, stages: gl.tensor
 ) -> gl.tuple:
     """Moves past the other ping-pong consumer's tile, and past its stages."""
     end = stage + tile_at(schedule, cursor).k_tiles * count_passes(schedule)
-    return next_work(schedule, cursor), end % STAGES, phase ^ (end // STAGES & 1)
+    return next_work(schedule, cursor), end % stages, phase ^ (end // stages & 1)
+
+
+@gluon.jit
+def _release(pipeline: Pipeline, stage: gl.tensor, pred: gl.tensor, TRAITS: gl.constexpr) -> None:
+    """Each warp tells every program of the cluster, since any of them may refill the stage."""
+    empty = stage_barriers(pipeline, stage).empty
+    if TRAITS.gathers:
+        arrive_as_warp(empty, pred)
+    else:
+        arrive_in_cluster(empty, pipeline.first_program, gl.where(pred, pipeline.programs, 0))
 
 
 @gluon.jit
 def _mainloop(
     acc: gl.tuple, pipeline: Pipeline, stage: gl.tensor, phase: gl.tensor, k_tiles: gl.tensor,
-    ends_tile: gl.tensor, CONSUMER: gl.constexpr, TRAITS: gl.constexpr,
+    width: gl.tensor, ends_tile: gl.tensor, CONSUMER: gl.constexpr, TRAITS: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """Multiplies the pipeline's next `k_tiles` stages, and releases each once it has been read."""
-    GROUP: gl.constexpr = CONSUMER % TRAITS.warpgroups
-    barriers = barriers_of(pipeline, TRAITS)
-    pending = begin_mmas(acc, TRAITS)
+    """Multiplies the pipeline's next `k_tiles` stages, and releases each once it has been read.
+
+    The MMAs are only as wide as `width` needs, so a tile at the matrix's edge takes less time.
+    """
+    FIRST_ROW: gl.constexpr = CONSUMER % TRAITS.warpgroups * TRAITS.consumer_rows
+    mma_a = pipeline.b if TRAITS.swap else pipeline.a
+    mma_b = pipeline.a if TRAITS.swap else pipeline.b
+    entry = gl.maximum(width - 1, 0) // TRAITS.n_step
     # If this started as `stage`, Triton would miss that the loop changes it, and we would hang.
     previous = 0
     for k_tile in range(k_tiles):
-        wait_stage(barriers.full, stage, phase, TRAITS)
-        pending = multiply_stage(pending, pipeline, stage, GROUP, TRAITS)
-        finished = previous if TRAITS.mmas_in_flight else stage
-        release_stage(barriers.empty, finished, k_tile >= TRAITS.mmas_in_flight, TRAITS)
+        a = stage_address(mma_a, stage, TRAITS) + FIRST_ROW * TRAITS.slice_bytes
+        b = stage_address(mma_b, stage, TRAITS)
+        wait_barrier(stage_barriers(pipeline, stage).full, phase)
+        if TRAITS.rounds_to_tf32:
+            # This orders the producer's stores of rounded values before the MMA. In the producer,
+            # the fence would also wait for the next stage's copies.
+            hopper.fence_async_shared()
+        acc = wgmma(acc, a, b, mma_b.pitch, entry, TRAITS.mma)
+        wgmma_wait(TRAITS.mmas_in_flight)
+        read = previous if TRAITS.mmas_in_flight else stage
+        _release(pipeline, read, k_tile >= TRAITS.mmas_in_flight, TRAITS)
         previous = stage
-        stage, phase = advance(stage, phase, TRAITS.stages)
-    if TRAITS.ping_pong > 1:  # the other consumer's first MMA can queue up behind our last one
-        barrier()
-        mbarrier.arrive(pipeline.order[CONSUMER].index(0), pred=ends_tile)
-    acc = complete_mmas(pending, TRAITS)
+        stage, phase = advance(stage, phase, pipeline.stages)
+    if TRAITS.ping_pong > 1 and ends_tile:  # the other's first MMA can queue up behind our last
+        arrive(order_barrier(pipeline, CONSUMER))
+    acc = wgmma_result(acc)
     if TRAITS.mmas_in_flight:
-        release_stage(barriers.empty, previous, k_tiles > 0, TRAITS)
+        _release(pipeline, previous, k_tiles > 0, TRAITS)
     return acc, stage, phase
 
 
 @gluon.jit
 def run_consumer(
-    pipeline: Pipeline, out: Output, buffers: EpilogueBuffers, schedule: Schedule,
-    CONSUMER: gl.constexpr, TRAITS: gl.constexpr,
+    pipeline: Pipeline, to: Destination, schedule: Schedule, CONSUMER: gl.constexpr,
+    TRAITS: gl.constexpr,
 ) -> None:  # fmt: skip
     """Computes this consumer's part of each of the program's tiles.
 
-    All SMs finish their tiles at once, and their stores would queue at L2. So a tile's last
+    All SMs finish their tiles at once, and their stores would queue at L2. So a tile's first
     subtiles stay in registers, and are stored one by one during the next tile's main loop.
     """
-    GROUP: gl.constexpr = CONSUMER % TRAITS.warpgroups
-    ROWS: gl.constexpr = TRAITS.block_m // TRAITS.warpgroups
     DEFERRED: gl.constexpr = TRAITS.deferred_subtiles
-    AT_ONCE: gl.constexpr = TRAITS.block_n // TRAITS.store.subtile_n - DEFERRED
-    zeros = zero_accumulators(pipeline, ROWS, TRAITS.block_n, TRAITS)
-    deferred = _subtiles(zeros, TRAITS.store.subtile_n)[AT_ONCE:]
+    zeros = _zeros(TRAITS)
+    deferred = zeros[:DEFERRED]
     cursor = first_work(schedule, TRAITS.pdl)
     stage = 0
     phase = 0
-    if CONSUMER != GROUP:  # the second ping-pong consumer starts on the second tile
-        cursor, stage, phase = _skip_tile(schedule, cursor, stage, phase, TRAITS.stages)
-    tile = tile_at(schedule, cursor)
-    number = -1  # of `tile`, among this consumer's tiles
+    if TRAITS.warpgroups <= CONSUMER:  # the second ping-pong consumer starts on the second tile
+        cursor, stage, phase = _skip_tile(schedule, cursor, stage, phase, pipeline.stages)
+    part, _ = part_of(schedule, tile_at(schedule, cursor), CONSUMER, TRAITS)
+    width = 0  # of `part`, which has nothing to store yet
+    turn = 1 - CONSUMER  # the phase of the other ping-pong consumer's barrier
+    written = 0  # subtiles, so far
     pdl_wait(TRAITS.pdl)
-    targets = target_rows(out, tile, GROUP, TRAITS)
+
     while cursor.work < cursor.end_work:
-        following = tile_at(schedule, cursor)
-        k_tiles = following.k_tiles
-        interval = k_tiles // (DEFERRED + 1)
+        next_part, next_width = part_of(schedule, tile_at(schedule, cursor), CONSUMER, TRAITS)
+        k_tiles = next_part.k_tiles
         acc = zeros
-        for i in gl.static_range(DEFERRED):
-            acc, stage, phase = _mainloop(
-                acc, pipeline, stage, phase, interval, False, CONSUMER, TRAITS
-            )
-            if number >= 0:
-                write_subtile(
-                    deferred[i], out, buffers, tile, targets, number, GROUP, AT_ONCE + i, TRAITS
-                )
-        tile = following
-        number += 1
-        targets = target_rows(out, tile, GROUP, TRAITS)
-        lanes = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
-        rows = tile.row + GROUP * ROWS + lanes * ROWS // 128
-        columns = tile.column + lanes * TRAITS.block_n // 128
-        prefetch_epilogue(out.epilogue, tile, rows, columns)
 
-        rest = k_tiles - DEFERRED * interval
+        prefetch_inputs(to, next_part, next_width, TRAITS)
         if TRAITS.ping_pong > 1:
-            mbarrier.wait(pipeline.order[1 - CONSUMER].index(0), (number + 1 - CONSUMER) & 1)
-        passes = count_passes(schedule)
-        acc, stage, phase = _mainloop(
-            acc, pipeline, stage, phase, rest, passes == 1, CONSUMER, TRAITS
-        )
-        if schedule.planes is not None:
-            pair = first_pair(schedule)
-            for done in range(1, passes):
-                next_planes = next_pair(schedule, pair)
-                acc = [panel << doublings(pair, next_planes) for panel in acc]
+            wait_barrier(order_barrier(pipeline, 1 - CONSUMER), turn)
+            turn ^= 1
+        # In its first pass, the main loop stops once for each deferred subtile.
+        stops = gl.where(width > 0, DEFERRED, 0)
+        interval = k_tiles // (DEFERRED + 1)
+        passes, pair = count_passes(schedule), first_pair(schedule)
+        for done in range(passes):
+            for run in range(stops + 1):
+                length = gl.where(run < stops, interval, k_tiles - stops * interval)
+                ends_tile = (run == stops) & (done == passes - 1)
                 acc, stage, phase = _mainloop(
-                    acc, pipeline, stage, phase, k_tiles, done == passes - 1, CONSUMER, TRAITS
+                    acc, pipeline, stage, phase, length, next_width, ends_tile, CONSUMER, TRAITS
                 )
-                pair = next_planes
-
-        subtiles = _subtiles(acc, TRAITS.store.subtile_n)
-        for i in gl.static_range(AT_ONCE):
-            write_subtile(subtiles[i], out, buffers, tile, targets, number, GROUP, i, TRAITS)
-        deferred = subtiles[AT_ONCE:]
+                for i in gl.static_range(DEFERRED):
+                    reach = gl.where((run == i) & (run < stops), width, 0)
+                    written = write_subtile(
+                        deferred[i], pipeline, to, part, reach, written, i, CONSUMER, TRAITS
+                    )
+            stops = 0
+            if schedule.planes is not None:
+                following = next_pair(schedule, pair)
+                acc = [subtile << doublings(pair, following) for subtile in acc]
+                pair = following
+        part, width = next_part, next_width
+        if TRAITS.sums_splits:
+            sum_and_write(acc, pipeline, schedule.cluster, to, part, width, CONSUMER, TRAITS)
+        else:
+            for i in gl.static_range(DEFERRED, len(acc)):
+                written = write_subtile(
+                    acc[i], pipeline, to, part, width, written, i, CONSUMER, TRAITS
+                )
+        deferred = acc[:DEFERRED]
         cursor = next_work(schedule, cursor)
         if TRAITS.ping_pong > 1:
-            cursor, stage, phase = _skip_tile(schedule, cursor, stage, phase, TRAITS.stages)
-    if number >= 0:  # with groups, a program may have had no tile
-        for i in gl.static_range(DEFERRED):
-            write_subtile(
-                deferred[i], out, buffers, tile, targets, number, GROUP, AT_ONCE + i, TRAITS
-            )
+            cursor, stage, phase = _skip_tile(schedule, cursor, stage, phase, pipeline.stages)
+    for i in gl.static_range(DEFERRED):
+        written = write_subtile(
+            deferred[i], pipeline, to, part, width, written, i, CONSUMER, TRAITS
+        )
     tma.store_wait(0)

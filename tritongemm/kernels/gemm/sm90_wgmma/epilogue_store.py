@@ -8,6 +8,9 @@
 | packed, pooled or reduced | straight from registers, since it is small |
 
 In the first two, the consumer goes on to the next tile while the stores drain.
+
+With swap-AB an accumulator is the result's transpose. Transposing it back only renames registers,
+and `stmatrix` then does the work on the way into the buffer.
 """
 
 from typing import NamedTuple
@@ -17,104 +20,168 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from tritongemm.device.epilogue.apply import Output, apply_epilogue, split_subtiles
-from tritongemm.device.epilogue.store import store_or_add, store_subtile
+from tritongemm.device.epilogue.apply import (
+    Output,
+    apply_epilogue,
+    prefetch_epilogue,
+    split_subtiles,
+)
+from tritongemm.device.epilogue.store import destinations, store_or_add, store_subtile
 from tritongemm.device.gluon_compat import tma_store
-from tritongemm.device.indexing import gather_index
-from tritongemm.device.pipeline import barrier_at, locate_static, wait_static
-from tritongemm.device.ptx.barriers import arrive
+from tritongemm.device.indexing import entries
+from tritongemm.device.ptx.barriers import arrive, wait_barrier
 from tritongemm.device.ptx.pdl import pdl_wait
-from tritongemm.device.ptx.scalar import pin
-from tritongemm.device.scheduler import Schedule, Tile, first_work, next_work, part_at, tile_at
+from tritongemm.device.ptx.scalar import pin, prefetch
+from tritongemm.device.scheduler import (
+    Schedule,
+    Tile,
+    first_work,
+    next_work,
+    part_at,
+    resized,
+    tile_at,
+)
 from tritongemm.device.views import TmaView, View, addresses, as_matrix, coordinates, positions
+from tritongemm.kernels.gemm.sm90_wgmma.pipeline import Pipeline, buffer_barriers
 
 # For store warps, a buffer holds stacks of this many rows of one column. A lane reads a stack in
 # one load, and neighbouring lanes then fill whole sectors of each row, however it is aligned.
 STACK = gl.constexpr(8)
 
 
-class EpilogueBuffers(NamedTuple):
-    """One consumer's. Their count divides the subtiles of a tile."""
+class Destination(NamedTuple):
+    """Where one consumer's results go."""
 
-    memory: gl.shared_memory_descriptor
-    barriers: gl.tuple  # with store warps, `Barriers` at which every thread arrives
+    out: Output
+    # If TMA stores them: a descriptor for a tile's last subtile, whose box ends with the tile.
+    out_edge: tma.tensor_descriptor
+    mma_n: gl.tensor
+    buffers: gl.shared_memory_descriptor
 
 
 @gluon.jit
-def target_rows(out: Output, tile: Tile, GROUP: gl.constexpr, TRAITS: gl.constexpr) -> gl.tuple:
-    """Looks up once where a scattered tile's rows go. Also gives the result's count of rows."""
-    if TRAITS.store.scatter_layout is None:
-        return tile.row, tile.m
+def part_of(
+    schedule: Schedule, tile: Tile, CONSUMER: gl.constexpr, TRAITS: gl.constexpr
+) -> gl.tuple:
+    """The consumer's part of a tile, and how much of the MMA's N lies inside the matrix there.
+
+    The part's matrix ends with the tile, so that masks also cut off a subtile that is partly used.
+    """
+    FIRST: gl.constexpr = CONSUMER % TRAITS.warpgroups * TRAITS.consumer_rows
+    if TRAITS.store.reduces:
+        return part_at(tile, FIRST, 0), schedule.block_n
+    elif TRAITS.swap:
+        m = gl.minimum(tile.m, tile.row + schedule.block_m)
+        part = resized(tile, tile.row, tile.column + FIRST, m, tile.n)
+        return part, gl.where(part.column < part.n, m - part.row, 0)
     else:
-        ROWS: gl.constexpr = TRAITS.block_m // TRAITS.warpgroups
-        LAYOUT: gl.constexpr = gl.SliceLayout(1, TRAITS.store.scatter_layout)
-        rows = tile.row + GROUP * ROWS + gl.arange(0, ROWS, LAYOUT)
-        return gather_index(out.epilogue.out_rows, rows[:, None], tile.m)
+        n = gl.minimum(tile.n, tile.column + schedule.block_n)
+        part = resized(tile, tile.row + FIRST, tile.column, tile.m, n)
+        return part, gl.where(part.row < part.m, n - part.column, 0)
 
 
 @gluon.jit
-def _phase(
-    buffers: EpilogueBuffers, number: gl.tensor, index: gl.tensor, TRAITS: gl.constexpr
-) -> gl.tensor:
-    SUBTILES: gl.constexpr = TRAITS.block_n // TRAITS.store.subtile_n
-    return (number * SUBTILES + index) // buffers.memory.shape[0] & 1
+def _subtile_at(part: Tile, index: gl.tensor, TRAITS: gl.constexpr) -> Tile:
+    if TRAITS.swap:
+        return part_at(part, index * TRAITS.store.subtile, 0)
+    else:
+        return part_at(part, 0, index * TRAITS.store.subtile)
+
+
+@gluon.jit
+def prefetch_inputs(to: Destination, part: Tile, width: gl.tensor, TRAITS: gl.constexpr) -> None:
+    lanes = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+    along_m, along_n = lanes * TRAITS.consumer_rows // 128, lanes * gl.maximum(width, 0) // 128
+    rows = part.row + (along_n if TRAITS.swap else along_m)
+    prefetch_epilogue(
+        to.out.epilogue, part, rows, part.column + (along_m if TRAITS.swap else along_n)
+    )
+    if to.out.epilogue.out_rows is not None:
+        prefetch(entries(to.out.epilogue.out_rows, gl.minimum(rows, part.m - 1)))
 
 
 @gluon.jit
 def write_subtile(
-    subtile: gl.tensor, out: Output, buffers: EpilogueBuffers, tile: Tile, targets: gl.tuple,
-    number: gl.tensor, GROUP: gl.constexpr, INDEX: gl.constexpr, TRAITS: gl.constexpr,
-) -> None:  # fmt: skip
-    """Runs the epilogue on subtile INDEX of the consumer's tile `number`, and starts its store."""
-    part = part_at(tile, GROUP * subtile.shape[0], INDEX * TRAITS.store.subtile_n)
-    values = apply_epilogue(subtile, out.epilogue, out.scalars, part)
-    if TRAITS.store.buffer_layout is None:
-        store_subtile(values, out.target, out.epilogue, part)
-    else:
-        SLOT: gl.constexpr = INDEX % buffers.memory.shape[0]
-        buffer = buffers.memory.index(SLOT)
-        if TRAITS.store.scatter_layout is not None:
-            _scatter(values, out, buffer, part, targets, TRAITS.store.scatter_layout)
-        elif out.matrix_strides is None:
-            barriers = locate_static(buffers.barriers)
-            stacks = values.reshape(values.shape[0] // STACK, STACK, values.shape[1])
-            stacks = stacks.permute(0, 2, 1)
-            wait_static(barriers.empty, SLOT, _phase(buffers, number, INDEX, TRAITS) ^ 1)
-            buffer.store(stacks.reshape(buffer.shape))
-            arrive(barrier_at(barriers.full, SLOT))
+    acc: gl.tensor, pipeline: Pipeline, to: Destination, part: Tile, width: gl.tensor,
+    written: gl.tensor, index: gl.tensor, CONSUMER: gl.constexpr,
+    TRAITS: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """If `width` reaches this subtile, runs its epilogue and starts its store. Counts it too."""
+    if width > index * TRAITS.store.subtile:
+        subtile = _subtile_at(part, index, TRAITS)
+        values = acc.permute(1, 0) if TRAITS.swap else acc
+        values = apply_epilogue(values, to.out.epilogue, to.out.scalars, subtile)
+        if TRAITS.store.buffer_layout is None:
+            store_subtile(values, to.out.target, to.out.epilogue, subtile)
+        elif TRAITS.store.scatter_layout is not None:
+            _scatter(values, to.out, to.buffers.index(0), subtile, TRAITS.store.scatter_layout)
+        elif TRAITS.store.warps:
+            _hand_over(values, pipeline, to, written, CONSUMER)
         else:
-            tma.store_wait(buffers.memory.shape[0] - 1)
-            as_matrix(buffer, False).store(values)
-            hopper.fence_async_shared()
-            corner = coordinates(
-                TmaView(out.target, out.matrix_strides, False), tile.batch, part.row, part.column
-            )
-            tma_store(out.target, corner, buffer)
+            is_whole = to.mma_n >= (index + 1) * TRAITS.store.subtile
+            _store_by_tma(values, to, subtile, written, is_whole)
+        written += 1
+    return written
+
+
+@gluon.jit
+def _slot(to: Destination, written: gl.tensor) -> gl.tuple:
+    """The buffer for the next subtile, and its barriers' phase."""
+    COUNT: gl.constexpr = to.buffers.shape[0]
+    return written & (COUNT - 1), (written & COUNT) // COUNT
+
+
+@gluon.jit
+def _store_by_tma(
+    values: gl.tensor, to: Destination, subtile: Tile, written: gl.tensor, is_whole: gl.tensor
+) -> None:
+    buffer = to.buffers.index(_slot(to, written)[0])
+    view = TmaView(to.out.target, to.out.matrix_strides, False)
+    corner = coordinates(view, subtile.batch, subtile.row, subtile.column)
+    tma.store_wait(to.buffers.shape[0] - 1)
+    as_matrix(buffer, False).store(values)
+    hopper.fence_async_shared()
+    if is_whole:
+        tma_store(to.out.target, corner, buffer)
+    else:
+        tma_store(to.out_edge, corner, buffer)
 
 
 @gluon.jit
 def _scatter(
-    values: gl.tensor, out: Output, buffer: gl.shared_memory_descriptor, part: Tile,
-    targets: gl.tuple, LAYOUT: gl.constexpr,
+    values: gl.tensor, out: Output, buffer: gl.shared_memory_descriptor, subtile: Tile,
+    LAYOUT: gl.constexpr,
 ) -> None:  # fmt: skip
     """The trip through the buffer gives each lane a whole vector of one row."""
+    # Without `pin`, the addresses of every subtile would be hoisted, and spill. It would also hide
+    # that vectors along the rows are aligned.
+    if out.target.row_run == 1:
+        subtile = resized(subtile, pin(subtile.row), subtile.column, subtile.m, subtile.n)
+    like = gl.zeros(values.shape, values.dtype, LAYOUT)
+    pointers, mask = destinations(out.target, out.epilogue, subtile, like)
     matrix = as_matrix(buffer, False)
     matrix.store(values)
-    vectors = matrix.load(LAYOUT)
-    columns = positions(0, part.column, vectors)[1]
-    columns, n = gather_index(out.epilogue.out_columns, columns, part.n)
-    pointers, mask = addresses(out.target, part.batch, targets[0], columns, targets[1], n)
-    store_or_add(vectors, pointers, mask, out.epilogue.traits.atomic_add)
+    store_or_add(matrix.load(LAYOUT), pointers, mask, out.epilogue.traits.atomic_add)
+
+
+@gluon.jit
+def _hand_over(
+    values: gl.tensor, pipeline: Pipeline, to: Destination, written: gl.tensor,
+    CONSUMER: gl.constexpr,
+) -> None:  # fmt: skip
+    """Gives a subtile to the consumer's store warps."""
+    slot, phase = _slot(to, written)
+    buffer = to.buffers.index(slot)
+    full, empty = buffer_barriers(pipeline, CONSUMER, slot)
+    stacks = values.reshape(values.shape[0] // STACK, STACK, values.shape[1]).permute(0, 2, 1)
+    wait_barrier(empty, phase ^ 1)
+    buffer.store(stacks.reshape(buffer.shape))
+    arrive(full)
 
 
 @gluon.jit
 def _store_stacks(
-    buffer: gl.shared_memory_descriptor,
-    view: View,
-    WIDTH: gl.constexpr,
-    tile: Tile,
-    row: gl.tensor,
-    column: gl.tensor,
+    buffer: gl.shared_memory_descriptor, view: View, WIDTH: gl.constexpr, tile: Tile
 ) -> None:
     LANES: gl.constexpr = 32 * gl.num_warps()
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, STACK], [32, 1], [gl.num_warps(), 1], [1, 0])
@@ -123,7 +190,7 @@ def _store_stacks(
         values = split_subtiles(buffer.slice(first, LANES).load(LAYOUT), 1)
         stack, _ = positions(first, 0, values[0])
         # Without `pin`, a whole subtile's addresses and masks would be hoisted, and spill.
-        rows, columns = pin(row) + stack // WIDTH * STACK, pin(column) + stack % WIDTH
+        rows, columns = pin(tile.row) + stack // WIDTH * STACK, pin(tile.column) + stack % WIDTH
         pointers, mask = addresses(view, tile.batch, rows, columns, tile.m, tile.n)
         height = gl.where(mask, tile.m - rows, 0)
         for i in gl.static_range(STACK):
@@ -132,27 +199,27 @@ def _store_stacks(
 
 @gluon.jit
 def run_store_warps(
-    out: Output, buffers: EpilogueBuffers, schedule: Schedule, CONSUMER: gl.constexpr,
+    pipeline: Pipeline, to: Destination, schedule: Schedule, CONSUMER: gl.constexpr,
     TRAITS: gl.constexpr,
 ) -> None:  # fmt: skip
     """Empties one consumer's buffers, for a result that TMA cannot store."""
-    GROUP: gl.constexpr = CONSUMER % TRAITS.warpgroups
-    ROWS: gl.constexpr = TRAITS.block_m // TRAITS.warpgroups
-    WIDTH: gl.constexpr = TRAITS.store.subtile_n
-    barriers = locate_static(buffers.barriers)
-    number = 0
+    COLUMNS: gl.constexpr = TRAITS.consumer_rows if TRAITS.swap else TRAITS.store.subtile
+    written = 0
     pdl_wait(TRAITS.pdl)
     cursor = first_work(schedule, TRAITS.pdl)
     for _ in gl.static_range(CONSUMER // TRAITS.warpgroups):
         cursor = next_work(schedule, cursor)
     while cursor.work < cursor.end_work:
-        tile = tile_at(schedule, cursor)
-        for index in range(TRAITS.block_n // WIDTH):
-            slot = index % buffers.memory.shape[0]
-            row, column = tile.row + GROUP * ROWS, tile.column + index * WIDTH
-            wait_static(barriers.full, slot, _phase(buffers, number, index, TRAITS))
-            _store_stacks(buffers.memory.index(slot), out.target, WIDTH, tile, row, column)
-            arrive(barrier_at(barriers.empty, slot))
-        number += 1
+        part, width = part_of(schedule, tile_at(schedule, cursor), CONSUMER, TRAITS)
+        count = (width + (TRAITS.store.subtile - 1)) // TRAITS.store.subtile
+        deferred = gl.minimum(count, TRAITS.deferred_subtiles)
+        for step in range(deferred, deferred + count):  # the deferred subtiles come last
+            slot, phase = _slot(to, written)
+            full, empty = buffer_barriers(pipeline, CONSUMER, slot)
+            subtile = _subtile_at(part, gl.where(step < count, step, step - count), TRAITS)
+            wait_barrier(full, phase)
+            _store_stacks(to.buffers.index(slot), to.out.target, COLUMNS, subtile)
+            arrive(empty)
+            written += 1
         for _ in gl.static_range(TRAITS.ping_pong):
             cursor = next_work(schedule, cursor)

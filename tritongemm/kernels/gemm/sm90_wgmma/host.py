@@ -1,6 +1,7 @@
 """What the Hopper kernel can implement, and how it is launched."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,18 +15,29 @@ from tritongemm.core.layout import Layout
 from tritongemm.core.problem import Arguments, Problem, Runner
 from tritongemm.core.rounding import ceil_div
 from tritongemm.core.tile_config import TileConfig
-from tritongemm.device.loaders import copy_strided, copy_swizzled, copy_tma, copy_tma_bits
-from tritongemm.device.views import MatrixStrides
+from tritongemm.device.loaders import copy_pixels, copy_to_addresses
+from tritongemm.device.ptx.wgmma import SharedOperand, Wgmma
+from tritongemm.device.scheduler import RASTER_GROUP_ROWS
+from tritongemm.device.views import MatrixStrides, encode_size
 from tritongemm.kernels.common.binding import bind_optional, bind_view, triton_dtype
-from tritongemm.kernels.common.tensor_map import Buffer, TensorMap, shared_layout
+from tritongemm.kernels.common.tensor_map import TensorMap, shared_layout
 from tritongemm.kernels.convert.repack import aligned_layout
 from tritongemm.kernels.gemm import integer_mma, tiling
-from tritongemm.kernels.gemm.sm90_wgmma import multicast_boxes, resources
+from tritongemm.kernels.gemm.sm90_wgmma import resources, tile_space
 from tritongemm.kernels.gemm.sm90_wgmma.epilogue_store import STACK
-from tritongemm.kernels.gemm.sm90_wgmma.pipeline import OperandTraits, StoreTraits, WgmmaTraits
-from tritongemm.kernels.gemm.spec import KernelSpec, bind_gemm, block_k_of, common_traits, tile_from
+from tritongemm.kernels.gemm.sm90_wgmma.pipeline import (
+    OperandTraits,
+    StoreTraits,
+    TileSizes,
+    WgmmaTraits,
+)
+from tritongemm.kernels.gemm.spec import KernelSpec, bind_gemm, block_k_of, tile_from
 from tritongemm.runtime.triton_internals import Binder
 
+# The producer of a, and two warps that only pad its warpgroup and join `cluster_sync`.
+_LAST_WARPS = (1, 2)
+_DESCRIPTOR_PARAMETERS = 7  # in PTX: the tensor map, three sizes and three strides
+_FLOAT_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "tf32"}
 _LANES_IN_A_ROW = 8  # 128 bytes. With more, a thread would keep the addresses of more rows
 
 
@@ -72,72 +84,127 @@ def _can_gather(problem: Problem) -> bool:
     return all(in_vectors) and not problem.indices.k_weights
 
 
-def _bind(tensor_map: TensorMap, dtype: torch.dtype) -> Binder:
-    return tensor_map.bind(TensorDescriptor, shared_layout(dtype, tensor_map.length))
-
-
 def _size_config(problem: Problem, config: triton.Config) -> TileConfig:
     bits = integer_mma.operand_bits(problem)
     if not integer_mma.needs_inline_asm(problem):
         return tile_from(config, block_k_of(config, bits))
-    # The asm's k-tile is at most one swizzle wide. More stages keep the same bytes in flight.
-    parts = ceil_div(config.kwargs["K_BYTES"], resources.ASM_LINE_BYTES)
+    # A k-tile of planes or uint8 is at most one swizzle wide.
+    # More stages keep the same bytes in flight.
+    parts = ceil_div(config.kwargs["K_BYTES"], resources.SWIZZLE_BYTES)
     return tile_from(config, block_k_of(config, bits) // parts, config.num_stages * parts)
 
 
 class _Operand(NamedTuple):
     bind: Binder
-    tensor_map: TensorMap
-    buffer: Buffer
     traits: OperandTraits
-    matrix_strides: tuple[int, ...] | None
+    shared: SharedOperand
+    bind_edge: Binder | None = None  # these two if TMA loads it
+    matrix_strides: tuple[int, ...] | None = None
 
 
 def _operand(
-    problem: Problem, layout: Layout, rows: int, block_k: int, gathered: bool = False
+    problem: Problem, tile: TileConfig, is_b: bool, descriptors: tuple[str, ...]
 ) -> _Operand:
-    tensor_map = TensorMap.of(layout, problem.batch, rows, block_k)
-    buffer = Buffer.of(layout.dtype, tensor_map.lines, tensor_map.length)
-    if gathered:
-        layout, depth = layout.stored, block_k // layout.per_element
-        lanes = tiling.copy_layout(layout, rows, depth, WGMMA.warps, _LANES_IN_A_ROW)
-        copy = copy_swizzled if integer_mma.needs_inline_asm(problem) else copy_strided
-        bind, strides = bind_view(layout), None
-    else:
-        lanes, copy = None, copy_tma_bits if layout.packing else copy_tma
-        bind, strides = _bind(tensor_map, layout.dtype), tensor_map.matrix_strides
-    transposed = tensor_map.transposed
-    traits = OperandTraits(copy=copy, buffer=buffer, transposed=transposed, copy_layout=lanes)
-    return _Operand(bind, tensor_map, buffer, traits, strides)
+    layout, rows = (problem.b, tile.width) if is_b else (problem.a, tile.height)
+    if is_b and problem.conv:
+        layout = _flat_filters(problem, layout) or layout
+    size, line_bytes = layout.dtype.itemsize, resources.slice_bytes(problem, tile)
+    slice_k = line_bytes // size
+    tensor_map = TensorMap.of(layout, problem.batch, rows, slice_k * layout.per_element)
+    if transposed := tensor_map.transposed:
+        line_bytes = math.gcd(rows * size, resources.SWIZZLE_BYTES)
+    shared = SharedOperand(line_bytes, transposed)
+    traits = functools.partial(OperandTraits, transposed=transposed, line_bytes=line_bytes)
+    if resources.gathered(problem)[is_b]:
+        depth = tile.block_k // layout.per_element
+        lanes = tiling.copy_layout(layout.stored, rows, depth, WGMMA.warps, _LANES_IN_A_ROW)
+        copy = copy_pixels if problem.conv else copy_to_addresses
+        gathering = traits(copy=copy, copy_layout=lanes, rows=rows)
+        return _Operand(bind_view(layout.stored), gathering, shared)
+
+    is_wide = is_b != tile.swap and resources.max_n(problem, tile) > resources.MAX_BOX
+    boxes, length = 1 + (is_wide and not transposed), line_bytes // size
+    bind = functools.partial(
+        tensor_map._replace(block=[1, WGMMA.n, length]).bind,
+        TensorDescriptor,
+        shared_layout(layout.dtype, length),
+        tf32=problem.precision == "tf32",
+    )
+    lines = slice_k if transposed else rows // boxes
+    edge_lines = lines if transposed else layout.rows % lines or lines
+    # An epilogue that combines columns needs the zeros, and groups start their tiles anywhere.
+    stops_at_edge = not (problem.reduces if is_b else problem.row_groups)
+    return _Operand(
+        bind(box=(1, lines, length)),
+        traits(descriptors=descriptors, boxes=boxes, stops_at_edge=stops_at_edge),
+        shared,
+        bind(box=(1, edge_lines, length)),
+        tensor_map.matrix_strides,
+    )
 
 
-def _result(
-    problem: Problem, tile: TileConfig
-) -> tuple[Binder, tuple[int, ...] | None, StoreTraits]:
-    """The result's binder, its matrix strides if TMA stores it, and the way that it leaves."""
-    rows, width = resources.warpgroup_rows(tile), resources.subtile_n(problem, tile)
-    buffers, out = resources.count_buffers(problem, tile), problem.out
-    traits = functools.partial(StoreTraits, subtile_n=width)
+class _Result(NamedTuple):
+    bind: Binder
+    traits: StoreTraits
+    bind_edge: Binder | None = None  # these two if TMA stores it
+    matrix_strides: tuple[int, ...] | None = None
+
+
+def _result(problem: Problem, tile: TileConfig) -> _Result:
+    subtile, out = resources.subtile(problem, tile), problem.out
+    traits = functools.partial(StoreTraits, subtile=subtile)
     if resources.stores_from_registers(problem):
-        return bind_view(out), None, traits()
+        return _Result(bind_view(out), traits(reduces=problem.reduces))
+    buffers = resources.count_buffers(problem, tile)
+    rows, columns = (resources.consumer_rows(tile), subtile)[:: -1 if tile.swap else 1]
     if resources.has_store_warps(problem):
-        stacks = (buffers, rows * width // STACK.value, STACK.value)
+        stacks = (buffers, rows * columns // STACK.value, STACK.value)
         unswizzled = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
-        return bind_view(out), None, traits(buffer_shape=stacks, buffer_layout=unswizzled)
-    shape, swizzled = (buffers, 1, rows, width), shared_layout(out.dtype, width)
+        warps, *_ = resources.warp_roles(problem, tile).helper_warps
+        return _Result(
+            bind_view(out), traits(buffer_shape=stacks, buffer_layout=unswizzled, warps=warps)
+        )
+    shape, swizzled = (buffers, 1, rows, columns), shared_layout(out.dtype, columns)
     traits = functools.partial(traits, buffer_shape=shape, buffer_layout=swizzled)
     if resources.is_scattered(problem):
-        lanes = tiling.copy_layout(out, rows, width, WGMMA.warps, WARP_THREADS)
-        return bind_view(out), None, traits(scatter_layout=lanes)
-    tensor_map = TensorMap.of(out, problem.batch, rows, width)
-    return _bind(tensor_map, out.dtype), tensor_map.matrix_strides, traits()
+        lanes = tiling.copy_layout(out, rows, columns, WGMMA.warps, WARP_THREADS)
+        return _Result(bind_view(out), traits(scatter_layout=lanes))
+    tensor_map, rest = (
+        TensorMap.of(out, problem.batch, rows, columns),
+        tile.mma_n % subtile or subtile,
+    )
+    line = min(columns, resources.SWIZZLE_BYTES // out.dtype.itemsize)
+    bind = functools.partial(tensor_map.bind, TensorDescriptor, swizzled)
+    edge = bind(box=(1, rest, line) if tile.swap else (1, rows, rest))
+    return _Result(bind(), traits(), edge, tensor_map.matrix_strides)
+
+
+def _mma(problem: Problem, tile: TileConfig, a: SharedOperand, b: SharedOperand) -> Wgmma:
+    bits, slice_bytes = integer_mma.operand_bits(problem), resources.slice_bytes(problem, tile)
+    if name := _FLOAT_TYPES.get(problem.a.dtype):
+        types = ["f32", name, name]
+    else:
+        types = ["s32", *integer_mma.operand_types(problem).split(".")[:: -1 if tile.swap else 1]]
+    step = resources.n_step(problem, tile.swap) if problem.is_plain else tile.mma_n
+    return Wgmma(
+        types=".".join(types),
+        depth=WGMMA.depth(bits),
+        rows=resources.consumer_rows(tile),
+        widths=range(step, resources.max_n(problem, tile) + 1, step),
+        max_n=resources.warp_roles(problem, tile).widest,
+        a=b if tile.swap else a,
+        b=a if tile.swap else b,
+        slices=tile.block_k * bits // 8 // slice_bytes,
+        slice_bytes=slice_bytes,
+        a_pitch=tile.mma_m * slice_bytes,
+    )
 
 
 def _mmas_in_flight(problem: Problem, tile: TileConfig) -> int:
     # Several consumers with large tiles cover each other's waits, so each can release its stage
     # at once. A convolution's k-tiles are too short for that.
-    shared = tile.height > resources.warpgroup_rows(tile)
-    covered = shared and tile.height * tile.width >= 128 * 128 and not problem.conv
+    is_large = tile.mma_m * resources.max_n(problem, tile) > 128 * 128
+    covered = resources.count_warpgroups(tile) > 1 and is_large and not problem.conv
     # A producer that rounds to TF32 holds one stage back. Of two, that would leave none to fill.
     rounds = any(resources.gathered(problem)) and problem.precision == "tf32"
     return 0 if covered or (rounds and tile.num_stages == 2) else 1
@@ -145,11 +212,14 @@ def _mmas_in_flight(problem: Problem, tile: TileConfig) -> int:
 
 def _warp_roles(problem: Problem, tile: TileConfig) -> dict[str, Any]:
     """The traits that lay out the warps: consumers, any store warps, the producer, any spares."""
-    roles = resources.warp_roles(problem, tile)
+    roles, gathers = resources.warp_roles(problem, tile), resources.gathered(problem)
     others = resources.count_consumers(tile) - 1  # the first consumer is Gluon's default partition
-    helpers = roles.helper_warps + (multicast_boxes.SPARE_WARPS if tile.cluster > 1 else ())
+    helpers = roles.helper_warps + (() if any(gathers) else _LAST_WARPS)
     return {
-        "warpgroups": tile.height // resources.warpgroup_rows(tile),
+        "gathers": any(gathers),
+        "rounds_to_tf32": any(gathers) and problem.precision == "tf32",
+        "producer_arrivals": gathers.count(False) + any(gathers) * WGMMA.warps * WARP_THREADS,
+        "warpgroups": resources.count_warpgroups(tile),
         "ping_pong": tile.teams,
         "roles": 1 + others + len(helpers),
         "producer_role": others + len(roles.helper_warps),
@@ -158,58 +228,96 @@ def _warp_roles(problem: Problem, tile: TileConfig) -> dict[str, Any]:
     }
 
 
-def _tensors(arguments: Arguments) -> Sequence[torch.Tensor]:
-    """Each panel of B has its own descriptor."""
-    return arguments.a.data, arguments.b.data, arguments.b.data, arguments.out
+def _sizes(problem: Problem, tile: TileConfig, splits: int) -> TileSizes:
+    height, width = tile.height * tile.cluster, tile.width * tile.cluster_n
+    down, raster_group = ceil_div(problem.m, height), ceil_div(RASTER_GROUP_ROWS.value, height)
+    # A large b that is read in one pass would only push a and the result out of L2.
+    a_bytes, b_bytes = (x.count_bytes(problem.batch) for x in (problem.a, problem.b))
+    is_large = b_bytes > max(2 * a_bytes, problem.gpu.l2_bytes // 8)
+    return TileSizes(
+        mma_n=tile.mma_n,
+        stages=tile.num_stages,
+        log_cluster_m=tile.cluster.bit_length() - 1,
+        log_cluster_n=tile.cluster_n.bit_length() - 1,
+        splits=splits,
+        clusters_down=down,
+        clusters_across=ceil_div(problem.n, width),
+        raster_group=min(down, raster_group),
+        first_row=sum(1 << across * tile.cluster for across in range(tile.cluster_n)),
+        streams_b=is_large and down <= raster_group and problem.is_plain,
+    )
+
+
+def _a_first(arguments: Arguments) -> Sequence[torch.Tensor]:
+    a, b, out = arguments.a.data, arguments.b.data, arguments.out
+    return a, a, b, b, out, out
+
+
+def _b_first(arguments: Arguments) -> Sequence[torch.Tensor]:
+    a, b, out = arguments.a.data, arguments.b.data, arguments.out
+    return b, b, a, a, out, out
 
 
 def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
-    a_rows, b_rows, extra_rows = resources.warpgroup_rows(tile), tile.block_n, tile.extra_n
-    asm_types = None
-    if integer_mma.needs_inline_asm(problem):
-        asm_types = integer_mma.operand_types(problem)
-        a_rows = b_rows = resources.asm_block_lines(tile)
-        extra_rows = 0
-    gathers_a, gathers_b = gathered = resources.gathered(problem)
-    b_layout = (problem.conv and _flat_filters(problem, problem.b)) or problem.b
-    a = _operand(problem, problem.a, a_rows, tile.block_k, gathers_a)
-    b = _operand(problem, b_layout, b_rows, tile.block_k, gathers_b)
-    extra = _operand(problem, b_layout, extra_rows or b_rows, tile.block_k)
-    bind_out, out_strides, store = _result(problem, tile)
+    gathers_a, gathers_b = resources.gathered(problem)
+    names = tuple(f"{kernel.__name__}_param_{i * _DESCRIPTOR_PARAMETERS}" for i in range(6))
+    first, second = names[:2], names[2:4]
+    a = _operand(problem, tile, False, first)
+    b = _operand(problem, tile, True, first if gathers_a else second)
+    result, mma = _result(problem, tile), _mma(problem, tile, a.shared, b.shared)
+    splits = tile.split_k if resources.sums_splits(problem, tile) else 1
+    descriptors = () if gathers_a or gathers_b else names[: 6 if result.bind_edge else 4]
     traits = WgmmaTraits(
-        **common_traits(problem, tile),
         **_warp_roles(problem, tile),
         a=a.traits,
         b=b.traits,
-        extra_buffer=extra.buffer,
-        store=store,
+        store=result.traits,
         deferred_subtiles=resources.deferred_subtiles(problem, tile),
-        stages=tile.num_stages,
-        a_rows=a_rows,
-        stage_k=a.buffer.lines if a.tensor_map.transposed else a.buffer.length,
-        producer_arrivals=(not all(gathered)) + any(gathered) * WGMMA.warps * WARP_THREADS,
+        swap=tile.swap,
+        mma=mma,
+        mma_m=tile.mma_m,
+        consumer_rows=mma.rows,
+        n_step=mma.widths.step,
+        max_n=resources.max_n(problem, tile),
         accumulator=triton_dtype(problem.accumulator),
-        max_mma_n=resources.max_mma_n(problem, tile),
         mmas_in_flight=_mmas_in_flight(problem, tile),
-        asm_types=asm_types,
-        cluster=tile.cluster,
-        multicast=multicast_boxes.loads(problem, tile) if tile.cluster > 1 else None,
+        block_k=tile.block_k,
+        slices=mma.slices,
+        slice_bytes=mma.slice_bytes,
+        slice_k=mma.slice_bytes // problem.a.dtype.itemsize,
+        per_element=problem.a.per_element,
+        pdl=problem.gpu.pdl,
+        sums_splits=splits > 1,
+        descriptors=descriptors,
     )
+    programs, chunks = (
+        tiling.persistent_programs(problem, tile),
+        tiling.launch_chunks(problem, tile),
+    )
+    if splits > 1:  # each program has one tile
+        programs = splits * problem.count_tiles(
+            tile.height, tile.width, tile.cluster, tile.cluster_n
+        )
+        chunks = [(0, programs)]
+    matrices: tuple[_Operand | _Result, ...] = (b, a, result) if gathers_a else (a, b, result)
     return bind_gemm(
         kernel,
         problem,
         tile,
-        (a.bind, b.bind, bind_optional(extra.bind if extra_rows else None), bind_out),
-        tensors=_tensors,
-        strides=MatrixStrides(a=a.matrix_strides, b=b.matrix_strides, out=out_strides),
+        [bind for each in matrices for bind in (each.bind, bind_optional(each.bind_edge))],
+        tensors=_b_first if gathers_a else _a_first,
+        strides=MatrixStrides(a=a.matrix_strides, b=b.matrix_strides, out=result.matrix_strides),
+        encoded_sizes=TileSizes._make(map(encode_size, _sizes(problem, tile, splits))),
         TRAITS=traits,
-        programs=tiling.persistent_programs(problem, tile),
-        chunks=tiling.launch_chunks(problem, tile),
-        cluster=tile.cluster,
-        static_bytes=resources.static_bytes(problem, tile),
-        tf32=problem.precision == "tf32",
+        programs=programs,
+        chunks=chunks,
+        cluster=tile.cluster_size * splits,
+        shared_bytes=functools.partial(
+            resources.launch_bytes, resources.pipeline_bytes(problem, tile)
+        ),
         a_per_element=problem.a.per_element,
         num_warps=WGMMA.warps,
+        maxnreg=resources.warp_roles(problem, tile).average,
     )
 
 
@@ -223,5 +331,7 @@ SPEC = KernelSpec(
     size_config=_size_config,
     resource_needs=resources.resource_needs,
     prepare=_prepare,
-    variant=resources.deferred_subtiles,
+    compiled_as=resources.compiled_as,
+    sums_splits=resources.sums_splits,
+    rank=tile_space.rank,
 )

@@ -1,124 +1,231 @@
-"""The Hopper kernel's compile-time parameters, and the pipeline that its warps share.
+"""The Hopper kernel's parameters, and the pipeline that its warps share.
 
-Gluon issues the MMAs that it knows. Its shapes are powers of two, so a tile of another width is
-two panels side by side, each with its own buffers of B and its own accumulator.
+The MMA's N, the count of stages and the cluster's shape are run-time values, so one compiled kernel
+serves many tiles. Triton knows nothing of the pipeline, which only inline asm touches. Each launch
+asks for as much more shared memory as its stages need:
 
-Inline asm issues the 1-bit and uint8 MMAs, and needs addresses that Gluon does not give. So there
-the pipeline is a single allocation, the largest, which Triton places first. Each stage is then a
-stack of equal blocks: B's rows, then A's.
+    | Triton's allocations | barriers | stages of the MMA's A | stages of the MMA's B |
+
+A stage holds one k-tile of an operand, as one or more slices of up to 128 bytes of K.
 """
 
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from tritongemm.core.rounding import floor_power_of_2
-from tritongemm.device.indexing import Index
-from tritongemm.device.pipeline import Barriers, barrier_at, locate_static, wait_static
-from tritongemm.device.ptx.barriers import arrive_in_cluster, shared_memory_base
-from tritongemm.device.traits import GemmTraits, Traits
-from tritongemm.device.views import DescriptorOrView
-from tritongemm.kernels.common.tensor_map import Buffer
-from tritongemm.kernels.gemm.sm90_wgmma.multicast import Multicast
+from tritongemm.autotune.rules import MAX_STAGES
+from tritongemm.device.pipeline import Barriers
+from tritongemm.device.ptx.barriers import init_barriers, shared_memory_end
+from tritongemm.device.ptx.scalar import pin
+from tritongemm.device.ptx.wgmma import Wgmma
+from tritongemm.device.scheduler import Cluster, place_in_cluster
+from tritongemm.device.traits import Traits
+from tritongemm.device.views import decode_size, round_down
+
+STAGE_ALIGNMENT = gl.constexpr(1024)  # the period of the widest swizzle
+MAX_EPILOGUE_BUFFERS = gl.constexpr(4)  # of one consumer
+# The barriers by their index: the stages' full and empty ones, ping-pong's, the store warps'
+# and those of split-K. Each kind is padded to a multiple of four.
+_STAGES = gl.constexpr(MAX_STAGES)
+_ORDER = gl.constexpr(2 * MAX_STAGES)
+_EPILOGUE_FULL = gl.constexpr(_ORDER.value + 4)
+_EPILOGUE_EMPTY = gl.constexpr(_EPILOGUE_FULL.value + 2 * MAX_EPILOGUE_BUFFERS.value)
+_DRAINED = gl.constexpr(_EPILOGUE_EMPTY.value + 2 * MAX_EPILOGUE_BUFFERS.value)
+_RECEIVED = gl.constexpr(_DRAINED.value + 4)
+BARRIER_BYTES = gl.constexpr(8 * (_RECEIVED.value + 4))
 
 
 class OperandTraits(Traits):
-    copy: Any  # a function of `device/loaders.py`
-    buffer: Buffer
     transposed: bool  # it is MN-major
-    copy_layout: gl.BlockedLayout | None  # of the producer's `cp.async`; None where TMA loads it
+    line_bytes: int  # in shared memory, which is also the swizzle's width
+    # If TMA loads it: the kernel's parameters, as PTX names them. A second one has the shorter box
+    # for the matrix's edge.
+    descriptors: tuple[str, ...] | None = None
+    boxes: int = 1  # for each slice, if it is K-major
+    stops_at_edge: bool = False  # rows past the matrix are left undefined, and not zeroed
+    # If the producer gathers it:
+    copy: Any = None  # a function of `device/loaders.py`
+    copy_layout: gl.BlockedLayout | None = None
+    rows: int = 0
 
 
 class StoreTraits(Traits):
     """How results leave. `epilogue_store.py` describes the four ways."""
 
-    subtile_n: int
+    subtile: int  # its length along the MMA's N
     buffer_shape: tuple[int, ...] = ()  # of a consumer's epilogue buffers, with their count first
     buffer_layout: Any = None  # None if results go straight from registers
     scatter_layout: gl.BlockedLayout | None = None  # if the consumers scatter the buffers
+    warps: int = 0  # each consumer's store warps
+    reduces: bool = False  # the epilogue combines elements, so it needs whole subtiles
 
 
-class WgmmaTraits(GemmTraits):
+class WgmmaTraits(Traits):
     a: OperandTraits
     b: OperandTraits
-    extra_buffer: Buffer  # of B's second panel
     store: StoreTraits
     deferred_subtiles: int  # of each tile, which are stored during the next tile's main loop
 
-    stages: int
-    a_rows: int  # of each block of A
-    stage_k: int  # `block_k` in the buffers' elements, which for bit planes are words
-    producer_arrivals: int  # that complete a stage's full barrier
-
+    swap: bool  # the problem's b is the MMA's A
+    mma: Wgmma
+    mma_m: int  # the tile's side along the MMA's M, which the consumers divide
+    consumer_rows: int
+    n_step: int  # the tile's other side is a multiple of this
+    max_n: int  # and at most this
     accumulator: gl.dtype
-    max_mma_n: int
     mmas_in_flight: int  # the k-tiles that a consumer leaves running when it moves on: 0 or 1
-    asm_types: str | None  # such as "b1.b1"; None where Gluon issues the MMA
 
+    block_k: int
+    slices: int
+    slice_bytes: int
+    slice_k: int  # in the operands' elements, which for bit planes are words
+    per_element: int
+
+    gathers: bool  # four producer warps use `cp.async`, and there is no cluster
+    rounds_to_tf32: bool  # they also round what they gather
+    producer_arrivals: int  # that complete a stage's full barrier
     warpgroups: int  # the consumers that share one tile
     ping_pong: int  # 2 if two consumers take tiles in turn, else 1
-    cluster: int
-    multicast: Multicast | None
     roles: int  # the partitions of `warp_specialize`
     producer_role: int
     worker_warps: tuple[int, ...]  # of each role but the first, as `warp_specialize` takes them
     worker_registers: tuple[int, ...]
+    pdl: bool
+    sums_splits: bool  # a cluster splits K, and sums the parts itself
+    descriptors: tuple[str, ...]  # to prefetch, as PTX names them
+
+
+class TileSizes(NamedTuple):
+    """The parts of a tile configuration that are run-time values, and what follows from them."""
+
+    mma_n: gl.tensor
+    stages: gl.tensor
+    log_cluster_m: gl.tensor
+    log_cluster_n: gl.tensor
+    splits: gl.tensor  # of K, within the cluster
+    clusters_down: gl.tensor  # these three are `Cluster.grid`
+    clusters_across: gl.tensor
+    raster_group: gl.tensor
+    first_row: gl.tensor  # a mask of the ranks in the cluster's first row
+    streams_b: gl.tensor  # 1 if L2 should evict b first
+
+
+class Stages(NamedTuple):
+    """Where one operand's stages lie."""
+
+    start: gl.tensor
+    pitch: gl.tensor  # from one slice to the next
 
 
 class Pipeline(NamedTuple):
-    a: gl.shared_memory_descriptor  # a block for each stage and consumer; with asm, every block
-    b: gl.tuple  # for each panel, a block for each stage
-    barriers: Barriers
-    order: gl.tuple  # with ping-pong, the barrier by which each consumer lets the other start
-
-
-class GatheredOperand(NamedTuple):
-    """An operand that TMA cannot load: gathered, under im2col, or cut along K by offsets."""
-
-    view: DescriptorOrView
-    gather: Index | None
-    transposed: gl.constexpr
-
-
-first_panel = gluon.constexpr_function(floor_power_of_2)
+    a: Stages
+    b: Stages
+    barriers: gl.tensor  # the first one's address
+    stages: gl.tensor
+    # The programs of the cluster that have this one's K split. Any of them may fill a stage.
+    first_program: gl.tensor
+    programs: gl.tensor
 
 
 @gluon.jit
-def barriers_of(pipeline: Pipeline, TRAITS: gl.constexpr) -> Barriers:
-    """Call this ahead of a loop: ptxas does not hoist a cluster's addresses out of one."""
-    if TRAITS.multicast is None:
-        return pipeline.barriers
-    else:
-        return locate_static(pipeline.barriers)
+def decode_sizes(encoded: TileSizes, TRAITS: gl.constexpr) -> TileSizes:
+    """Each warp role decodes for itself. `pin` keeps the roles from sharing results, which would
+    spill.
+
+    Triton is told what it can know: that tiles start on whole vectors, and any lack of clusters.
+    """
+    sizes = TileSizes(*[decode_size(pin(size)) for size in encoded])
+    IS_FIXED: gl.constexpr = TRAITS.n_step == TRAITS.max_n
+    return TileSizes(
+        mma_n=TRAITS.max_n if IS_FIXED else round_down(sizes.mma_n, TRAITS.n_step),
+        stages=sizes.stages,
+        log_cluster_m=0 if TRAITS.gathers else sizes.log_cluster_m,
+        log_cluster_n=0 if TRAITS.gathers else sizes.log_cluster_n,
+        splits=sizes.splits if TRAITS.sums_splits else 1,
+        clusters_down=sizes.clusters_down, clusters_across=sizes.clusters_across,
+        raster_group=sizes.raster_group, first_row=sizes.first_row, streams_b=sizes.streams_b,
+    )  # fmt: skip
 
 
 @gluon.jit
-def wait_stage(
-    barriers: gl.tensor, stage: gl.tensor, phase: gl.tensor, TRAITS: gl.constexpr
-) -> None:
-    if TRAITS.multicast is None:
-        mbarrier.wait(barriers.index(stage), phase)
-    else:
-        wait_static(barriers, stage, phase)
+def cluster_of(sizes: TileSizes) -> Cluster:
+    return Cluster(
+        sizes.log_cluster_m,
+        sizes.log_cluster_n,
+        sizes.splits,
+        (sizes.clusters_down, sizes.clusters_across, sizes.raster_group),
+    )
 
 
 @gluon.jit
-def release_stage(
-    empty: gl.tensor, stage: gl.tensor, pred: gl.tensor, TRAITS: gl.constexpr
-) -> None:
-    """In a cluster, each warp tells both programs, since either may refill the stage."""
-    if TRAITS.multicast is None:
-        mbarrier.arrive(empty.index(stage), pred=pred)
-    else:
-        arrive_in_cluster(barrier_at(empty, stage), gl.where(pred, TRAITS.cluster, 0))
+def locate_pipeline(sizes: TileSizes, TRAITS: gl.constexpr) -> Pipeline:
+    """Each warp role calls this itself, or Triton 3.6 would pass the result through memory."""
+    slices = sizes.stages * TRAITS.slices
+    a_pitch, b_pitch = TRAITS.mma_m * TRAITS.slice_bytes, sizes.mma_n * TRAITS.slice_bytes
+    start = (shared_memory_end() - slices * (a_pitch + b_pitch)) & -STAGE_ALIGNMENT
+    mma_a, mma_b = Stages(start, a_pitch), Stages(start + slices * a_pitch, b_pitch)
+    log_programs = sizes.log_cluster_m + sizes.log_cluster_n
+    split = place_in_cluster(cluster_of(sizes))[2]
+    return Pipeline(
+        a=mma_b if TRAITS.swap else mma_a,
+        b=mma_a if TRAITS.swap else mma_b,
+        barriers=start - BARRIER_BYTES,
+        stages=sizes.stages,
+        first_program=split << log_programs,
+        programs=1 << log_programs,
+    )
 
 
 @gluon.jit
-def row_address(
-    pipeline: Pipeline, stage: gl.tensor, row: gl.tensor, TRAITS: gl.constexpr
-) -> gl.tensor:
-    """The address of this row of a stage, in the stacked pipeline that inline asm uses."""
-    ROW_BYTES: gl.constexpr = TRAITS.stage_k * pipeline.a.dtype.primitive_bitwidth // 8
-    return shared_memory_base() + (stage * (TRAITS.block_m + TRAITS.block_n) + row) * ROW_BYTES
+def stage_address(stages: Stages, stage: gl.tensor, TRAITS: gl.constexpr) -> gl.tensor:
+    return stages.start + stage * (TRAITS.slices * stages.pitch)
+
+
+@gluon.jit
+def _barrier(pipeline: Pipeline, index: gl.tensor) -> gl.tensor:
+    return pipeline.barriers + 8 * index
+
+
+@gluon.jit
+def stage_barriers(pipeline: Pipeline, stage: gl.tensor) -> Barriers:
+    return Barriers(_barrier(pipeline, stage), _barrier(pipeline, _STAGES + stage))
+
+
+@gluon.jit
+def order_barrier(pipeline: Pipeline, CONSUMER: gl.constexpr) -> gl.tensor:
+    """In the ping-pong schedule, the barrier by which this consumer lets the other start."""
+    return _barrier(pipeline, _ORDER + CONSUMER)
+
+
+@gluon.jit
+def buffer_barriers(pipeline: Pipeline, CONSUMER: gl.constexpr, slot: gl.tensor) -> Barriers:
+    """Those between a consumer and its store warps, for one epilogue buffer."""
+    index = CONSUMER * MAX_EPILOGUE_BUFFERS + slot
+    return Barriers(
+        _barrier(pipeline, _EPILOGUE_FULL + index), _barrier(pipeline, _EPILOGUE_EMPTY + index)
+    )
+
+
+@gluon.jit
+def partials_barriers(pipeline: Pipeline, CONSUMER: gl.constexpr) -> Barriers:
+    """For split-K: this consumer has all its partial sums; the whole cluster has room for them."""
+    return Barriers(_barrier(pipeline, _RECEIVED + CONSUMER), _barrier(pipeline, _DRAINED))
+
+
+@gluon.jit
+def init_pipeline(pipeline: Pipeline, splits: gl.tensor, TRAITS: gl.constexpr) -> None:
+    """A stage is free once every consumer warp of the cluster has read it."""
+    full, empty = stage_barriers(pipeline, 0)
+    init_barriers(full, _STAGES, TRAITS.producer_arrivals)
+    init_barriers(empty, _STAGES, 4 * TRAITS.warpgroups * pipeline.programs)
+    if TRAITS.ping_pong > 1:
+        init_barriers(order_barrier(pipeline, 0), 4, 128)
+    if TRAITS.store.warps:
+        full, empty = buffer_barriers(pipeline, 0, 0)
+        init_barriers(full, 2 * MAX_EPILOGUE_BUFFERS, 128)
+        init_barriers(empty, 2 * MAX_EPILOGUE_BUFFERS, 32 * TRAITS.store.warps)
+    if TRAITS.sums_splits:
+        full, empty = partials_barriers(pipeline, 0)
+        init_barriers(full, 4, 4)
+        init_barriers(empty, 4, 4 * TRAITS.warpgroups * pipeline.programs * splits)

@@ -1,19 +1,31 @@
 """How a tile of the Hopper kernel spends an SM's warps, registers and shared memory."""
 
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
+
+from triton import next_power_of_2
 
 from tritongemm.autotune.rules import MAX_STAGES, ResourceNeeds
 from tritongemm.core.hardware import WGMMA
+from tritongemm.core.layout import VECTOR_BYTES
 from tritongemm.core.problem import Problem
-from tritongemm.core.rounding import ceil_div
+from tritongemm.core.rounding import ceil_div, round_up
 from tritongemm.core.tile_config import TileConfig
-from tritongemm.device.pipeline import STATIC_BYTES
 from tritongemm.kernels.common.tensor_map import tma_can_store
 from tritongemm.kernels.gemm import integer_mma, tiling
+from tritongemm.kernels.gemm.sm90_wgmma.pipeline import (
+    BARRIER_BYTES,
+    MAX_EPILOGUE_BUFFERS,
+    STAGE_ALIGNMENT,
+)
 
-ASM_LINE_BYTES = 128  # the widest swizzle
-_BOOKKEEPING_BYTES = 2048  # barriers, and the arguments of the other warps
+SWIZZLE_BYTES = 128  # the widest
+MAX_BOX = 256  # rows of a TMA box, and columns of an MMA
+MAX_CLUSTER = 8
+_BOOKKEEPING_BYTES = 2048  # barriers, Triton's scratch and alignment
+_SUBTILE_BYTES = 2**13
+_SPLIT_SUBTILE = 16  # narrow, so that the programs of a cluster share the sum evenly
 _MOST_ACCUMULATORS = 160  # in a thread that has 232 registers
 
 
@@ -21,18 +33,28 @@ class WarpRoles(NamedTuple):
     """How a program's warps share the SM's registers."""
 
     registers: int  # for each thread of a consumer
-    helper_warps: tuple[int, ...]  # each consumer's store warps, if any, and then the producer
+    helper_warps: tuple[
+        int, ...
+    ]  # each consumer's store warps, if any, and then the first producer
+
     helper_registers: int
     widest: int  # the MMA's largest N. ptxas refuses 256 in a program of 16 warps
+    average: int | None = None  # registers for each thread, unless the program takes all there are
 
 
 # By the count of consumers, and whether there are store warps.
 _ROLES = {
     (1, False): WarpRoles(232, (1,), 40, 256),
     (2, False): WarpRoles(232, (1,), 40, 256),
-    (3, False): WarpRoles(160, (1,), 32, 128),
+    (3, False): WarpRoles(160, (1,), 32, 192),
     (1, True): WarpRoles(232, (4, 1), 56, 256),
-    (2, True): WarpRoles(216, (2, 2, 1), 40, 128),
+    (2, True): WarpRoles(216, (2, 2, 1), 40, 192),
+}
+# By the count of consumers, with the most accumulator registers. These take half of the SM's
+# registers, so that the next kernel can start beside this one.
+_HALF_ROLES = {
+    1: (WarpRoles(216, (1,), 40, 128, average=128), 64),
+    2: (WarpRoles(96, (1,), 40, 64, average=80), 32),
 }
 # By whether a thread's accumulator takes over 64 registers. The producer keeps rows' addresses.
 _GATHERING_ROLES = {True: WarpRoles(216, (4,), 72, 256), False: WarpRoles(168, (4,), 168, 256)}
@@ -62,133 +84,220 @@ def has_store_warps(problem: Problem) -> bool:
     return not (problem.is_gather_scatter or stores_from_registers(problem) or _tma_stores(problem))
 
 
-def warpgroup_rows(tile: TileConfig) -> int:
-    return ceil_div(tile.block_m * WGMMA.warps, tile.num_warps)
+def consumer_rows(tile: TileConfig) -> int:
+    """Of the MMA's M. With 8 warps, 192 rows take a third consumer."""
+    if tile.mma_m == 3 * WGMMA.m and tile.num_warps > WGMMA.warps:
+        return WGMMA.m
+    return ceil_div(tile.mma_m * WGMMA.warps, tile.num_warps)
+
+
+def count_warpgroups(tile: TileConfig) -> int:
+    """The consumers that share one tile."""
+    return ceil_div(tile.mma_m, consumer_rows(tile))
 
 
 def count_consumers(tile: TileConfig) -> int:
-    return tile.teams * tile.height // warpgroup_rows(tile)
+    return tile.teams * count_warpgroups(tile)
 
 
-def asm_block_lines(tile: TileConfig) -> int:
-    """The rows of each block in the stacked pipeline that inline asm multiplies."""
-    return math.gcd(tile.block_m, tile.extra_m, tile.block_n, tile.extra_n)
+def accumulator_widths(tile: TileConfig) -> list[int]:
+    """The widths that the kernel is compiled for, with this tile's consumers."""
+    rows = consumer_rows(tile)
+    usual = (64, 128, 192, 256) if count_warpgroups(tile) == 3 else (64, 128, 256)
+    largest = max(16, _MOST_ACCUMULATORS * 128 // rows)
+    return [*(width for width in usual if width * rows <= 128 * 128), largest]
 
 
-def subtile_n(problem: Problem, tile: TileConfig) -> int:
-    """Columns per epilogue subtile: 8 KiB for each consumer, and no more than a panel."""
-    if fixed := tiling.required_subtile_n(problem, tile.extra_n or tile.block_n):
-        return fixed
-    columns = 2**13 // (warpgroup_rows(tile) * problem.out.dtype.itemsize)
-    return min(tile.extra_n or tile.block_n, max(16, columns))
+def max_n(problem: Problem, tile: TileConfig) -> int:
+    """The accumulator's width. Tiles up to this width share one compiled kernel.
+
+    Only plain GEMMs share. The others have few tiles, and k-tiles too short for a jump in each.
+    """
+    widths = accumulator_widths(tile) if problem.is_plain else []
+    return next((width for width in widths if width >= tile.mma_n), tile.mma_n)
 
 
-def _pipeline_bytes(problem: Problem, tile: TileConfig) -> int:
+def n_step(problem: Problem, swap: bool) -> int:
+    """The MMA's N is a multiple of this, which also suits the swizzle and the result's vectors."""
+    operand = problem.a if swap else problem.b
+    along_outer = operand.row_stride == 1 or operand.transposed.rows_aligned  # so is any copy
+    is_mn_major = along_outer and not operand.rows_aligned and operand.dtype.itemsize == 2
+    vector = 0 if swap else VECTOR_BYTES // problem.out.dtype.itemsize
+    coarse = is_mn_major or not problem.a.dtype.is_floating_point
+    return max(tiling.least_width(problem, WGMMA.n * (1 + coarse)), vector)
+
+
+def slice_bytes(problem: Problem, tile: TileConfig) -> int:
+    """How much of K one swizzled line of a K-major operand holds."""
+    return min(SWIZZLE_BYTES, tile.block_k * integer_mma.operand_bits(problem) // 8)
+
+
+def pipeline_bytes(problem: Problem, tile: TileConfig) -> int:
     return tile.num_stages * tiling.stage_bytes(problem, tile)
 
 
-def epilogue_buffer_bytes(problem: Problem, tile: TileConfig, buffers: int) -> int:
-    """For all consumers together."""
+def launch_bytes(pipeline: int, tritons: int) -> int:
+    """A launch's shared memory, from the bytes of the stages and of Triton's allocations."""
+    alignment = STAGE_ALIGNMENT.value
+    return round_up(tritons + BARRIER_BYTES.value, alignment) + round_up(pipeline, alignment)
+
+
+def can_sum_splits(problem: Problem) -> bool:
+    is_dense = not (problem.is_gather_scatter or problem.conv or problem.path == "planes")
+    is_whole = problem.splits == 1 and not problem.max_split_length
+    return is_dense and is_whole and not (problem.reduces or has_store_warps(problem))
+
+
+def sums_splits(problem: Problem, tile: TileConfig) -> bool:
+    """Whether a cluster sums this tile's K splits, in place of a second kernel."""
+    size = tile.cluster_size * tile.split_k
+    if tile.split_k == 1 or tile.teams > 1 or size > MAX_CLUSTER or not can_sum_splits(problem):
+        return False
+    partials = round_up(tile.mma_n, _SPLIT_SUBTILE * tile.split_k) * tile.mma_m * 4
+    if partials > pipeline_bytes(problem, tile):
+        return False
+    if problem.invariant:  # the second kernel adds in another order, unless there are just two
+        return tile.split_k == 2
+    tiles = problem.count_tiles(tile.height, tile.width, tile.cluster, tile.cluster_n)
+    return tiles * tile.split_k <= problem.gpu.sms_in_clusters(size)
+
+
+def _shared_bytes(problem: Problem, tile: TileConfig, columns: int) -> int:
+    """With epilogue buffers for this many of the MMA's columns."""
     size = 0 if stores_from_registers(problem) else problem.out.dtype.itemsize
-    return buffers * tile.teams * tile.height * subtile_n(problem, tile) * size
+    buffers = tile.teams * tile.mma_m * columns * size
+    return pipeline_bytes(problem, tile) + buffers + _BOOKKEEPING_BYTES
 
 
-def static_bytes(problem: Problem, tile: TileConfig) -> int:
-    return STATIC_BYTES.value * (tile.cluster > 1 or has_store_warps(problem))
+def _preferred_subtile(problem: Problem, tile: TileConfig) -> int:
+    if fixed := tiling.required_subtile_n(problem, tile.mma_n & -tile.mma_n):
+        return fixed
+    if sums_splits(problem, tile):
+        return _SPLIT_SUBTILE
+    columns = _SUBTILE_BYTES // (consumer_rows(tile) * problem.out.dtype.itemsize)
+    return math.gcd(max_n(problem, tile), max(16, next_power_of_2(columns)))
 
 
-def _shared_bytes(problem: Problem, tile: TileConfig, buffers: int) -> int:
-    bookkeeping = _BOOKKEEPING_BYTES + static_bytes(problem, tile)
-    return (
-        _pipeline_bytes(problem, tile) + epilogue_buffer_bytes(problem, tile, buffers) + bookkeeping
+def subtile(problem: Problem, tile: TileConfig) -> int:
+    """The MMA's columns in an epilogue subtile: 8 KiB of results, unless the stages leave less."""
+    columns = _preferred_subtile(problem, tile)
+    if stores_from_registers(problem):
+        return columns
+    while columns > 16 and _shared_bytes(problem, tile, columns) > problem.gpu.shared_bytes:
+        columns //= 2
+    return columns
+
+
+def _useful_buffers(problem: Problem, tile: TileConfig) -> int:
+    if stores_from_registers(problem) or is_scattered(problem):
+        return 1
+    # Two serve beside a long main loop, and a fixed count spares compiles.
+    is_steady = problem.is_plain and tile.teams == 1 and not has_store_warps(problem)
+    most = 2 if is_steady else MAX_EPILOGUE_BUFFERS.value
+    return min(most, next_power_of_2(max_n(problem, tile) // _preferred_subtile(problem, tile)))
+
+
+def count_buffers(problem: Problem, tile: TileConfig) -> int:
+    """A consumer's epilogue buffers: a power of two, and no more than fit."""
+    count, columns = _useful_buffers(problem, tile), subtile(problem, tile)
+    while count > 1 and _shared_bytes(problem, tile, count * columns) > problem.gpu.shared_bytes:
+        count //= 2
+    return count
+
+
+def reserved_bytes(problem: Problem, tile: TileConfig) -> int:
+    """The shared memory that the stages should leave: two buffers, or one of partial sums."""
+    columns = _SPLIT_SUBTILE if tile.split_k > 1 else _preferred_subtile(problem, tile)
+    columns *= min(2, next_power_of_2(max_n(problem, tile) // columns))
+    row_bytes = max(columns * problem.out.dtype.itemsize, _SPLIT_SUBTILE * 4)
+    return tile.mma_m * row_bytes + _BOOKKEEPING_BYTES
+
+
+def compiled_as(problem: Problem, tile: TileConfig) -> Hashable:
+    """Equal for the tiles that share a compiled kernel."""
+    flexible = problem.a if tile.swap else problem.b
+    swizzle = not flexible.stored.rows_aligned and math.gcd(tile.mma_n, 64)
+    shape = (
+        tile.mma_m,
+        tile.mma_n if gathered(problem)[not tile.swap] else max_n(problem, tile),
+        tile.block_k,
     )
+    epilogue = subtile(problem, tile), count_buffers(problem, tile), sums_splits(problem, tile)
+    return "wgmma", shape, tile.num_warps, tile.teams, tile.swap, tile.path, swizzle, epilogue
 
 
-def max_mma_n(problem: Problem, tile: TileConfig) -> int:
-    """The most columns that one MMA instruction takes."""
-    roles = _ROLES.get((count_consumers(tile), has_store_warps(problem)))
-    wide = problem.a.dtype.is_floating_point or integer_mma.needs_inline_asm(problem)
-    return (
-        roles.widest if roles and wide else 128
-    )  # Gluon's limit for int8. Asm with 256 is no faster
-
-
-def line_bytes(problem: Problem, tile: TileConfig) -> int:
-    a_bits, _ = problem.bits_in_a_pass
-    return tile.block_k * a_bits // 8
-
-
-def _has_large_blocks(problem: Problem, tile: TileConfig) -> bool:
-    """Whether Triton lays the stages out with no padding, and ahead of its own scratch."""
-    return (tile.extra_n or tile.block_n) >= 64 and line_bytes(problem, tile) >= 64
+def warp_roles(problem: Problem, tile: TileConfig) -> WarpRoles:
+    accumulator, consumers = (
+        consumer_rows(tile) * max_n(problem, tile) // 128,
+        count_consumers(tile),
+    )
+    if any(gathered(problem)):
+        return _GATHERING_ROLES[accumulator > 64]
+    roles, most = _HALF_ROLES.get(consumers, (None, 0))
+    if (
+        roles
+        and accumulator <= most
+        and not (has_store_warps(problem) or problem.reduces or is_scattered(problem))
+    ):
+        return roles
+    return _ROLES[consumers, has_store_warps(problem)]
 
 
 def resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
-    bits, columns = (
-        integer_mma.operand_bits(problem),
-        min(tile.block_n, max_mma_n(problem, tile)),
-    )
-    warpgroups = 2 if tile.num_warps > WGMMA.warps else 1
-    third_warpgroup = warpgroups == 2 and tile.block_m == 2 * WGMMA.m and not any(gathered(problem))
-    name, deepest, least_stages = WGMMA.spell(bits), 256, 2
+    bits, step = integer_mma.operand_bits(problem), n_step(problem, tile.swap)
+    name = WGMMA.spell(bits)
     if integer_mma.needs_inline_asm(problem):
-        name, deepest = integer_mma.spell(WGMMA, problem), 8 * ASM_LINE_BYTES // bits
-        stage = max(
-            1, tiling.stage_bytes(problem, tile)
-        )  # the pipeline must be the largest allocation
-        least_stages = max(2, epilogue_buffer_bytes(problem, tile, buffers=1) // stage + 1)
-    narrowest = tiling.least_width(problem, 2 * WGMMA.n)
-    panels = [width for width in (16, 32, 64, 128) if narrowest <= width < tile.block_n]
+        name = integer_mma.spell(WGMMA, problem)
+    warpgroups = 2 if tile.num_warps > WGMMA.warps else 1
+    has_third = count_warpgroups(tile) == 3
     is_dense = not (problem.is_gather_scatter or problem.conv)
-    is_roomy = is_dense and not (tile.extra_m or has_store_warps(problem) or problem.reduces)
+    is_roomy = is_dense and not (has_third or has_store_warps(problem) or problem.reduces)
+    # The steps along the MMA's M and N. A gathered operand is a Gluon tensor, so a power of two.
+    steps = [
+        0 if warpgroups == 1 or any(gathered(problem)) else WGMMA.m,
+        0 if gathered(problem)[not tile.swap] else max(step, 16 * (tile.mma_n > MAX_BOX)),
+    ]
+    bounds = [(warpgroups * WGMMA.m, 256), (step, 320)]
+    if tile.swap:
+        steps.reverse()
+        bounds.reverse()
     return ResourceNeeds(
-        instruction=name.replace("N", str(columns)),
-        block_m=(warpgroups * WGMMA.m, 256),
-        block_n=(narrowest, 256),
-        block_k=(WGMMA.depth(bits), deepest),
+        instruction=name.replace("N", str(min(tile.mma_n, MAX_BOX))),
+        block_m=bounds[0],
+        block_n=bounds[1],
+        block_k=(WGMMA.depth(bits), 8 * SWIZZLE_BYTES if bits == 1 else 256),
         num_warps=(WGMMA.warps, 2 * WGMMA.warps),
-        num_stages=(least_stages, MAX_STAGES),
-        shared_bytes=_shared_bytes(problem, tile, buffers=1),
+        num_stages=(2, MAX_STAGES),
+        shared_bytes=_shared_bytes(problem, tile, subtile(problem, tile)),
         accumulator_bytes=problem.accumulator.itemsize,
-        extra_m=(WGMMA.m,) if third_warpgroup else (),
-        extra_n=() if gathered(problem)[1] else panels,
-        stored_by_tma=problem.out if tile.extra_m and has_store_warps(problem) else None,
+        m_step=steps[0],
+        n_step=steps[1],
+        stored_by_tma=problem.out if has_third and has_store_warps(problem) else None,
         teams=(1, 2 if is_dense and warpgroups == 1 else 1),
-        cluster=(1, 2 if is_dense and _has_large_blocks(problem, tile) else 1),
-        accumulator_registers=_MOST_ACCUMULATORS if is_roomy else 0,
+        cluster=(1, MAX_CLUSTER if is_dense else 1),
+        can_swap=not (problem.reduces or problem.conv),
+        warps=count_warpgroups(tile) * WGMMA.warps,
+        accumulator_registers=_MOST_ACCUMULATORS if is_roomy else 128,
         residents=1,
     )
 
 
-def warp_roles(problem: Problem, tile: TileConfig) -> WarpRoles:
-    if any(gathered(problem)):
-        return _GATHERING_ROLES[warpgroup_rows(tile) * tile.width // 128 > 64]
-    return _ROLES[count_consumers(tile), has_store_warps(problem)]
-
-
-def count_buffers(problem: Problem, tile: TileConfig) -> int:
-    """As many as fit. They divide the subtiles, so that each subtile always has the same buffer."""
-    if stores_from_registers(problem):
-        return 0
-    room = problem.gpu.shared_bytes - _shared_bytes(problem, tile, buffers=0)
-    if integer_mma.needs_inline_asm(problem):
-        room = min(room, _pipeline_bytes(problem, tile) - 1)
-    subtiles = tile.width // subtile_n(problem, tile)
-    divisors = (count for count in range(subtiles, 0, -1) if subtiles % count == 0)
-    return next(count for count in divisors if epilogue_buffer_bytes(problem, tile, count) <= room)
-
-
 def deferred_subtiles(problem: Problem, tile: TileConfig) -> int:
     """How many subtiles wait in spare registers, and are stored during the next tile."""
-    if problem.count_tiles(tile.height, tile.width) <= problem.gpu.sm_count or problem.epilogue.c:
+    if (
+        problem.epilogue.c
+        or problem.conv
+        or problem.best_of
+        or tile.teams > 1
+        or sums_splits(problem, tile)
+    ):
         return 0
-    if problem.conv or problem.best_of or tile.teams > 1:
-        return 0
-    rows, subtile = warpgroup_rows(tile), subtile_n(problem, tile)
-    reserved = 24 + 16 * sum(
-        map(bool, (*problem.epilogue, *problem.sums))
-    )  # registers for each input's loads
-    spare = max(0, warp_roles(problem, tile).registers - reserved - rows * tile.width // 128)
-    buffered = 1 if is_scattered(problem) else count_buffers(problem, tile)
-    deferred = min(tile.width // subtile - buffered, spare // (rows * subtile // 128))
-    return deferred if problem.count_k_tiles(tile.block_k) > deferred else 0
+    rows, columns = consumer_rows(tile), subtile(problem, tile)
+    inputs = sum(map(bool, (*problem.epilogue, *problem.sums))) + 2 * is_scattered(problem)
+    # For addresses and each input's loads. With too few, ptxas would serialise the MMAs.
+    reserved = 24 + 16 * max(1, inputs)
+    spare = max(
+        0, warp_roles(problem, tile).registers - reserved - rows * max_n(problem, tile) // 128
+    )
+    buffered = 0 if stores_from_registers(problem) else count_buffers(problem, tile)
+    return max(0, min(max_n(problem, tile) // columns - buffered, spare // (rows * columns // 128)))

@@ -89,18 +89,22 @@ def can_read(_: Problem, operand: Layout) -> bool:
 
 def as_run(problem: Problem, tile: TileConfig) -> TileConfig:
     """Halves a tile of 16 rows for M up to 8, which is the least that the MMA takes."""
-    thin = problem.m <= MMA_SYNC.n and tile.block_m == 16
+    thin = problem.m <= MMA_SYNC.n and tile.height == 16
     return dataclasses.replace(tile, block_m=MMA_SYNC.n) if thin else tile
+
+
+def compiled_as(problem: Problem, tile: TileConfig) -> TileConfig:
+    return dataclasses.replace(as_run(problem, tile), split_k=1)
 
 
 def stage_blocks(problem: Problem, tile: TileConfig, consumers: int) -> dict[str, StageBlock]:
     """By the names of the kernel's parameters."""
     assert problem.b.quantization
-    form, rows = _format(problem), max(1, tile.block_n // consumers)
+    form, rows = _format(problem), max(1, tile.width // consumers)
     words = problem.b.stored
     elements = words if form.per_element == WORD_BITS else as_elements(words, torch.int16)
     blocks = {
-        "a": StageBlock(problem.a, tile.block_m, tile.block_k),
+        "a": StageBlock(problem.a, tile.height, tile.block_k),
         "b": StageBlock(elements, rows, tile.block_k // form.per_element, form.planes),
     }
     groups = tile.block_k // (form.group_size or tile.block_k)
@@ -117,13 +121,11 @@ def stage_bytes(problem: Problem, tile: TileConfig, consumers: int) -> int:
 
 def _regroups_result(problem: Problem, tile: TileConfig) -> bool:
     """Whether to change layout to store. In the MMA's, a 16-bit row fills only half a sector."""
-    return (
-        tile.block_m > _SUBTILE and problem.out.dtype.itemsize < 4 and problem.out.rows_vectorized
-    )
+    return tile.height > _SUBTILE and problem.out.dtype.itemsize < 4 and problem.out.rows_vectorized
 
 
 def _other_bytes(problem: Problem, tile: TileConfig) -> int:
-    return _BOOKKEEPING_BYTES + (tile.block_m > _SUBTILE) * 2 * _SUBTILE * tile.block_n
+    return _BOOKKEEPING_BYTES + (tile.height > _SUBTILE) * 2 * _SUBTILE * tile.width
 
 
 def size_config(problem: Problem, config: triton.Config, consumers: int) -> TileConfig:
@@ -139,9 +141,9 @@ def resource_needs(
     problem: Problem, tile: TileConfig, consumers: int, wgmma: bool
 ) -> ResourceNeeds:
     """Each warp takes 16 or 32 rows of the weights."""
-    name = WGMMA.spell(16).replace("N", str(tile.block_m)) if wgmma else MMA_SYNC.spell(16)
+    name = WGMMA.spell(16).replace("N", str(tile.height)) if wgmma else MMA_SYNC.spell(16)
     stages = tile.num_stages * stage_bytes(problem, tile, consumers)
-    most_warps = max(1, tile.block_n // MMA_SYNC.m)
+    most_warps = max(1, tile.width // MMA_SYNC.m)
     return ResourceNeeds(
         instruction=name,
         block_m=(16, 256),
@@ -158,8 +160,8 @@ def traits(
     problem: Problem, tile: TileConfig, consumers: int, wgmma: bool, **more: Any
 ) -> WeightOnlyTraits:
     buffers = {name: x.buffer for name, x in stage_blocks(problem, tile, consumers).items()}
-    warps, width = tile.num_warps // consumers, tile.block_n // consumers
-    version, shape = ([3, 0], [16, tile.block_m, 16]) if wgmma else ([2, 0], [16, 8])
+    warps, width = tile.num_warps // consumers, tile.width // consumers
+    version, shape = ([3, 0], [16, tile.height, 16]) if wgmma else ([2, 0], [16, 8])
     store_layout = None
     if _regroups_result(problem, tile):
         store_layout = tiling.copy_layout(problem.out, _SUBTILE, width, warps, WARP_THREADS)

@@ -32,7 +32,7 @@ SPEC = KernelSpec(
     size_config=functools.partial(host.size_config, consumers=1),
     resource_needs=functools.partial(host.resource_needs, consumers=1, wgmma=False),
     prepare=_prepare,
-    variant=lambda problem, tile: host.as_run(problem, tile).block_m,
+    compiled_as=host.compiled_as,
     widens=("planes", "nibbles"),
     stages_scales=True,
 )

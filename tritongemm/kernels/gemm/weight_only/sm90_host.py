@@ -27,7 +27,7 @@ def _count_consumers(warps: int) -> int:
 
 def _uses_wgmma(tile: TileConfig) -> bool:
     """Up to 16 rows take `mma.sync`, which is fast enough, and never waits between chunks."""
-    return tile.block_m > 16
+    return tile.height > 16
 
 
 def _registers(problem: Problem, consumers: int, programs: int) -> tuple[int, int]:
@@ -42,10 +42,10 @@ def _registers(problem: Problem, consumers: int, programs: int) -> tuple[int, in
 def _count_programs(problem: Problem, tile: TileConfig, shared_bytes: int) -> int:
     """The occupancy. ptxas needs room for one accumulator in the registers at the launch."""
     consumers = _count_consumers(tile.num_warps)
-    mmas = ceil_div(tile.block_n, consumers * WGMMA.m)
+    mmas = ceil_div(tile.width, consumers * WGMMA.m)
     for programs in range(min(_MOST_PROGRAMS, problem.gpu.shared_bytes // shared_bytes), 1, -1):
         at_launch, later = _registers(problem, consumers, programs)
-        if at_launch >= tile.block_m // 2 + 32 and later >= mmas * (tile.block_m // 2 + 32) + 32:
+        if at_launch >= tile.height // 2 + 32 and later >= mmas * (tile.height // 2 + 32) + 32:
             return programs
     return 1
 
@@ -108,7 +108,7 @@ SPEC = KernelSpec(
     size_config=_size_config,
     resource_needs=_resource_needs,
     prepare=_prepare,
-    variant=lambda problem, tile: host.as_run(problem, tile).block_m,
+    compiled_as=host.compiled_as,
     widens=("planes", "nibbles"),
     stages_scales=True,
 )

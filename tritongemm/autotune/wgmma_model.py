@@ -1,0 +1,222 @@
+"""The cost model for dense GEMMs on the Hopper kernel. It is close enough to replace timing.
+
+The kernel has thousands of tiles, so the model works on arrays of them. A main loop runs at the
+slowest of several limits, and limits that lie close together slow each other.
+`tune/fit_model.py` fits the constants.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tritongemm.core.hardware import GPUS, WGMMA
+from tritongemm.core.layout import CACHE_LINE_BYTES, Layout
+from tritongemm.core.problem import Problem
+
+Array = Any  # a NumPy array with a value for each tile, or one value for all
+
+
+class Tiles(NamedTuple):
+    """Each field has a value for every tile."""
+
+    mma_m: Array
+    mma_n: Array
+    swap: Array
+    k_bytes: Array
+    stages: Array
+    cluster_m: Array
+    cluster_n: Array
+    splits: Array
+    warpgroups: Array
+    sms: Array  # that its clusters can fill
+
+
+class Work(NamedTuple):
+    """What the tiles do on one problem, counted from the sizes alone."""
+
+    programs: Array
+    waves: Array
+    mean_waves: Array  # over all SMs
+    k_tiles: Array
+    down: Array  # tiles
+    columns: Array  # of the MMA, averaged over tiles of which the last is narrower
+    a_rows: Array  # that a tile loads
+    b_rows: Array
+    a_straddles: Array  # 1 where its boxes' lines do not fill those of L2
+    b_straddles: Array
+    out_bytes: Array  # of a tile
+    dram_clocks: Array  # at the card's bandwidth
+    second_kernel: Array  # 1 where that sums the K splits
+
+
+class Costs(NamedTuple):
+    """The fitted constants: clocks, bytes a clock, or plain factors."""
+
+    # Once for each GEMM.
+    launch: float = 1860
+    stage: float = 27.3
+    whole_sm: float = 897  # the next kernel cannot start beside this one
+    cluster: float = 868
+    cluster_program: float = 62.5
+    split: float = 804
+    split_bytes: float = 12.7  # of partial sums
+    last_store_bytes: float = 20.6
+    # The limits on each k-tile.
+    mma: float = 1.05  # times the instruction's nominal time
+    narrow_mma: float = 26.9  # a narrow instruction waits for shared memory instead
+    narrow_mma_column: float = 0.171
+    k_tile: float = 184  # a consumer's barriers and branches
+    issue: float = 12.1  # for each of its instructions
+    sm_bytes: float = 178
+    l2_bytes: float = 6200
+    latency: float = 1910  # of a load, which the other stages must cover
+    cluster_latency: float = 75.5
+    sharpness: float = 8.04
+    # What loads cost.
+    multicast: float = 0.154  # a box that another program loaded, relative to one's own
+    neighbours: float = 0.836  # how often two SMs share a load without being in a cluster
+    straddle: float = 0.407
+    b_bytes: float = 1.25  # relative to a's, which stay in L2 from wave to wave
+    # Between tiles.
+    store_bytes: float = 14.5
+    undeferred_store: float = 0.134
+    idle_gain: float = 0.0615  # of a last wave's idle time
+    # The limits on the whole GEMM.
+    power: float = 0.818  # at the power limit only useful MMAs and loads take time
+    power_byte: float = 0.00147
+    dram: float = 0.955
+    dram_idle: float = 0.24  # idle SMs have no loads in flight
+    dram_rereads: float = 0.0727  # for each doubling of the loads that miss on one line of b
+    dram_sharpness: float = 3.51
+
+
+COSTS = Costs()
+_HALF_AN_SM = 112_000  # bytes of stages
+_MOST_WITH_DEFERRAL = 192 * 192  # a larger tile leaves no registers for deferred subtiles
+_SECOND_KERNEL = 2000
+
+
+def _straddles(operand: Layout, side: Array) -> Array:
+    pitch = max(operand.row_stride, operand.column_stride) * operand.dtype.itemsize
+    line = CACHE_LINE_BYTES if operand.rows_aligned else side * operand.dtype.itemsize
+    return (pitch > CACHE_LINE_BYTES and pitch % CACHE_LINE_BYTES != 0) | (
+        line % CACHE_LINE_BYTES != 0
+    )
+
+
+def covers(problem: Problem) -> bool:
+    """Whether it was fitted on such GEMMs and on this GPU, so that nothing needs to be timed."""
+    gpu, fitted = problem.gpu, GPUS[90]
+    is_known = (gpu.capability, gpu.sm_count) == (fitted.capability, fitted.sm_count)
+    is_plain = problem.is_plain and problem.a.bits == 16 and problem.batch == (1,)
+    operands = (problem.a, problem.b)
+    in_place = all(
+        (x.rows_aligned or x.transposed.rows_aligned) and not x.repeats for x in operands
+    )
+    is_large = problem.k >= 256 and min(problem.n, problem.n * problem.k // 1024) >= 512
+    return (
+        is_known
+        and is_plain
+        and in_place
+        and problem.out.rows_vectorized
+        and is_large
+        and not problem.needs_int64
+    )
+
+
+def _sides(problem: Problem, tiles: Tiles) -> tuple[Array, ...]:
+    """A tile's height and width, and the counts of tiles down and across."""
+    height = np.where(tiles.swap, tiles.mma_n, tiles.mma_m)
+    width = tiles.mma_m + tiles.mma_n - height
+    down = np.ceil(problem.m / (height * tiles.cluster_m)) * tiles.cluster_m
+    across = np.ceil(problem.n / (width * tiles.cluster_n)) * tiles.cluster_n
+    return height, width, down, across
+
+
+def count_tiles(problem: Problem, tiles: Tiles) -> Array:
+    """Rounded up to whole clusters."""
+    *_, down, across = _sides(problem, tiles)
+    return down * across * math.prod(problem.batch)
+
+
+def count_work(problem: Problem, tiles: Tiles, second_kernel: Array) -> Work:
+    gpu, m, n = problem.gpu, problem.m, problem.n
+    height, width, down, across = _sides(problem, tiles)
+    count = down * across * tiles.splits * math.prod(problem.batch)
+    programs = np.minimum(count, tiles.sms)
+    a_bytes, b_bytes, out_bytes = (
+        x.count_bytes(problem.batch) for x in (problem.a, problem.b, problem.out)
+    )
+    a_rows, b_rows = np.minimum(height, m), np.minimum(width, n)
+    return Work(
+        programs=programs,
+        waves=np.ceil(count / programs),
+        mean_waves=count / gpu.sm_count,
+        k_tiles=np.ceil(problem.k * problem.a.dtype.itemsize / (tiles.k_bytes * tiles.splits)),
+        down=down,
+        columns=np.where(tiles.swap, m / down, n / across),
+        a_rows=a_rows,
+        b_rows=b_rows,
+        a_straddles=_straddles(problem.a, height),
+        b_straddles=_straddles(problem.b, width),
+        out_bytes=a_rows * b_rows * problem.out.dtype.itemsize,
+        dram_clocks=(a_bytes + b_bytes + out_bytes / 2) / gpu.memory_bytes_per_clock,
+        second_kernel=second_kernel,
+    )
+
+
+def _soft_max(sharpness: float, *limits: Array) -> Array:
+    return sum(limit**sharpness for limit in limits) ** (1 / sharpness)
+
+
+def _loads(tiles: Tiles, work: Work, c: Costs) -> tuple[Array, Array]:
+    """The cost in bytes of a program's k-tile, and how many programs load each line of b.
+
+    Without a cluster, consecutive programs share a TPC, which merges their equal loads. A cluster
+    that lies across the matrix parts those neighbours.
+    """
+    a = work.a_rows * tiles.k_bytes * (1 + c.straddle * work.a_straddles)
+    b = work.b_rows * tiles.k_bytes * (1 + c.straddle * work.b_straddles) * c.b_bytes
+    merged = np.where(tiles.cluster_m * tiles.cluster_n * tiles.splits > 1, 0, c.neighbours / 2)
+    a_share = (1 - merged * (work.down == 1)) / tiles.cluster_n
+    b_share = (1 - merged * (work.down // 2 * 2 / work.down)) / tiles.cluster_m
+    own = a * a_share + b * b_share
+    return own + c.multicast * (a + b - own), work.down * b_share
+
+
+def _once(tiles: Tiles, work: Work, c: Costs) -> Array:
+    """The start and the end, which nothing overlaps."""
+    size = tiles.cluster_m * tiles.cluster_n * np.where(work.second_kernel, 1, tiles.splits)
+    stages = tiles.stages * tiles.k_bytes * (tiles.mma_m + tiles.mma_n)
+    start = c.launch + c.stage * tiles.stages + c.whole_sm * (stages > _HALF_AN_SM)
+    start += (size > 1) * c.cluster + size * c.cluster_program
+    summing = c.split + 4 * tiles.mma_m * tiles.mma_n / c.split_bytes
+    end = (tiles.splits > 1) * summing + work.second_kernel * _SECOND_KERNEL
+    return start + end + work.out_bytes / tiles.splits / c.last_store_bytes
+
+
+def clocks(tiles: Tiles, work: Work, c: Costs = COSTS) -> Array:
+    """The time of the whole GEMM."""
+    instructions = tiles.k_bytes / WGMMA.k_bytes * tiles.mma_m / WGMMA.m
+    sharers = tiles.cluster_m * tiles.cluster_n
+    loaded, b_readers = _loads(tiles, work, c)
+    each = np.maximum(c.mma * tiles.mma_n / 2, c.narrow_mma + c.narrow_mma_column * tiles.mma_n)
+    k_tile = _soft_max(
+        c.sharpness,
+        instructions * each,
+        c.k_tile + c.issue * instructions / tiles.warpgroups,
+        loaded / c.sm_bytes,
+        loaded * work.programs / c.l2_bytes,
+        (c.latency + c.cluster_latency * np.log2(sharers)) / (tiles.stages - 1),
+    )
+    waves = work.waves - c.idle_gain * (work.waves - work.mean_waves) * (work.waves > 1)
+    is_full = tiles.mma_m * tiles.mma_n > _MOST_WITH_DEFERRAL
+    between_tiles = work.out_bytes / c.store_bytes * (1 + c.undeferred_store * is_full)
+    on_chip = waves * work.k_tiles * k_tile + (waves - 1) * between_tiles
+
+    energy = c.power * instructions * work.columns / 2 + c.power_byte * loaded
+    on_chip = _soft_max(2 * c.sharpness, on_chip, work.mean_waves * work.k_tiles * energy)
+    dram = c.dram + c.dram_idle * (1 - work.mean_waves / work.waves)
+    dram += c.dram_rereads * np.log2(np.clip(b_readers, 1, 8))
+    return _soft_max(c.dram_sharpness, on_chip, dram * work.dram_clocks) + _once(tiles, work, c)

@@ -1,0 +1,171 @@
+"""Hopper's warpgroup MMA as inline asm, for fp16, bf16, TF32, int8, uint8 and 1-bit operands.
+
+An instruction's N is part of its opcode. To make a tile's width a run-time value, the asm holds the
+instructions for every width, and jumps to the right ones through a table. They all accumulate in
+the first registers of one accumulator, so ptxas keeps them asynchronous.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+
+import triton
+import triton.language as tl
+
+from tritongemm.core.hardware import WGMMA
+from tritongemm.device.ptx.barriers import run_asm
+
+_WARPGROUP_THREADS = 128
+_SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedOperand:
+    """How TMA lays an operand out in shared memory: as swizzled lines."""
+
+    line_bytes: int
+    mn_major: bool  # its lines run along M or N, and not along K
+
+
+@dataclasses.dataclass(frozen=True)
+class Wgmma:
+    """The MMAs that a warpgroup issues for one k-tile.
+
+    A k-tile is one or more slices, each with `slice_bytes` of K, which is at most one swizzle.
+    """
+
+    types: str  # of the accumulator, A and B, such as "f32.bf16.bf16"
+    depth: int  # an instruction's K
+    rows: int
+    widths: range  # that the jump table has. The accumulator is as wide as the last
+    max_n: int  # a wider tile takes two instructions
+    a: SharedOperand
+    b: SharedOperand
+    slices: int
+    slice_bytes: int
+    a_pitch: int  # bytes from one slice of A to the next
+
+
+@triton.constexpr_function
+def _descriptor(mma: Wgmma, name: str, operand: SharedOperand, row: int, step: int) -> str:
+    """PTX that builds a matrix descriptor, whose fields count in units of 16 bytes."""
+    stride = 8 * operand.line_bytes  # between groups of 8 lines
+    offset, leading = row * mma.slice_bytes + step * WGMMA.k_bytes, 0
+    if operand.mn_major:
+        lines = mma.depth * mma.slice_bytes // WGMMA.k_bytes
+        offset = row * mma.slice_bytes + step * mma.depth * operand.line_bytes
+        leading = lines * operand.line_bytes  # between TMA's boxes
+    low, high = (
+        leading // 16 << 16 | offset // 16,
+        _SWIZZLE_MODES[operand.line_bytes] << 30 | stride // 16,
+    )
+    return f"add.s32 low, {name}_start, {low}; mov.b64 {name}, {{low, {high:#x}}};"
+
+
+@triton.constexpr_function
+def _instructions(mma: Wgmma, width: int, registers: list[list[str]]) -> Iterator[str]:
+    """The MMAs for one width. `registers` has the accumulator of each 64 rows."""
+    suffix, immediates = ".and.popc" * mma.types.endswith("b1"), "1"
+    if mma.types.startswith("f32"):
+        immediates += ", 1, 1"
+    if mma.types.endswith("16"):
+        immediates += f", {int(mma.a.mn_major)}, {int(mma.b.mn_major)}"
+    # Two instructions cut the accumulator near its middle, between two boxes of an MN-major B. If
+    # the cut moved with the width, ptxas would serialise them.
+    widest = mma.widths[-1] if mma.widths[-1] <= mma.max_n else (mma.widths[-1] + 127) // 128 * 64
+    for index in range(mma.slices):
+        if index:
+            yield f"add.s32 a_start, a_start, {mma.a_pitch // 16}; add.s32 b_start, b_start, pitch;"
+        for step in range(mma.slice_bytes // WGMMA.k_bytes):
+            for column in range(0, width, widest):
+                n = min(widest, width - column)
+                yield _descriptor(mma, "b", mma.b, column, step)
+                for block, accumulator in enumerate(registers):
+                    yield _descriptor(mma, "a", mma.a, block * WGMMA.m, step)
+                    yield (
+                        f"wgmma.mma_async.sync.aligned.m64n{n}k{mma.depth}.{mma.types}{suffix} "
+                        f"{{{','.join(accumulator[column // 2 : (column + n) // 2])}}}, "
+                        f"a, b, {immediates};"
+                    )
+
+
+@triton.constexpr_function
+def _text(mma: Wgmma, subtiles: int) -> str:
+    total, blocks = mma.rows * mma.widths[-1] // _WARPGROUP_THREADS, mma.rows // WGMMA.m
+    each = total // subtiles  # a subtile's registers: those of its first 64 rows, then the next
+    registers = [
+        [f"${i}" for i in range(total) if i % each * blocks // each == block]
+        for block in range(blocks)
+    ]
+    a, b, pitch, entry = (f"${2 * total + i * each}" for i in range(4))
+    # A compiled kernel serves tiles over half its width. Narrower MMAs are only for a matrix's
+    # edge, where coarser steps keep the code short.
+    half = mma.widths[-1] // 2 if mma.widths[-1] > 64 else 0
+    issued = [width for width in mma.widths if width > half or width % 32 == 0]
+    labels = [f"width_{min(each for each in issued if each >= width)}" for width in mma.widths]
+    lines = [
+        ".reg .b32 a_start, b_start, pitch, low; .reg .b64 a, b;",
+        f"mov.b32 a_start, {a}; mov.b32 b_start, {b}; mov.b32 pitch, {pitch};",
+    ]
+    if len(labels) > 1:
+        lines += [f"table: .branchtargets {', '.join(labels)};", f"brx.idx.uni {entry}, table;"]
+    for width in issued:
+        lines += [
+            f"width_{width}: wgmma.fence.sync.aligned;",
+            *_instructions(mma, width, registers),
+        ]
+        lines += ["wgmma.commit_group.sync.aligned; bra.uni done;"]
+    return "{\n" + "\n".join(lines) + "\ndone:\n}"
+
+
+@triton.constexpr_function
+def _in_place(dtype: tl.dtype, registers: int, other_inputs: int) -> str:
+    """Constraints that tie outputs to inputs. A copied accumulator would serialise the MMAs."""
+    outputs = ["=f" if dtype.is_floating() else "=r"] * registers
+    return ",".join(outputs + [*map(str, range(registers))] + ["r"] * other_inputs + ["~{memory}"])
+
+
+@triton.constexpr_function
+def _repeated(dtype: tl.dtype, count: int) -> list[tl.dtype]:
+    return [dtype] * count
+
+
+@triton.jit
+def _update(TEXT: tl.constexpr, acc: tl.tuple, scalars: tl.tuple) -> tl.tuple:
+    """Runs asm on all of a thread's accumulator. Each scalar is repeated once for each register of
+    a subtile.
+    """
+    EACH: tl.constexpr = acc[0].numel // 128
+    return tl.inline_asm_elementwise(
+        TEXT,
+        _in_place(acc[0].dtype, len(acc) * EACH, len(scalars) * EACH),
+        acc + scalars,
+        _repeated(acc[0].dtype, len(acc)),
+        False,
+        EACH,
+    )
+
+
+@triton.jit
+def wgmma(
+    acc: tl.tuple, a: tl.tensor, b: tl.tensor, b_pitch: tl.tensor, entry: tl.tensor,
+    MMA: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Starts one k-tile's MMAs as one group, for the width `MMA.widths[entry]`.
+
+    `acc` is the accumulator, in equal subtiles. `a` and `b` are the addresses of the first slice,
+    and `b_pitch` is the distance to B's next.
+    """
+    # In a cluster, an address also holds the program's rank, which is no part of a descriptor.
+    a, b = a & 0x3FFFF, b & 0x3FFFF
+    return _update(_text(MMA, len(acc)), acc, (a >> 4, b >> 4, b_pitch >> 4, entry))
+
+
+@triton.jit
+def wgmma_wait(PENDING: tl.constexpr) -> None:
+    run_asm(tl.constexpr(f"wgmma.wait_group.sync.aligned {PENDING};"), ())
+
+
+@triton.jit
+def wgmma_result(acc: tl.tuple) -> tl.tuple:
+    """Waits for every MMA. Passing `acc` through here keeps all of its uses after the wait."""
+    return _update("wgmma.wait_group.sync.aligned 0;", acc, ())
