@@ -19,6 +19,13 @@ def side_bucket(size: int) -> int:
     return round_up(size, max(64, next_power_of_2(size) // 16))
 
 
+def largest_in_bucket(problem: Problem) -> Problem:
+    """The dense problem with the largest M and N that share this one's key."""
+    m, n = side_bucket(problem.m), side_bucket(problem.n)
+    a, b = problem.a._replace(rows=m), problem.b._replace(rows=n)
+    return problem._replace(a=a, b=b, out=problem.out._replace(rows=m, columns=n))
+
+
 def layout_word(layout: Layout) -> str:
     """The type, then n for row-major or t for transposed, and the bytes that rows align to."""
     name = type_name(layout.packing.dtype if layout.packing else layout.dtype)

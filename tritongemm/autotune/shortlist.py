@@ -60,5 +60,8 @@ def shortlist(space: Space, problem: Any, estimates: Estimates) -> list[TileConf
     # The models rank one kernel's tiles better than they compare kernels and schedules.
     rivals = [tile for tile in tiles if estimates[tile] <= _WORTH_COMPARING * best]
     leaders = {(tile.loop, tile.teams): tile for tile in reversed(rivals)}.values()
-    kept = [*dict.fromkeys([*sorted(leaders, key=tiles.index), *close])][:MAX_CANDIDATES]
+    # One binary's best tiles are so alike that timing could not tell them apart.
+    distinct = {space.binary(problem, tile): tile for tile in reversed(close)}.values()
+    by_worth = [*sorted(leaders, key=tiles.index), *sorted(distinct, key=tiles.index), *close]
+    kept = [*dict.fromkeys(by_worth)][:MAX_CANDIDATES]
     return sorted(kept, key=tiles.index)

@@ -94,6 +94,28 @@ def offset_of(view: View, row: tl.tensor, column: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def addresses_from(
+    view: View, batch: tl.tuple, row: tl.tensor, column: tl.tensor, like: tl.tensor,
+    row_count: tl.tensor, column_count: tl.tensor,
+) -> tl.tuple:  # fmt: skip
+    """`addresses` of the block with this corner, in fewer registers.
+
+    Counted from the corner, a thread's elements lie at constant offsets from one address.
+    """
+    rows, columns = positions(0, 0, like)
+    offset = round_down(batch_offset(batch, view.batch_strides), view.row_run * view.column_run)
+    pointers = view.base + (offset + offset_of(view, row, column))
+    mask = True
+    if _advances(view.row_stride):
+        pointers += offset_of(view, rows, 0)
+        mask = rows < round_down(row_count - row + (view.row_run - 1), view.row_run)
+    if _advances(view.column_stride):
+        pointers += offset_of(view, 0, columns)
+        mask &= columns < round_down(column_count - column + (view.column_run - 1), view.column_run)
+    return pointers, mask
+
+
+@triton.jit
 def coordinates(view: TmaView, batch: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tuple:
     """The TMA coordinates of this element."""
     matrix = batch_offset(batch, view.matrix_strides).to(tl.int32)

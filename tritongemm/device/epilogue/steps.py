@@ -18,7 +18,7 @@ from tritongemm.device.im2col import Im2col, pixel_at, pool_rows, unpooled
 from tritongemm.device.modular import residues_of
 from tritongemm.device.ptx.scalar import prefetch
 from tritongemm.device.scheduler import Tile, resized
-from tritongemm.device.views import View, addresses, offset_of, positions
+from tritongemm.device.views import View, addresses, addresses_from, positions
 
 
 class RowSums(NamedTuple):
@@ -36,11 +36,8 @@ class RowSums(NamedTuple):
 
 @triton.jit
 def _load(view: View, tile: Tile, like: tl.tensor, OTHER: tl.constexpr = None) -> tl.tensor:
-    # Counted from the corner, a thread's elements lie at constant offsets from one address.
-    rows, columns = positions(0, 0, like)
-    height, width = tile.m - tile.row, tile.n - tile.column
-    pointers, mask = addresses(view, tile.batch, rows, columns, height, width)
-    return tl.load(pointers + offset_of(view, tile.row, tile.column), mask, OTHER).to(like.dtype)
+    pointers, mask = addresses_from(view, tile.batch, tile.row, tile.column, like, tile.m, tile.n)
+    return tl.load(pointers, mask, OTHER).to(like.dtype)
 
 
 @triton.jit

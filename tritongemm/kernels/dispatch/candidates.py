@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import triton
 
-from tritongemm.autotune import cost_model, rules
+from tritongemm.autotune import cost_model, keys, rules, wgmma_model
 from tritongemm.autotune.space import Estimates
 from tritongemm.core.problem import Problem
 from tritongemm.core.rounding import ceil_div
@@ -88,17 +88,30 @@ def _is_filled(problem: Problem, tile: TileConfig) -> bool:
     )
 
 
+def _ranked(problem: Problem, route: Route, configs: Sequence[triton.Config]) -> Estimates:
+    """The best tiles by the kernel's own model, on a scale that compares with other kernels'."""
+    spec = SPECS[route.loop]
+    read = operand_copies.as_read(problem, spec, route.path)
+    if not (spec.rank and (applying := [each for each in configs if applies_to(read, each)])):
+        return {}
+    is_modelled, more = wgmma_model.covers(problem), cost_model.beside_kernel(problem, read)
+    sizes = [read] if is_modelled else [read, keys.largest_in_bucket(read)]
+    ranked = {
+        dataclasses.replace(tile, path=route.path) if route.path else tile: clocks + more
+        for tile, clocks in spec.rank(sizes, applying).items()
+    }
+    if is_modelled:  # no other kernel competes
+        return ranked
+    # The general model leaves out the power limit, so its estimates of large GEMMs are lower.
+    scale = min(1, min(_clocks(problem, tile) for tile in ranked) / min(ranked.values()))
+    return {tile: scale * clocks for tile, clocks in ranked.items()}
+
+
 def estimate(problem: Problem, route: Route, configs: Sequence[triton.Config]) -> Estimates:
     """The cost model's clocks for each tile that these configs give on this route."""
-    spec, fixed = SPECS[route.loop], [each for each in configs if "CLUSTERS" not in each.kwargs]
-    tiles = _sized(problem, route, fixed)
+    tiles = _sized(problem, route, [each for each in configs if "CLUSTERS" not in each.kwargs])
     estimates = {tile: _clocks(problem, tile) for tile in tiles if _is_filled(problem, tile)}
-    flexible = [each for each in configs if "CLUSTERS" in each.kwargs and applies_to(problem, each)]
-    if spec.rank and flexible:
-        read = operand_copies.as_read(problem, spec, route.path)
-        more = cost_model.beside_kernel(problem, read)
-        estimates |= {tile: clocks + more for tile, clocks in spec.rank(read, flexible).items()}
-    return estimates
+    return estimates | _ranked(problem, route, [x for x in configs if "CLUSTERS" in x.kwargs])
 
 
 def _routes_for(problem: Problem, tile: TileConfig) -> list[Route]:

@@ -48,7 +48,7 @@ class KernelSpec(NamedTuple):
     # Equal for the tiles that share a compiled kernel, on problems with the same layouts.
     compiled_as: Callable[[Problem, TileConfig], Hashable] = _without_splits
     # Gives the best tiles of the configs that have `CLUSTERS`, by a cost model of its own.
-    rank: Callable[[Problem, Sequence[triton.Config]], Estimates] | None = None
+    rank: Callable[[Sequence[Problem], Sequence[triton.Config]], Estimates] | None = None
     # Whether it sums this tile's K splits itself. Otherwise `split_k.py` does.
     sums_splits: Callable[[Problem, TileConfig], bool] = lambda *_: False
     widens: tuple[Order, ...] = ()  # the packings that it can unpack in registers

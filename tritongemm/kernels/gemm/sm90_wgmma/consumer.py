@@ -21,6 +21,9 @@ from tritongemm.kernels.gemm.sm90_wgmma.epilogue_store import (
     Destination,
     part_of,
     prefetch_inputs,
+    results_of,
+    store_results,
+    transposed_back,
     write_subtile,
 )
 from tritongemm.kernels.gemm.sm90_wgmma.pipeline import (
@@ -105,12 +108,13 @@ def run_consumer(
 ) -> None:  # fmt: skip
     """Computes this consumer's part of each of the program's tiles.
 
-    All SMs finish their tiles at once, and their stores would queue at L2. So a tile's first
-    subtiles stay in registers, and are stored one by one during the next tile's main loop.
+    All SMs finish their tiles at once, and their stores would queue at L2. So the results of a
+    tile's first subtiles stay in registers, and are stored during the next tile's main loop.
     """
     DEFERRED: gl.constexpr = TRAITS.deferred_subtiles
     zeros = _zeros(TRAITS)
-    deferred = zeros[:DEFERRED]
+    OUT_DTYPE: gl.constexpr = to.out.epilogue.traits.out_dtype
+    deferred = [transposed_back(subtile, TRAITS).to(OUT_DTYPE) for subtile in zeros[:DEFERRED]]
     cursor = first_work(schedule, TRAITS.pdl)
     stage = 0
     phase = 0
@@ -136,6 +140,10 @@ def run_consumer(
         interval = k_tiles // (DEFERRED + 1)
         passes, pair = count_passes(schedule), first_pair(schedule)
         for done in range(passes):
+            if schedule.planes is not None and done > 0:
+                following = next_pair(schedule, pair)
+                acc = [subtile << doublings(pair, following) for subtile in acc]
+                pair = following
             for run in range(stops + 1):
                 length = gl.where(run < stops, interval, k_tiles - stops * interval)
                 ends_tile = (run == stops) & (done == passes - 1)
@@ -144,14 +152,10 @@ def run_consumer(
                 )
                 for i in gl.static_range(DEFERRED):
                     reach = gl.where((run == i) & (run < stops), width, 0)
-                    written = write_subtile(
+                    written = store_results(
                         deferred[i], pipeline, to, part, reach, written, i, CONSUMER, TRAITS
                     )
             stops = 0
-            if schedule.planes is not None:
-                following = next_pair(schedule, pair)
-                acc = [subtile << doublings(pair, following) for subtile in acc]
-                pair = following
         part, width = next_part, next_width
         if TRAITS.sums_splits:
             sum_and_write(acc, pipeline, schedule.cluster, to, part, width, CONSUMER, TRAITS)
@@ -160,12 +164,15 @@ def run_consumer(
                 written = write_subtile(
                     acc[i], pipeline, to, part, width, written, i, CONSUMER, TRAITS
                 )
-        deferred = acc[:DEFERRED]
+        results: gl.tuple = ()
+        for i in gl.static_range(DEFERRED):
+            results += (results_of(acc[i], to.out, part, i, TRAITS),)
+        deferred = results
         cursor = next_work(schedule, cursor)
         if TRAITS.ping_pong > 1:
             cursor, stage, phase = _skip_tile(schedule, cursor, stage, phase, pipeline.stages)
     for i in gl.static_range(DEFERRED):
-        written = write_subtile(
+        written = store_results(
             deferred[i], pipeline, to, part, width, written, i, CONSUMER, TRAITS
         )
     tma.store_wait(0)

@@ -21,6 +21,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from tritongemm.device.epilogue.apply import (
+    Epilogue,
     Output,
     apply_epilogue,
     prefetch_epilogue,
@@ -101,26 +102,52 @@ def prefetch_inputs(to: Destination, part: Tile, width: gl.tensor, TRAITS: gl.co
 
 
 @gluon.jit
-def write_subtile(
-    acc: gl.tensor, pipeline: Pipeline, to: Destination, part: Tile, width: gl.tensor,
-    written: gl.tensor, index: gl.tensor, CONSUMER: gl.constexpr,
-    TRAITS: gl.constexpr,
+def transposed_back(acc: gl.tensor, TRAITS: gl.constexpr) -> gl.tensor:
+    return acc.permute(1, 0) if TRAITS.swap else acc
+
+
+@gluon.jit
+def results_of(
+    acc: gl.tensor, out: Output, part: Tile, index: gl.tensor, TRAITS: gl.constexpr
+) -> gl.tensor:
+    """Runs the epilogue on this subtile of the accumulator."""
+    subtile = _subtile_at(part, index, TRAITS)
+    return apply_epilogue(transposed_back(acc, TRAITS), out.epilogue, out.scalars, subtile)
+
+
+@gluon.jit
+def store_results(
+    values: gl.tensor, pipeline: Pipeline, to: Destination, part: Tile, width: gl.tensor,
+    written: gl.tensor, index: gl.tensor, CONSUMER: gl.constexpr, TRAITS: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """If `width` reaches this subtile, runs its epilogue and starts its store. Counts it too."""
+    """If `width` reaches this subtile, starts its store and counts it."""
     if width > index * TRAITS.store.subtile:
         subtile = _subtile_at(part, index, TRAITS)
-        values = acc.permute(1, 0) if TRAITS.swap else acc
-        values = apply_epilogue(values, to.out.epilogue, to.out.scalars, subtile)
         if TRAITS.store.buffer_layout is None:
             store_subtile(values, to.out.target, to.out.epilogue, subtile)
         elif TRAITS.store.scatter_layout is not None:
-            _scatter(values, to.out, to.buffers.index(0), subtile, TRAITS.store.scatter_layout)
+            buffer = to.buffers.index(0)
+            _scatter(
+                values, to.out.target, to.out.epilogue, buffer, subtile, TRAITS.store.scatter_layout
+            )
         elif TRAITS.store.warps:
             _hand_over(values, pipeline, to, written, CONSUMER)
         else:
             is_whole = to.mma_n >= (index + 1) * TRAITS.store.subtile
             _store_by_tma(values, to, subtile, written, is_whole)
         written += 1
+    return written
+
+
+@gluon.jit
+def write_subtile(
+    acc: gl.tensor, pipeline: Pipeline, to: Destination, part: Tile, width: gl.tensor,
+    written: gl.tensor, index: gl.tensor, CONSUMER: gl.constexpr, TRAITS: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """`results_of` and `store_results` at once, which spares the epilogue past `width`."""
+    if width > index * TRAITS.store.subtile:
+        values = results_of(acc, to.out, part, index, TRAITS)
+        written = store_results(values, pipeline, to, part, width, written, index, CONSUMER, TRAITS)
     return written
 
 
@@ -149,19 +176,19 @@ def _store_by_tma(
 
 @gluon.jit
 def _scatter(
-    values: gl.tensor, out: Output, buffer: gl.shared_memory_descriptor, subtile: Tile,
-    LAYOUT: gl.constexpr,
+    values: gl.tensor, out: View, epilogue: Epilogue, buffer: gl.shared_memory_descriptor,
+    subtile: Tile, LAYOUT: gl.constexpr,
 ) -> None:  # fmt: skip
     """The trip through the buffer gives each lane a whole vector of one row."""
     # Without `pin`, the addresses of every subtile would be hoisted, and spill. It would also hide
     # that vectors along the rows are aligned.
-    if out.target.row_run == 1:
+    if out.row_run == 1:
         subtile = resized(subtile, pin(subtile.row), subtile.column, subtile.m, subtile.n)
     like = gl.zeros(values.shape, values.dtype, LAYOUT)
-    pointers, mask = destinations(out.target, out.epilogue, subtile, like)
+    pointers, mask = destinations(out, epilogue, subtile, like)
     matrix = as_matrix(buffer, False)
     matrix.store(values)
-    store_or_add(matrix.load(LAYOUT), pointers, mask, out.epilogue.traits.atomic_add)
+    store_or_add(matrix.load(LAYOUT), pointers, mask, epilogue.traits.atomic_add)
 
 
 @gluon.jit

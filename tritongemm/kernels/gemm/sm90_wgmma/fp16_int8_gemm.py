@@ -15,6 +15,7 @@ from tritongemm.device.epilogue.apply import Epilogue, Output, Scalars
 from tritongemm.device.mainloop_inputs import MainloopInputs
 from tritongemm.device.ptx.async_copies import prefetch_descriptors
 from tritongemm.device.ptx.barriers import cluster_sync
+from tritongemm.device.ptx.scalar import pin
 from tritongemm.device.scheduler import Schedule
 from tritongemm.device.views import DescriptorOrView, MatrixStrides
 from tritongemm.kernels.gemm.sm90_wgmma import configs, host
@@ -81,12 +82,12 @@ def _start_role(
     out: Output, out_edge: tma.tensor_descriptor, buffers: gl.tuple, encoded_sizes: TileSizes,
     extents: Extents, TRAITS: gl.constexpr, ROLE: gl.constexpr,
 ) -> None:  # fmt: skip
-    sizes = decode_sizes(encoded_sizes, TRAITS)
+    sizes = decode_sizes(encoded_sizes, TRAITS)  # the extents are pinned for the same reason
     _run_role(
         a, b, inputs, strides, out, out_edge, buffers, sizes,
         Schedule(
-            batch=extents.batch, m=extents.m, n=extents.n, k=extents.k,
-            split_k_tiles=extents.split_k_tiles,
+            batch=extents.batch, m=pin(extents.m), n=pin(extents.n), k=pin(extents.k),
+            split_k_tiles=pin(extents.split_k_tiles),
             block_m=sizes.mma_n if TRAITS.swap else TRAITS.mma_m,
             block_n=TRAITS.mma_m if TRAITS.swap else sizes.mma_n, block_k=extents.block_k,
             planes=extents.planes, row_offsets=inputs.row_offsets, k_offsets=inputs.k_offsets,

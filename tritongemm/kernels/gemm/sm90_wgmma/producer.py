@@ -28,7 +28,6 @@ from tritongemm.kernels.gemm.sm90_wgmma.tma_loads import load_stage, source_of
 @gluon.jit
 def run_producer(
     pipeline: Pipeline, a: DescriptorOrView, b: DescriptorOrView, sizes: TileSizes,
-
     inputs: MainloopInputs, strides: MatrixStrides, schedule: Schedule, IS_B: gl.constexpr,
     TRAITS: gl.constexpr,
 ) -> None:  # fmt: skip
@@ -37,7 +36,6 @@ def run_producer(
     USES_TMA: gl.constexpr = OPERAND.descriptors is not None
     warp = warp_in_warpgroup() if TRAITS.gathers else 0
     stage = 0
-
     phase = 1
     unrounded = -1  # the previous stage, which is rounded while this one's copies are in flight
     cursor = first_work(schedule, TRAITS.pdl)

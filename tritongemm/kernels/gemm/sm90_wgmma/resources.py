@@ -33,10 +33,7 @@ class WarpRoles(NamedTuple):
     """How a program's warps share the SM's registers."""
 
     registers: int  # for each thread of a consumer
-    helper_warps: tuple[
-        int, ...
-    ]  # each consumer's store warps, if any, and then the first producer
-
+    helper_warps: tuple[int, ...]  # each consumer's store warps, if any, and the first producer
     helper_registers: int
     widest: int  # the MMA's largest N. ptxas refuses 256 in a program of 16 warps
     average: int | None = None  # registers for each thread, unless the program takes all there are
@@ -56,8 +53,9 @@ _HALF_ROLES = {
     1: (WarpRoles(216, (1,), 40, 128, average=128), 64),
     2: (WarpRoles(96, (1,), 40, 64, average=80), 32),
 }
-# By whether a thread's accumulator takes over 64 registers. The producer keeps rows' addresses.
-_GATHERING_ROLES = {True: WarpRoles(216, (4,), 72, 256), False: WarpRoles(168, (4,), 168, 256)}
+# A producer that gathers keeps rows' addresses, and takes what the consumers can spare.
+_GATHERING_ROLES = WarpRoles(176, (4,), 152, 256)
+_WIDE_GATHERING_ROLES = WarpRoles(216, (4,), 72, 256)
 
 
 def gathered(problem: Problem) -> tuple[bool, bool]:
@@ -217,28 +215,21 @@ def compiled_as(problem: Problem, tile: TileConfig) -> Hashable:
     """Equal for the tiles that share a compiled kernel."""
     flexible = problem.a if tile.swap else problem.b
     swizzle = not flexible.stored.rows_aligned and math.gcd(tile.mma_n, 64)
-    shape = (
-        tile.mma_m,
-        tile.mma_n if gathered(problem)[not tile.swap] else max_n(problem, tile),
-        tile.block_k,
-    )
+    width = tile.mma_n if gathered(problem)[not tile.swap] else max_n(problem, tile)
+    shape = tile.mma_m, width, tile.block_k
     epilogue = subtile(problem, tile), count_buffers(problem, tile), sums_splits(problem, tile)
     return "wgmma", shape, tile.num_warps, tile.teams, tile.swap, tile.path, swizzle, epilogue
 
 
 def warp_roles(problem: Problem, tile: TileConfig) -> WarpRoles:
-    accumulator, consumers = (
-        consumer_rows(tile) * max_n(problem, tile) // 128,
-        count_consumers(tile),
-    )
+    accumulator = consumer_rows(tile) * max_n(problem, tile) // 128
+    consumers = count_consumers(tile)
     if any(gathered(problem)):
-        return _GATHERING_ROLES[accumulator > 64]
+        rounds_both = all(gathered(problem)) and problem.precision == "tf32"
+        return _WIDE_GATHERING_ROLES if accumulator > 64 and not rounds_both else _GATHERING_ROLES
     roles, most = _HALF_ROLES.get(consumers, (None, 0))
-    if (
-        roles
-        and accumulator <= most
-        and not (has_store_warps(problem) or problem.reduces or is_scattered(problem))
-    ):
+    stores_by_tma = not (has_store_warps(problem) or problem.reduces or is_scattered(problem))
+    if roles and accumulator <= most and stores_by_tma:
         return roles
     return _ROLES[consumers, has_store_warps(problem)]
 
@@ -284,20 +275,14 @@ def resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
 
 def deferred_subtiles(problem: Problem, tile: TileConfig) -> int:
     """How many subtiles wait in spare registers, and are stored during the next tile."""
-    if (
-        problem.epilogue.c
-        or problem.conv
-        or problem.best_of
-        or tile.teams > 1
-        or sums_splits(problem, tile)
-    ):
+    if problem.conv or problem.best_of or tile.teams > 1 or sums_splits(problem, tile):
         return 0
-    rows, columns = consumer_rows(tile), subtile(problem, tile)
-    inputs = sum(map(bool, (*problem.epilogue, *problem.sums))) + 2 * is_scattered(problem)
-    # For addresses and each input's loads. With too few, ptxas would serialise the MMAs.
-    reserved = 24 + 16 * max(1, inputs)
-    spare = max(
-        0, warp_roles(problem, tile).registers - reserved - rows * max_n(problem, tile) // 128
-    )
+    if problem.epilogue.c and is_scattered(problem):  # its addresses take the spare registers
+        return 0
+    rows, columns, widest = consumer_rows(tile), subtile(problem, tile), max_n(problem, tile)
+    # For addresses and counters. With too few, ptxas would serialise the MMAs.
+    reserved = 72 if is_scattered(problem) else 40
+    spare = warp_roles(problem, tile).registers - reserved - rows * widest // 128
+    each = rows * columns // 128 * ceil_div(problem.out.dtype.itemsize, 4)
     buffered = 0 if stores_from_registers(problem) else count_buffers(problem, tile)
-    return max(0, min(max_n(problem, tile) // columns - buffered, spare // (rows * columns // 128)))
+    return max(0, min(widest // columns - buffered, spare // each))

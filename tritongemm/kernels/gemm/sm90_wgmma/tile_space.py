@@ -98,10 +98,14 @@ def _tile(problem: Problem, row: Tiles) -> TileConfig:
     )
 
 
-def rank(problem: Problem, configs: Sequence[triton.Config]) -> Estimates:
-    """The clocks of the best tiles, likeliest first."""
+def rank(sizes: Sequence[Problem], configs: Sequence[triton.Config]) -> Estimates:
+    """The clocks of the best tiles, likeliest first.
+
+    `sizes` is the problem, and then any larger ones that will run with the same tile.
+    """
+    problem = sizes[0]
     tiles = _all_tiles(problem, configs)
-    count = wgmma_model.count_tiles(problem, tiles)
+    count = wgmma_model.count_tiles(sizes[-1], tiles)
     k_tiles = np.ceil(problem.k * problem.a.dtype.itemsize / tiles.k_bytes)
     fills = tiles.splits == FILL_THE_GPU
     splits = np.where(
@@ -114,7 +118,10 @@ def rank(problem: Problem, configs: Sequence[triton.Config]) -> Estimates:
         fits = (splits == 1) | (in_cluster & (count * splits <= tiles.sms) & (k_tiles >= splits))
         usable = np.where(fills, splits > (resources.MAX_CLUSTER if in_cluster else 1), fits)
     tiles = Tiles(*(field[usable] for field in tiles._replace(splits=splits)))
-    clocks = wgmma_model.clocks(tiles, wgmma_model.count_work(problem, tiles, fills[usable]))
+    works = [wgmma_model.count_work(each, tiles, fills[usable]) for each in sizes]
+    clocks, *larger = (wgmma_model.clocks(tiles, work) for work in works)
+    overall = sum(larger, clocks)
+    clocks = overall * (clocks.min() / overall.min())  # the level is still that of this problem
     best = np.argsort(clocks, kind="stable")[:_KEPT]
     rows = np.array(tiles)[:, best].T.astype(int).tolist()
     return {
