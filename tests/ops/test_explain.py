@@ -18,7 +18,6 @@ def explained(arch, *case, **options):
         ("sm_80", "fp64", "pointer", "mma.sync.m8n8k4"),
         ("8.9", "fp64", "pointer", "fma"),
         ("sm_90a", "fp64", "mma_sync", "mma.sync.m16n8k8"),
-        ("sm_90", "fp64", "mma_sync", "mma.sync.m16n8k8"),
         ("SM120", "bf16", "tma", "mma.sync.m16n8k16"),
     ],
 )

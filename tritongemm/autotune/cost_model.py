@@ -162,9 +162,8 @@ def _multiply_clocks(
 def clocks(problem: Problem, read: Problem, tile: TileConfig, needs: ResourceNeeds) -> float:
     """The time of the whole GEMM. `read` is the problem after any copies of its operands."""
     gpu, persistent = problem.gpu, needs.residents > 0
-    tiles = (
-        problem.count_tiles(tile.height, tile.width, tile.cluster, tile.cluster_n) * tile.split_k
-    )
+    tiles = problem.count_tiles(tile.height, tile.width, tile.cluster, tile.cluster_n)
+    tiles *= tile.split_k
     idle = -tiles % gpu.sm_count / gpu.sm_count
     waves = ceil_div(tiles, gpu.sm_count) - _IDLE_GAIN * idle * (tiles > gpu.sm_count)
     together = min(math.ceil(waves), needs.residents or residents(gpu, tile, needs))
@@ -231,9 +230,8 @@ def materializing_pays(problem: Problem, product_size: int) -> bool:
     if not gpu.l2_bytes / 2 < sums < elements * sum_size:
         return False
     rate = _GROUPED_SHARE * gpu.sm_count * _rate(problem, TileConfig(128, 128, 64))
-    multiplying = (
-        elements * problem.k / rate * gpu.memory_bytes_per_clock
-    )  # all times count in bytes
+    # All of these times count in bytes.
+    multiplying = elements * problem.k / rate * gpu.memory_bytes_per_clock
     operands = sum(x.count_bytes(problem.batch) for x in (problem.a, problem.b))
     missed = 2 * elements * sum_size * (1 - gpu.l2_bytes / 2 / sums)
     adding = max(multiplying, (operands + missed) / _ATOMIC_SHARE) + 2 * sums

@@ -84,6 +84,8 @@ class Case(NamedTuple):
     quantizes: bool = False  # a comes in the result's type, and each call quantizes it
     imbalance: int = 0  # a's columns are scaled by up to 2^±imbalance, and b's rows inversely
     invariant: bool = False  # it runs under `batch_invariant`
+    updates: bool = False  # it is `c -= a @ b`, in place
+    eager_peer: bool = False  # compiled torch is no peer, even where it would pad
 
     @property
     def dtypes(self) -> tuple[Dtype, Dtype]:
@@ -137,6 +139,7 @@ class Case(NamedTuple):
         out = f" to {self.out_type}" if self.out_type else ""
         batch = f"{self.batch} of " if self.batch > 1 else ""
         fused = ", bias, GELU" * self.bias_gelu + ", quantizing" * self.quantizes
+        fused += ", in place" * self.updates
         fused += f", scaled by 2^±{self.imbalance}" * bool(self.imbalance)
         return f"{self.type}{out} {batch}{self.m}x{self.n}x{self.k} {self.layout}{fused}"
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from tritongemm.bench import cublas, timing
 from tritongemm.bench.cases import Case, random
-from tritongemm.bench.measurement import Measurement, input_sets, judge_rows
+from tritongemm.bench.measurement import Measurement, input_sets, judge_rows, peak_bytes
 from tritongemm.core.invariance import batch_invariant
 from tritongemm.formats.tensor import plain
 from tritongemm.ops.common.tensor_info import Operand
@@ -18,6 +18,7 @@ from tritongemm.ops.common.type_rules import is_integer_operand
 from tritongemm.ops.dense.api import gemm, matmul
 from tritongemm.ops.explain.api import explain
 from tritongemm.runtime import torch_internals
+from tritongemm.testing import accuracy
 
 Peer = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -42,7 +43,8 @@ def _peers(case: Case, bias: torch.Tensor | None) -> dict[str, Peer]:
     def eager(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return torch.matmul(a, b) if bias is None else F.gelu(F.linear(a, b.mT, bias))
 
-    if bias is None and aligned:  # compiling would have nothing to fuse or to pad
+    pads = not (aligned or case.eager_peer or case.dtype == torch.float64)
+    if bias is None and not pads:  # compiling would gain nothing
         return {"torch": eager}
     torch.compiler.reset()  # past a few shapes it would give up and run eagerly
     return {"torch": eager, "torch.compile": torch.compile(eager, dynamic=False)}
@@ -66,7 +68,21 @@ def _as_int8(operand: Operand) -> torch.Tensor:
 
 def measure(case: Case, rounds: int = timing.ROUNDS) -> Measurement:
     with batch_invariant() if case.invariant else contextlib.nullcontext():
-        return _measure(case, rounds)
+        return _measure_update(case, rounds) if case.updates else _measure(case, rounds)
+
+
+def _measure_update(case: Case, rounds: int) -> Measurement:
+    inputs = input_sets(case)
+    c = inputs[0][0].new_empty(case.m, case.n).normal_()
+    ours = functools.partial(gemm, c=c, out=c, alpha=-1)
+    calls = {
+        name: [functools.partial(update, *x) for x in inputs]
+        for name, update in (("ours", ours), ("torch", functools.partial(c.addmm_, alpha=-1)))
+    }
+    judge = accuracy.judge(c.dtype, *inputs[-1], c.clone(), alpha=-1)
+    error, peaks = judge(calls["ours"][-1]()), {name: peak_bytes(calls[name][0]) for name in calls}
+    times, plan = timing.time_in_graphs(calls, rounds), explain(*inputs[-1], c, out=c, alpha=-1)
+    return Measurement(case, str(plan.config), error, times.pop("ours"), times, peaks)
 
 
 def _measure(case: Case, rounds: int) -> Measurement:

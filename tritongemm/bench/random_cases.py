@@ -25,7 +25,7 @@ def random_suite(seed: int) -> dict[str, list[Case]]:
 
     def batched(multiple: int) -> Case:
         m, n, k = (size(16, 2048, multiple) for _ in range(3))
-        return Case("bf16", m, n, k, rng.choice(("nn", "nt")), batch=size(2, 512))
+        return Case("bf16", m, n, k, rng.choice(("nn", "nt")), size(2, 512), eager_peer=True)
 
     decode, prefill = layers(1, 256), layers(257, 8192)
     return {

@@ -77,7 +77,10 @@ DENSE_SUITES: dict[str, dict[str, list[Case]]] = {
         # A graph would capture the native kernel.
         "emulated": [Case("fp64 emulated", n, n, n, graphed=False) for n in (8192, 16384)],
         "emulation refused": [Case("fp64 emulated", *_CUBE, graphed=False, imbalance=200)],
-        "complex": [Case("complex128", 4096, 4096, 4096)],
+        "complex": [
+            Case("complex128", 4096, 4096, 4096),
+            Case("complex128", 4096, 4096, 256, updates=True),
+        ],
         "dot product": [Case("fp64", 1, 1, 10**7)],
     },
     "fp32": {

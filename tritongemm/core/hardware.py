@@ -86,16 +86,8 @@ class Gpu(NamedTuple):
         return max(size, filled // size * size)
 
 
-_H100_GPCS = (
-    8,
-    16,
-    16,
-    16,
-    16,
-    16,
-    18,
-    18,
-)  # their SMs, as clusters see them. Pairs can use 8 more
+# The SMs of each GPC, as clusters see them. Pairs can use 8 more.
+_H100_GPCS = (8, 16, 16, 16, 16, 16, 18, 18)
 _MIB, _GIB = 2**20, 2**30
 _CONSUMER = Rates(half=512, int8=2048, tf32=256, float32=128, float64=2)
 _NARROW_CONSUMER = _CONSUMER._replace(int4=4096, bit=16384)

@@ -21,9 +21,8 @@ class View(NamedTuple):
     column_stride: tl.tensor
     row_run: tl.constexpr
     column_run: tl.constexpr
-    packing: (
-        tl.constexpr
-    )  # a `Packing` or 0. Packed columns count words, and planes are a batch axis
+    # A `Packing` or 0. Packed columns count words, and planes are a batch axis.
+    packing: tl.constexpr
 
 
 class TmaView(NamedTuple):

@@ -33,6 +33,7 @@ def large(kind, layout="nt"):
         ("fp16", "wgmma", "HGMMA"),
         ("int8", "wgmma", "IGMMA"),
         ("fp64", "mma_sync", "DMMA.16x8"),
+        ("fp32", "mma_sync", "FFMA"),
     ],
 )
 @pytest.mark.parametrize("split_k", [1, pytest.param(3, marks=pytest.mark.sweep)])
@@ -50,7 +51,7 @@ def test_each_kernel_compiles(build, kind, loop, instruction, split_k):
 def test_each_set_of_warp_roles_compiles(build, n, extra_m):
     tile = Tile(128, 128, 64, num_warps=8, num_stages=4, extra_m=extra_m, extra_n=64)
     (main,) = build(90, Case("fp16", 4096, n, 4096, "nt"), tile)
-    assert "HGMMA.64x192x16" in main.sass
+    assert f"HGMMA.64x{192 if extra_m else 128}x16" in main.sass
     assert ("UTMASTG" in main.sass) == (n == 4096)
     assert main.stack_bytes == 0
 

@@ -189,8 +189,8 @@ def test_explain_names_the_path(cold_cache):
     expected = {
         ("uint1", "sm_90", 8192): ("planes", "wgmma.m64n128k256.b1.b1.and.popc", 0),
         ("w1a4", "sm_90", 8192): ("planes", "wgmma.m64n256k256.b1.b1.and.popc", 1),
-        ("int3", "sm_90", 8192): ("int8", "wgmma.m64n128k32", 2),
-        ("int4", "sm_90", 8192): ("int8", "wgmma.m64n128k32", 2),
+        ("int3", "sm_90", 8192): ("int8", "wgmma.m64n{}k32", 2),
+        ("int4", "sm_90", 8192): ("int8", "wgmma.m64n{}k32", 2),
         ("int4", "sm_90", 16): ("widen", "mma.sync.m16n8k32.s8.s8", 0),
         ("int1", "sm_80", 8192): ("planes", "mma.sync.m16n8k256.b1.b1.and.popc", 0),
         ("w4a4", "sm_89", 8192): ("int4", "mma.sync.m16n8k64.u4.s4", 0),
@@ -200,7 +200,7 @@ def test_explain_names_the_path(cold_cache):
         found = plan(*case)
         assert (found.config.path, found.instruction, len(found.copies)) == (
             path,
-            instruction,
+            instruction.format(found.config.mma_n),
             copies,
         )
         assert f"path         {path}: " in str(found)

@@ -64,14 +64,12 @@ def _load_words(
 @gluon.jit
 def load_fragments(
     a_tile: gl.shared_memory_descriptor, b_tile: gl.shared_memory_descriptor, INDEX: gl.constexpr,
-    LAYOUT: gl.constexpr, WIDEN_A: gl.constexpr, WIDEN_B: gl.constexpr,
+    TRAITS: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """The operands of a stage's MMA number INDEX, ready to broadcast to an accumulator in LAYOUT.
-
-    WIDEN is None, or the type of nibbles that are to become bytes.
-    """
-    a = _load_words(a_tile, INDEX, LAYOUT, 0, WIDEN_A)
-    b = _load_words(b_tile, INDEX, LAYOUT, 2, WIDEN_B).permute(1, 0, 2)
+    """The operands of a stage's MMA number INDEX, ready to broadcast to the accumulator."""
+    LAYOUT: gl.constexpr = TRAITS.layout
+    a = _load_words(a_tile, INDEX, LAYOUT, 0, TRAITS.a.widen)
+    b = _load_words(b_tile, INDEX, LAYOUT, 2, TRAITS.b.widen).permute(1, 0, 2)
     a = gl.convert_layout(a, gl.SliceLayout(2, LAYOUT), assert_trivial=True)
     b = gl.convert_layout(b, gl.SliceLayout(0, LAYOUT), assert_trivial=True)
     return gl.expand_dims(a, 2), gl.expand_dims(b, 0)

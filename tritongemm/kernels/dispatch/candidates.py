@@ -111,7 +111,8 @@ def estimate(problem: Problem, route: Route, configs: Sequence[triton.Config]) -
     """The cost model's clocks for each tile that these configs give on this route."""
     tiles = _sized(problem, route, [each for each in configs if "CLUSTERS" not in each.kwargs])
     estimates = {tile: _clocks(problem, tile) for tile in tiles if _is_filled(problem, tile)}
-    return estimates | _ranked(problem, route, [x for x in configs if "CLUSTERS" in x.kwargs])
+    flexible = [each for each in configs if "CLUSTERS" in each.kwargs]
+    return {**estimates, **_ranked(problem, route, flexible)}
 
 
 def _routes_for(problem: Problem, tile: TileConfig) -> list[Route]:

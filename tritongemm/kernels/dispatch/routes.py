@@ -12,9 +12,8 @@ from tritongemm.kernels.dispatch.registry import SPECS
 
 _FAST_KERNELS = ("wgmma", "mma_sync", "tma")
 _IM2COL_KERNELS = ("wgmma", "mma_sync")
-_MOST_ROWS_WITHOUT_A_COPY = (
-    256  # of the weights. This ends a bucket of M, so no cached tile crosses it
-)
+# For a copy of the weights. This ends a bucket of M, so no cached tile crosses it.
+_MOST_ROWS_WITHOUT_A_COPY = 256
 
 
 def choose_kernels(problem: Problem) -> list[str]:

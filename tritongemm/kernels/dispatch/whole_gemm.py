@@ -96,7 +96,6 @@ def binary(problem: Problem, tile: TileConfig) -> Hashable:
         (keys.layout_word(layout), layout.row_stride % 16 == 0, layout.column_stride % 16 == 0)
         for layout in (inner.a, inner.b, inner.out)
     ]
-
     if quantization := inner.b.quantization:
         dtypes = [(name, layout.dtype) for name, layout in quantization.tensors.items()]
         layouts += [quantization.group_size, *dtypes]

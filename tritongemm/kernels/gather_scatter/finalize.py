@@ -166,9 +166,8 @@ def prepare(
     whole = Problem(problem.gpu, (1,), out, out, out, "ieee", problem.epilogue_dtype, inputs)
     epilogue, bind_sums = bind_epilogue(whole), bind_optional(sums and bind_view(sums))
     bind_c = bind_optional(target.c and bind_view(target.c, broadcast=True))
-    marked = (
-        indices if hits and (target.keeps or target.c) else IndexInputs()
-    )  # otherwise a miss is an empty sum
+    # Without marks, a miss is an empty sum.
+    marked = indices if hits and (target.keeps or target.c) else IndexInputs()
     mark_rows = _marker(problem, marked.out_rows, marked.offsets, problem.m, out.rows)
     mark_columns = _marker(problem, marked.out_columns, None, problem.n, out.columns)
 

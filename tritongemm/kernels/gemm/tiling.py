@@ -60,9 +60,8 @@ def grid(problem: Problem, tile: TileConfig, needs: ResourceNeeds) -> dict[str, 
         return {"programs": programs}
     gpu, count = problem.gpu, cost_model.residents(problem.gpu, tile, needs)
     registers = gpu.registers // (count * tile.num_warps * WARP_THREADS) // 8 * 8
-    limit = (
-        {"maxnreg": registers} if registers < THREAD_REGISTERS else {}
-    )  # so that this many really fit
+    # Without a limit on registers, this many programs might not fit.
+    limit = {"maxnreg": registers} if registers < THREAD_REGISTERS else {}
     return {"programs": min(programs, count * gpu.sm_count), **limit}
 
 

@@ -23,7 +23,7 @@ from tritongemm.kernels.gemm.tiling import least_width, stage_bytes
 BARRIER_BYTES = 1024
 _LEAST = 16  # the shortest side of a `tl.dot`
 _MOST_PRODUCTS = 32  # per thread and k-tile, in a thin tile
-_MOST_FMAS = 2**13  # per thread and k-tile. They are unrolled, and more take minutes to compile
+MOST_FMAS = 2**13  # per thread and k-tile. They are unrolled, and more take minutes to compile
 
 
 def uses_fma(problem: Problem) -> bool:
@@ -107,10 +107,9 @@ def resource_needs(
     bits, instruction = operand_bits(problem), _instruction(problem, tile)
     if instruction is FMA:
         each_thread = ceil_div(tile.height * tile.width, WARP_THREADS * tile.num_warps)
-        deepest = min(deepest, max(_LEAST, _MOST_FMAS // each_thread))
-    in_parts = (
-        problem.precision == "tf32x3"
-    )  # it stages both parts of each operand, and has two sums
+        deepest = min(deepest, max(_LEAST, MOST_FMAS // each_thread))
+    # TF32x3 stages both parts of each operand, and has two sums.
+    in_parts = problem.precision == "tf32x3"
     stages = max(2, tile.num_stages) + 2 * in_parts  # a layout conversion needs a second
     shared_bytes = stages * stage_bytes(problem, tile)
     converts_operands = (

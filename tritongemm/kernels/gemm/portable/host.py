@@ -60,7 +60,6 @@ def _resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
     if tl_dot.can_be_thin(problem) and 1 in (tile.height, tile.width):
         return tl_dot.thin_resource_needs(problem, tile)
     deepest = _deepest(problem)
-
     return tl_dot.resource_needs(problem, tile, widest=512, deepest=deepest, least_warps=1)
 
 

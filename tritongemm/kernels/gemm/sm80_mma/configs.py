@@ -16,6 +16,16 @@ FP64 = [
     triton.Config({"BLOCK_M": 16, "BLOCK_N": 64, "K_BYTES": 256}, num_warps=4, num_stages=4),
     triton.Config({"BLOCK_M": 16, "BLOCK_N": 32, "K_BYTES": 256}, num_warps=2, num_stages=4),
 ]  # fmt: skip
+FP32 = [
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 128, "K_BYTES": 32}, num_warps=4, num_stages=3),
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 128, "K_BYTES": 32}, num_warps=4, num_stages=2),
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 128, "K_BYTES": 64}, num_warps=4, num_stages=2),
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 256, "K_BYTES": 32}, num_warps=8, num_stages=3),
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 256, "K_BYTES": 64}, num_warps=8, num_stages=2),
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 128, "K_BYTES": 64}, num_warps=8, num_stages=2),
+    triton.Config({"BLOCK_M": 64, "BLOCK_N": 128, "K_BYTES": 64}, num_warps=4, num_stages=2),
+    triton.Config({"BLOCK_M": 64, "BLOCK_N": 64, "K_BYTES": 64}, num_warps=4, num_stages=3),
+]  # fmt: skip
 # Not for a packed result or a top-k. Each warp then spans the tile's width, and ptxas spills.
 WIDE_INTEGER = [
     triton.Config({"BLOCK_M": 128, "BLOCK_N": 256, "K_BYTES": 128}, num_warps=8, num_stages=3),
@@ -72,7 +82,8 @@ def _is_integer_gemm(problem: Problem) -> bool:
 
 
 CONFIGS = [
-    *only_if(lambda problem: problem.a.dtype.is_floating_point, FP64),
+    *only_if(lambda problem: problem.a.bits == 64, FP64),
+    *only_if(lambda problem: problem.a.bits == 32, FP32),
     *only_if(lambda problem: _is_integer_gemm(problem) and not required_subtile_n(problem), WIDE_INTEGER),
     *only_if(_is_integer_gemm, INTEGER),
     *only_if(lambda problem: problem.best_of, TOP_K),

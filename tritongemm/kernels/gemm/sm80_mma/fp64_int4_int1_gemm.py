@@ -1,7 +1,8 @@
 """A multistage GEMM in Gluon with `mma.sync` as inline asm: fp64, int8, uint8, int4 and 1-bit.
 
 Counted in words, all of those instructions take the same fragments, so one main loop serves them.
-For float64, `tl.dot` picks a narrower instruction or schedules this one worse.
+For float64, `tl.dot` picks a narrower instruction or schedules this one worse. IEEE float32 takes
+the same loop, with FMAs in the MMA's place.
 """
 
 from typing import NamedTuple
@@ -18,7 +19,6 @@ from tritongemm.device.gluon_compat import barrier
 from tritongemm.device.indexing import Block, Index, block_at, first_block
 from tritongemm.device.loaders import copy_strided
 from tritongemm.device.mainloop_inputs import MainloopInputs
-from tritongemm.device.ptx.mma_fragments import accumulator_layout, load_fragments
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.scheduler import Schedule, Tile, for_each_tile
 from tritongemm.device.subbyte.bit_planes import count_passes, doublings, first_pair, next_k_tile
@@ -32,25 +32,16 @@ class Operand(NamedTuple):
     stages: gl.tuple
 
 
-@gluon.constexpr_function
-def _swizzle(word_bits: int, words: int, order: list[int]) -> gl.SwizzledSharedLayout:
-    """A swizzle without bank conflicts, when lanes read four words from each of several rows."""
-    if word_bits == 64:
-        return gl.SwizzledSharedLayout(4, 1, 4, order)
-    return gl.SwizzledSharedLayout(4, max(1, 32 // words), min(8, words // 4), order)
-
-
 @gluon.jit
 def _make_operand(
     index: Index | None, corner: gl.tensor, size: gl.tensor, k_size: gl.tensor, WORD: gl.constexpr,
     ROWS: gl.constexpr, OPERAND: gl.constexpr, STAGES: gl.constexpr,
 ) -> Operand:  # fmt: skip
     COPY: gl.constexpr = OPERAND.copy_layout
-    SHARED: gl.constexpr = _swizzle(WORD.primitive_bitwidth, OPERAND.words, COPY.order)
     # Within one allocation the compiler cannot tell stages apart, and adds barriers between them.
     stages: gl.tuple = ()
     for _ in gl.static_range(STAGES):
-        stages += (gl.allocate_shared_memory(WORD, [ROWS, OPERAND.words], SHARED),)
+        stages += (gl.allocate_shared_memory(WORD, [ROWS, OPERAND.words], OPERAND.shared_layout),)
     outer = (corner + gl.arange(0, ROWS, gl.SliceLayout(1, COPY)))[:, None]
     words = gl.arange(0, OPERAND.words, gl.SliceLayout(0, COPY))[None, :]
     return Operand(first_block(index, outer, words, size, k_size), stages)
@@ -82,7 +73,6 @@ def _compute_tile(
     STAGES: gl.constexpr = TRAITS.stages
     MMAS: gl.constexpr = TRAITS.mmas_per_k_tile
     WORD: gl.constexpr = a_view.base.dtype.element_ty
-    LAYOUT: gl.constexpr = accumulator_layout(BLOCK_M, BLOCK_N, TRAITS.warps_m, TRAITS.warps_n)
     depth = tile.k_tiles * BLOCK_K
     end = gl.minimum(tile.k_end, tile.k + depth)  # copies run ahead, and past this they give zeros
     a_end = gl.cdiv(end, BLOCK_K // TRAITS.a.words)
@@ -103,8 +93,8 @@ def _compute_tile(
     async_copy.wait_group(STAGES - 2)
     barrier()
 
-    acc = gl.zeros([BLOCK_M // 8, 8, BLOCK_N // 8, 8], WORD, LAYOUT)
-    x, y = load_fragments(a.stages[0], b.stages[0], 0, LAYOUT, TRAITS.a.widen, TRAITS.b.widen)
+    acc = gl.zeros(TRAITS.shape, WORD, TRAITS.layout)
+    x, y = TRAITS.load_fragments(a.stages[0], b.stages[0], 0, TRAITS)
     mma_k, pair = 0, first_pair(schedule)
     for _ in range(0, count_passes(schedule) * tile.k_tiles, STAGES):
         for stage in gl.static_range(STAGES):
@@ -117,13 +107,11 @@ def _compute_tile(
                 if i == MMAS:
                     async_copy.wait_group(STAGES - 2)
                     barrier()
-                following = load_fragments(
+                following = TRAITS.load_fragments(
                     a.stages[(stage + i // MMAS) % STAGES],
                     b.stages[(stage + i // MMAS) % STAGES],
                     i % MMAS,
-                    LAYOUT,
-                    TRAITS.a.widen,
-                    TRAITS.b.widen,
+                    TRAITS,
                 )
                 acc = TRAITS.mma(x, y, acc, TRAITS.mma_types)
                 x, y = following
@@ -149,9 +137,10 @@ def mma_sync_gemm(
 ) -> None:  # fmt: skip
     """Computes `out = epilogue(a @ b.T)` with `cp.async` and `mma.sync`.
 
-    `a` is `[M, K]` and `b` is `[N, K]`, in words: a float64, or 32 bits of integers. Integer
-    operands are K-major and aligned, and float64 ones may have any strides. A program computes one
-    tile. Every warp copies its share of each k-tile, and multiplies its own part of the tile.
+    `a` is `[M, K]` and `b` is `[N, K]`, in words: a float, or 32 bits of integers. Integer
+    operands are K-major and aligned, float32 ones MN-major and aligned, and float64 ones may have
+    any strides. A program computes one tile. Every warp copies its share of each k-tile, and
+    multiplies its own part of the tile.
     """
     for_each_tile(
         _compute_tile,

@@ -82,7 +82,8 @@ def _start_role(
     out: Output, out_edge: tma.tensor_descriptor, buffers: gl.tuple, encoded_sizes: TileSizes,
     extents: Extents, TRAITS: gl.constexpr, ROLE: gl.constexpr,
 ) -> None:  # fmt: skip
-    sizes = decode_sizes(encoded_sizes, TRAITS)  # the extents are pinned for the same reason
+    """`pin` keeps the roles from sharing what they compute from the extents, which would spill."""
+    sizes = decode_sizes(encoded_sizes, TRAITS)
     _run_role(
         a, b, inputs, strides, out, out_edge, buffers, sizes,
         Schedule(

@@ -169,10 +169,8 @@ def _result(problem: Problem, tile: TileConfig) -> _Result:
     if resources.is_scattered(problem):
         lanes = tiling.copy_layout(out, rows, columns, WGMMA.warps, WARP_THREADS)
         return _Result(bind_view(out), traits(scatter_layout=lanes))
-    tensor_map, rest = (
-        TensorMap.of(out, problem.batch, rows, columns),
-        tile.mma_n % subtile or subtile,
-    )
+    tensor_map = TensorMap.of(out, problem.batch, rows, columns)
+    rest = tile.mma_n % subtile or subtile
     line = min(columns, resources.SWIZZLE_BYTES // out.dtype.itemsize)
     bind = functools.partial(tensor_map.bind, TensorDescriptor, swizzled)
     edge = bind(box=(1, rest, line) if tile.swap else (1, rows, rest))
@@ -290,10 +288,8 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
         sums_splits=splits > 1,
         descriptors=descriptors,
     )
-    programs, chunks = (
-        tiling.persistent_programs(problem, tile),
-        tiling.launch_chunks(problem, tile),
-    )
+    programs = tiling.persistent_programs(problem, tile)
+    chunks = tiling.launch_chunks(problem, tile)
     if splits > 1:  # each program has one tile
         programs = splits * problem.count_tiles(
             tile.height, tile.width, tile.cluster, tile.cluster_n
