@@ -17,11 +17,10 @@ from tritongemm.kernels.dispatch.spaces import SELECTOR
 # Each product, and the first M. From there M counts up to the product's own.
 ROWS = [
     (Case("bf16", 4096, 14336, 4096, "nt"), 4096),
-    (Case("fp16", 3000, 5000, 7000), 3000),
     (Case("int8", 200, 5120, 13824), 200),
     (Case("fp64", 6000, 6000, 6000), 6000),
-    (Case("fp16", 512, 4096, 4096, "nt"), 1),
-    (Case("bf16", 512, 13824, 5120, "nt"), 1),
+    (Case("bf16", 512, 4096, 4096, "nt"), 1),
+    (Case("int8", 512, 13824, 5120, "nt"), 1),
 ]
 
 

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import runpy
@@ -6,9 +7,12 @@ import sys
 
 import pytest
 
+import tritongemm as tg
 from tests.support import ROOT, run_python
+from tritongemm.autotune import wgmma_model
 from tritongemm.bench.cases import Case
 from tritongemm.bench.measurement import Measurement
+from tritongemm.bench.random_cases import random_suite
 from tritongemm.cli import bench
 
 
@@ -40,6 +44,23 @@ def test_the_spread_plot_names_each_points_path(tmp_path):
     ]
     script["draw"]({"gpu": "any", "side": 8, "points": points}, picture)
     assert re.findall(r">(17|native)<", picture.read_text()) == ["17", "native"]
+
+
+def test_fitting_finds_a_cost_that_the_model_underrates(tmp_path):
+    pytest.importorskip("scipy")
+    script, path = runpy.run_path(str(ROOT / "tune/fit_model.py")), tmp_path / "timings.json"
+    records = []
+    for case in random_suite(0)["decode"][:4]:
+        tiles = tg.tile_configs(*case.operands("meta"), arch="sm_90")
+        records.append({"case": case._asdict(), "microseconds": dict.fromkeys(map(str, tiles), 1)})
+    path.write_text(json.dumps(records))
+    timings, true = script["read"]([path]), wgmma_model.COSTS._replace(cluster=9000)
+    timings = timings._replace(clocks=wgmma_model.clocks(timings.tiles, timings.work, true))
+    before, after = (
+        script["errors"](timings, costs, 1e-9)[1]
+        for costs in (wgmma_model.COSTS, script["fit"](timings))
+    )
+    assert abs(after).mean() < abs(before).mean() / 5
 
 
 def test_the_tiles_page_is_what_the_rules_say():

@@ -56,7 +56,11 @@ BAD = [
     (lambda: {"config": Tile(64, 64, 32, extra_n=3)}, ValueError, "block_n is 67 and must be"),
     (lambda: {"activation": ["relu"]}, ValueError, "activation must be one of"),
     (lambda: {"config": Tile(256, 256, 32)}, ValueError, "512 registers"),
-    (lambda: {"config": Tile(64, 64, 32, loop="mma_sync")}, ValueError, "mma_sync needs int"),
+    (
+        lambda: {"config": Tile(64, 64, 32, loop="mma_sync"), "precision": "tf32"},
+        ValueError,
+        "mma_sync needs int",
+    ),
     (lambda: {"config": Tile(64, 64, 32, split_k=999)}, ValueError, "split_k is 999"),
 ]
 

@@ -103,9 +103,10 @@ def _most_instructions(problem: Problem, tile: TileConfig) -> int:
 
 def _resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
     mma, bits = _instruction(problem), integer_mma.operand_bits(problem)
-    # Each warp needs two accumulators. With one, ptxas omits the wait between a loop's last MMA
+    # An MMA's warp needs two accumulators. With one, ptxas omits the wait between a loop's last MMA
     # and its first, and a busy GPU loses terms of the sum.
-    most_warps = min(8, tile.height // 4, tile.height * tile.width // (2 * mma.m * mma.n))
+    each = mma.m * mma.n * (1 if uses_fma(problem) else 2)
+    most_warps = min(8, tile.height // 4, tile.height * tile.width // each)
     return ResourceNeeds(
         instruction=integer_mma.spell(mma, problem) if _is_integer(problem) else mma.spell(bits),
         block_m=(mma.m, 256),
@@ -129,7 +130,8 @@ def _warps_along_m(problem: Problem, tile: TileConfig) -> int:
     # If the epilogue combines columns, that is cheap within a warp.
     if tiling.required_subtile_n(problem):
         return min(tile.num_warps, tile.height // MMA_SYNC.m)
-    return max(1, min(tile.height // 32, tile.num_warps // 2), tile.num_warps // 4)
+    fewest = tile.num_warps // (tile.width // _instruction(problem).n)
+    return max(1, fewest, min(tile.height // 32, tile.num_warps // 2), tile.num_warps // 4)
 
 
 def _swizzle(word_bits: int, words: int, order: list[int]) -> gl.SwizzledSharedLayout:
