@@ -82,7 +82,7 @@ def test_bad_extras(build, n, fields, message):
 EXPECTED = {
     "fp16": ["pointer HMMA.16816", "pointer HMMA.16816", "wgmma HGMMA.64x", "tma HMMA.16816"],
     "bf16": ["pointer F32.BF16", "pointer F32.BF16", "wgmma F32.BF16", "tma F32.BF16"],
-    "fp32": ["pointer FFMA"] * 4,
+    "fp32": ["mma_sync FFMA"] * 4,
     "tf32": ["pointer F32.TF32", "pointer F32.TF32", "wgmma F32.TF32", "tma F32.TF32"],
     "tf32x3": ["pointer F32.TF32", "pointer F32.TF32", "tma F32.TF32", "tma F32.TF32"],
     "fp64": ["pointer DMMA", "pointer DFMA", "mma_sync DMMA.16x8", "pointer DFMA"],

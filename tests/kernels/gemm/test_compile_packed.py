@@ -26,7 +26,7 @@ def main_loop(binaries):
         (86, large("w1a2", m=16), "BMMA.168256.AND.POPC"),
         (89, large("uint1", m=64), "BMMA.168256.AND.POPC"),
         (90, large("w1a2"), "BGMMA.64x256x256.AND.POPC"),
-        (90, large("w1a2", m=16), "BMMA.168256.AND.POPC"),
+        (90, large("w1a2", m=16), "AND.POPC"),
         (80, large("int4"), "IMMA.16864.S4.S4"),
         (86, large("uint4", m=64), "IMMA.16864.U4.U4"),
         (89, large("w4a4", m=64), "IMMA.16864.U4.S4"),
@@ -43,6 +43,13 @@ def test_the_instruction_on_each_gpu(build, capability, case, instruction):
     assert instruction in main.sass
     assert "CALL" not in main.sass  # how ptxas emulates one
     assert main.stack_bytes == 0 or capability != 90
+
+
+def test_hopper_also_has_the_1_bit_mma_of_a_warp(build):
+    tile = parse_tile("mma_sync 16x32x2048 w2 s4 via planes")
+    main = main_loop(build(90, large("w1a2", m=16), tile))
+    assert "BMMA.168256.AND.POPC" in main.sass
+    assert "CALL" not in main.sass
 
 
 def test_hopper_emulates_int4(build):

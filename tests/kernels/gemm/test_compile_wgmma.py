@@ -31,8 +31,9 @@ LARGE = Case("fp16", 4096, 4096, 4096, "nt")
 @pytest.mark.sweep
 def test_mmas_stay_asynchronous_and_the_stages_fit(build, case, tile):
     (main,) = [binary for binary in build(90, case, tile) if binary.name == "wgmma_gemm"]
-    # If ptxas serialises the MMAs, it waits after each.
-    assert 4 * main.sass.count("WARPGROUP.DEPBAR") <= main.sass.count("GMMA")
+    # A consumer waits in its main loop and after it. Serialised MMAs would each have a wait.
+    waits = main.sass.count("WARPGROUP.DEPBAR")
+    assert waits <= 3 * resources.count_consumers(tile) < main.sass.count("GMMA")
     stages = resources.pipeline_bytes(whole_gemm.as_read(problem_on("sm_90", case), tile), tile)
     assert resources.launch_bytes(stages, main.shared_bytes) <= GPUS[90].shared_bytes
 
