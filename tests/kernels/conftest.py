@@ -26,6 +26,7 @@ def build(compiler):
         assert all(b.shared_bytes <= GPUS[capability].shared_bytes for b in found)
         assert all(b.tmem <= 512 for b in found)
         assert not any(b.negated_extremes for b in found)
+        assert not any(b.serialises_mmas for b in found if b.name.endswith("wgmma_gemm"))
         return found
 
     return build

@@ -37,6 +37,12 @@ class Binary(NamedTuple):
     negated_extremes: list[str]
     descriptors: list[str]  # the names of the TMA descriptors among the parameters
 
+    @property
+    def serialises_mmas(self):
+        """If ptxas cannot keep wgmmas asynchronous, it ends a group with each, and waits for it."""
+        mmas = re.findall(r"\wGMMA[^;]*", self.sass)
+        return bool(mmas) and all("gsb0" in each for each in mmas) and "gsb0, 0x1" not in self.sass
+
 
 def _negated_extremes(ptx):
     """Integer minima and maxima of a negation, which ptxas may drop when it fuses two of them."""

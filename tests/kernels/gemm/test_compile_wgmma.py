@@ -22,7 +22,10 @@ LARGE = Case("fp16", 4096, 4096, 4096, "nt")
     [
         (LARGE._replace(m=64, n=512), parse_tile("wgmma 64x64x128 s4 split 3 swap")),
         (LARGE._replace(type="w1a2"), parse_tile("wgmma 128x256x1024 w8 s4 via planes")),
+        (LARGE._replace(type="w1a2"), parse_tile("wgmma 128x128x1024 w8 s6 via planes")),
         (LARGE._replace(n=4097), parse_tile("wgmma 208x128x64 w8 s4 swap")),
+        (LARGE._replace(type="int8"), parse_tile("wgmma 192x192x128 w8 s4")),
+        (LARGE._replace(type="tf32"), parse_tile("wgmma 128x192x32 w8 s5 swap")),
         *((LARGE, tile) for tile in kernel_tiles(problem_on("sm_90", LARGE), "wgmma")),
     ],
     ids=str,
@@ -31,9 +34,8 @@ LARGE = Case("fp16", 4096, 4096, 4096, "nt")
 @pytest.mark.sweep
 def test_mmas_stay_asynchronous_and_the_stages_fit(build, case, tile):
     (main,) = [binary for binary in build(90, case, tile) if binary.name == "wgmma_gemm"]
-    # A consumer waits in its main loop and after it. Serialised MMAs would each have a wait.
-    waits = main.sass.count("WARPGROUP.DEPBAR")
-    assert waits <= 3 * resources.count_consumers(tile) < main.sass.count("GMMA")
+    assert "GMMA" in main.sass
+    assert not main.serialises_mmas
     stages = resources.pipeline_bytes(whole_gemm.as_read(problem_on("sm_90", case), tile), tile)
     assert resources.launch_bytes(stages, main.shared_bytes) <= GPUS[90].shared_bytes
 

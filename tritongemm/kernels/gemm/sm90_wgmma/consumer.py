@@ -139,11 +139,13 @@ def run_consumer(
         stops = gl.where(width > 0, DEFERRED, 0)
         interval = k_tiles // (DEFERRED + 1)
         passes, pair = count_passes(schedule), first_pair(schedule)
+        shift = 0
         for done in range(passes):
-            if schedule.planes is not None and done > 0:
+            # Under a branch, or after the main loop, this shift makes ptxas serialise the MMAs.
+            if schedule.planes is not None:
+                acc = [subtile << shift for subtile in acc]
                 following = next_pair(schedule, pair)
-                acc = [subtile << doublings(pair, following) for subtile in acc]
-                pair = following
+                shift, pair = doublings(pair, following), following
             for run in range(stops + 1):
                 length = gl.where(run < stops, interval, k_tiles - stops * interval)
                 ends_tile = (run == stops) & (done == passes - 1)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from triton import next_power_of_2
 
 from tritongemm.autotune.rules import MAX_STAGES, ResourceNeeds
-from tritongemm.core.hardware import WGMMA
+from tritongemm.core.hardware import TRITON_RELEASE, WGMMA
 from tritongemm.core.layout import VECTOR_BYTES
 from tritongemm.core.problem import Problem
 from tritongemm.core.rounding import ceil_div, round_up
@@ -278,6 +278,9 @@ def deferred_subtiles(problem: Problem, tile: TileConfig) -> int:
     if problem.conv or problem.best_of or tile.teams > 1 or sums_splits(problem, tile):
         return 0
     if problem.epilogue.c and is_scattered(problem):  # its addresses take the spare registers
+        return 0
+    # From Triton 3.8 on, ptxas serialises the MMAs of three consumers that keep 32-bit results.
+    if TRITON_RELEASE >= (3, 8) and count_warpgroups(tile) == 3 and problem.out.dtype.itemsize == 4:
         return 0
     rows, columns, widest = consumer_rows(tile), subtile(problem, tile), max_n(problem, tile)
     # For addresses and counters. With too few, ptxas would serialise the MMAs.
