@@ -29,7 +29,7 @@ _SM_BYTES = 180
 _L2_BYTES_PER_SM = 70
 _REQUEST_BYTES = 33
 _STRADDLE_BYTES = 100  # extra, where rows do not start on L2's cache lines
-_SINGLE_BYTES = 10  # for each element that is loaded alone
+_NARROW_BYTES = 8  # extra, for each load of less than a vector
 _SINGLE_LATENCY = 2000
 _CLUSTER = 1000  # synchronising a cluster at its start and its end
 _PING_PONG_K_TILE = 35
@@ -80,9 +80,15 @@ def _is_aligned(operand: Layout) -> bool:
     return operand.rows_aligned or operand.transposed.rows_aligned
 
 
+def _run(operand: Layout) -> int:
+    return max(operand.run, operand.transposed.run)
+
+
 def loads_singly(problem: Problem) -> bool:
     """Whether an operand is loaded element by element. Triton does not pipeline such loads."""
-    return any(x.dtype.itemsize < 4 and not _is_aligned(x) for x in (problem.a, problem.b))
+    return any(
+        _run(x) * x.dtype.itemsize < 4 and not _is_aligned(x) for x in (problem.a, problem.b)
+    )
 
 
 def _block_bytes(operand: Layout, bits: int, block_outer: int, block_k: int) -> float:
@@ -92,7 +98,8 @@ def _block_bytes(operand: Layout, bits: int, block_outer: int, block_k: int) -> 
     pitch = max(operand.row_stride, operand.column_stride) * operand.dtype.itemsize
     straddles = pitch > CACHE_LINE_BYTES and pitch % CACHE_LINE_BYTES
     wasted = (_REQUEST_BYTES + _STRADDLE_BYTES * bool(straddles)) / run
-    return outer * block_k * (size * (1 + wasted) if _is_aligned(operand) else _SINGLE_BYTES)
+    each = size * (1 + wasted) if _is_aligned(operand) else size + _NARROW_BYTES / _run(operand)
+    return outer * block_k * each
 
 
 def _soft_max(*limits: float) -> float:

@@ -30,6 +30,9 @@ class Tiles(NamedTuple):
     splits: Array
     warpgroups: Array
     sms: Array  # that its clusters can fill
+    deferred_n: Array  # the MMA's columns whose results are stored during the next tile
+    loads_fragments: Array  # 1 where threads load the MMA's A
+    unaligned_run: Array  # the results in one row of a subtile, if store warps write them; else 0
 
 
 class Work(NamedTuple):
@@ -46,6 +49,7 @@ class Work(NamedTuple):
     a_straddles: Array  # 1 where its boxes' lines do not fill those of L2
     b_straddles: Array
     out_bytes: Array  # of a tile
+    unaligned_runs: Array  # in a tile
     dram_clocks: Array  # at the card's bandwidth
     second_kernel: Array  # 1 where that sums the K splits
 
@@ -62,12 +66,14 @@ class Costs(NamedTuple):
     split: float = 804
     split_bytes: float = 12.7  # of partial sums
     last_store_bytes: float = 20.6
+    last_unaligned_run: float = 10
     # The limits on each k-tile.
     mma: float = 1.05  # times the instruction's nominal time
     narrow_mma: float = 26.9  # a narrow instruction waits for shared memory instead
     narrow_mma_column: float = 0.171
     k_tile: float = 184  # a consumer's barriers and branches
     issue: float = 12.1  # for each of its instructions
+    fragment: float = 20  # loading A for one instruction, unless another consumer covers it
     sm_bytes: float = 178
     l2_bytes: float = 6200
     latency: float = 1910  # of a load, which the other stages must cover
@@ -78,9 +84,13 @@ class Costs(NamedTuple):
     neighbours: float = 0.836  # how often two SMs share a load without being in a cluster
     straddle: float = 0.407
     b_bytes: float = 1.25  # relative to a's, which stay in L2 from wave to wave
-    # Between tiles.
-    store_bytes: float = 14.5
-    undeferred_store: float = 0.134
+    # For each tile.
+    tile: float = 200
+    result_bytes: float = 120  # through the epilogue
+    undeferred_bytes: float = 30
+    store_bytes: float = 2200  # of all SMs together
+    unaligned_run: float = 0.15  # L2 is slow to write part of a sector
+    store_sharpness: float = 4
     idle_gain: float = 0.0615  # of a last wave's idle time
     # The limits on the whole GEMM.
     power: float = 0.818  # at the power limit only useful MMAs and loads take time
@@ -93,7 +103,6 @@ class Costs(NamedTuple):
 
 COSTS = Costs()
 _HALF_AN_SM = 112_000  # bytes of stages
-_MOST_WITH_DEFERRAL = 192 * 192  # a larger tile leaves no registers for deferred subtiles
 _SECOND_KERNEL = 2000
 
 
@@ -161,6 +170,10 @@ def count_work(problem: Problem, tiles: Tiles, second_kernel: Array) -> Work:
         a_straddles=_straddles(problem.a, height),
         b_straddles=_straddles(problem.b, width),
         out_bytes=a_rows * b_rows * problem.out.dtype.itemsize,
+        unaligned_runs=(tiles.unaligned_run > 0)
+        * a_rows
+        * b_rows
+        / np.maximum(tiles.unaligned_run, 1),
         dram_clocks=(a_bytes + b_bytes + out_bytes / 2) / gpu.memory_bytes_per_clock,
         second_kernel=second_kernel,
     )
@@ -193,7 +206,8 @@ def _once(tiles: Tiles, work: Work, c: Costs) -> Array:
     start += (size > 1) * c.cluster + size * c.cluster_program
     summing = c.split + 4 * tiles.mma_m * tiles.mma_n / c.split_bytes
     end = (tiles.splits > 1) * summing + work.second_kernel * _SECOND_KERNEL
-    return start + end + work.out_bytes / tiles.splits / c.last_store_bytes
+    stores = work.out_bytes / c.last_store_bytes + c.last_unaligned_run * work.unaligned_runs
+    return start + end + stores / tiles.splits
 
 
 def clocks(tiles: Tiles, work: Work, c: Costs = COSTS) -> Array:
@@ -202,6 +216,7 @@ def clocks(tiles: Tiles, work: Work, c: Costs = COSTS) -> Array:
     sharers = tiles.cluster_m * tiles.cluster_n
     loaded, b_readers = _loads(tiles, work, c)
     each = np.maximum(c.mma * tiles.mma_n / 2, c.narrow_mma + c.narrow_mma_column * tiles.mma_n)
+    each += c.fragment * tiles.loads_fragments / tiles.warpgroups**2
     k_tile = _soft_max(
         c.sharpness,
         instructions * each,
@@ -211,9 +226,12 @@ def clocks(tiles: Tiles, work: Work, c: Costs = COSTS) -> Array:
         (c.latency + c.cluster_latency * np.log2(sharers)) / (tiles.stages - 1),
     )
     waves = work.waves - c.idle_gain * (work.waves - work.mean_waves) * (work.waves > 1)
-    is_full = tiles.mma_m * tiles.mma_n > _MOST_WITH_DEFERRAL
-    between_tiles = work.out_bytes / c.store_bytes * (1 + c.undeferred_store * is_full)
-    on_chip = waves * work.k_tiles * k_tile + (waves - 1) * between_tiles
+    undeferred = np.maximum(0, 1 - tiles.deferred_n / tiles.mma_n)
+    epilogue = c.tile + work.out_bytes * (1 / c.result_bytes + undeferred / c.undeferred_bytes)
+    stores = work.out_bytes / c.store_bytes + c.unaligned_run * work.unaligned_runs
+    mainloop = work.k_tiles * k_tile
+    overlapped = _soft_max(c.store_sharpness, mainloop + epilogue, stores * work.programs)
+    on_chip = mainloop + (waves - 1) * overlapped
 
     energy = c.power * instructions * work.columns / 2 + c.power_byte * loaded
     on_chip = _soft_max(2 * c.sharpness, on_chip, work.mean_waves * work.k_tiles * energy)

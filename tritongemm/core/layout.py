@@ -146,6 +146,14 @@ class Layout(NamedTuple):
         return self.rows_aligned and self.column_stride == 1 and whole
 
     @property
+    def run(self) -> int:
+        """The elements in the widest load, up to a vector, of which each row is a whole number."""
+        if not self.base_aligned or self.indexed_columns or self.column_stride != 1:
+            return 1
+        length = 0 if self.rows_vectorized else self.columns  # which may count on zero padding
+        return math.gcd(self.vector, length, self.row_stride, *self.batch_strides)
+
+    @property
     def repeats(self) -> bool:
         """Whether a row or a column is broadcast."""
         return (self.rows > 1 and not self.row_stride) or (

@@ -46,6 +46,14 @@ def test_each_kernel_compiles(build, kind, loop, instruction, split_k):
     assert (found[-1].name == "split_k_reduce") == (split_k > 1)
 
 
+@pytest.mark.parametrize(("k", "load"), [(78, "LDGSTS.E "), (76, "LDGSTS.E.64")])
+@pytest.mark.each_triton
+def test_unaligned_rows_load_as_widely_as_they_allow(build, k, load):
+    (main,) = build(90, Case("bf16", 300, 556, k, "nt", 3), Tile(64, 64, 32, loop="pointer"))
+    assert load in main.sass
+    assert "STG.E.64" in main.sass
+
+
 @pytest.mark.parametrize(("n", "extra_m"), [(4096, 64), (4097, 0)], ids=["stored", "drained"])
 @pytest.mark.each_triton
 def test_each_set_of_warp_roles_compiles(build, n, extra_m):

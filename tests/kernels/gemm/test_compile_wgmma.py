@@ -26,6 +26,8 @@ LARGE = Case("fp16", 4096, 4096, 4096, "nt")
         (LARGE._replace(n=4097), parse_tile("wgmma 208x128x64 w8 s4 swap")),
         (LARGE._replace(type="int8"), parse_tile("wgmma 192x192x128 w8 s4")),
         (LARGE._replace(type="tf32"), parse_tile("wgmma 128x192x32 w8 s5 swap")),
+        (LARGE._replace(type="tf32", layout="nn"), parse_tile("wgmma 256x128x32 w8 s4 swap")),
+        (LARGE._replace(type="tf32", layout="tt"), parse_tile("wgmma 192x192x32 w8 s4")),
         *((LARGE, tile) for tile in kernel_tiles(problem_on("sm_90", LARGE), "wgmma")),
     ],
     ids=str,

@@ -63,6 +63,22 @@ def test_each_term_reaches_its_own_element(kind, out, swap):
     )
 
 
+@pytest.mark.parametrize(
+    ("kind", "n", "tile"),
+    [
+        ("bf16", 4104, "128x256x64 w8 s4"),
+        ("bf16", 4104, "64x128x64 s4 swap"),
+        ("bf16", 4103, "256x128x64 w8 s3 swap"),
+        ("int8", 4104, "128x288x128 w8 s3 cluster 2"),
+    ],
+)
+def test_deferred_results_leave_during_a_main_loop_of_any_length(kind, n, tile):
+    config = parse_tile(f"wgmma {tile}")
+    for k_tiles in (1, 2, 3, 4, 5, 6, 11):
+        a, b = Case(kind, 2900, n, k_tiles * config.block_k, "nt").operands(DEVICE)
+        check_gemm(a, b, config=config)
+
+
 def test_swapped_operands_keep_their_own_signs():
     a, b = random(150, 272, dtype=torch.uint8), random(200, 272, dtype=torch.int8).T
     check_gemm(a, b, config=tile_with(128, 80, True, "128 w8 s3"))

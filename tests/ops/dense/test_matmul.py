@@ -15,6 +15,7 @@ from tests.support import (
     embed,
     every_dtype,
     ones,
+    poisoned,
     random,
     relaid,
     result_dtype,
@@ -115,6 +116,19 @@ def test_lazily_negated_views(name):
     arguments[name] = negated(arguments[name])
     tg.gemm(**arguments)
     assert accuracy.error_ratio(arguments["out"], **inputs) <= 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int8], ids=str)
+@pytest.mark.parametrize(("length", "pitch"), [(38, 2), (36, 4), (38, 16), (37, 4)])
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1)], ids=["n", "t"])
+def test_rows_that_are_aligned_to_less_than_a_vector(dtype, length, pitch, order):
+    def matrices(dtype):
+        return relaid(random(3, length, length, dtype=dtype), order, pitch_multiple=pitch)
+
+    wide = result_dtype(dtype)
+    out = poisoned((3, length, length), wide, order=order, pitch_multiple=pitch)
+    tile = tg.TileConfig(64, 64, 32, loop="pointer")
+    check_gemm(matrices(dtype), matrices(dtype), matrices(wide), out=out, config=tile)
 
 
 def test_a_ragged_output_leaves_its_neighbours():

@@ -43,16 +43,9 @@ def run_asm(TEXT: tl.constexpr, operands: tl.tuple) -> None:
 ONE_LANE = tl.constexpr("elect.sync _|p, 0xffffffff; @p ")
 
 
-@triton.constexpr_function
-def _init_text(count: int) -> str:
-    inits = [f"@p mbarrier.init.shared::cta.b64 [$1+{8 * i}], $2;" for i in range(0, count, 4)]
-    return "elect.sync _|p, 0xffffffff; " + " ".join(inits)
-
-
 @triton.jit
-def init_barriers(first: tl.tensor, COUNT: tl.constexpr, arrivals: tl.tensor) -> None:
-    """Four warps initialise a multiple of four barriers. The lanes of one warp would take turns."""
-    run_asm(_init_text(COUNT), (first + 8 * warp_in_warpgroup(), arrivals))
+def init_barrier(barrier: tl.tensor, arrivals: tl.tensor) -> None:
+    run_asm(ONE_LANE + "mbarrier.init.shared::cta.b64 [$1], $2;", (barrier, arrivals))
 
 
 @triton.jit

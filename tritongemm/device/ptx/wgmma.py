@@ -6,6 +6,7 @@ the first registers of one accumulator, so ptxas keeps them asynchronous.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 
 import triton
@@ -13,6 +14,7 @@ import triton.language as tl
 
 from tritongemm.core.hardware import WGMMA
 from tritongemm.device.ptx.barriers import run_asm
+from tritongemm.device.views import positions
 
 _WARPGROUP_THREADS = 128
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
@@ -44,6 +46,11 @@ class Wgmma:
     slice_bytes: int
     a_pitch: int  # bytes from one slice of A to the next
 
+    @property
+    def a_in_registers(self) -> bool:
+        """The instruction transposes only 16-bit types, so threads load an MN-major TF32 A."""
+        return self.a.mn_major and self.types.endswith("tf32")
+
 
 @triton.constexpr_function
 def _descriptor(mma: Wgmma, name: str, operand: SharedOperand, row: int, step: int) -> str:
@@ -59,6 +66,37 @@ def _descriptor(mma: Wgmma, name: str, operand: SharedOperand, row: int, step: i
         _SWIZZLE_MODES[operand.line_bytes] << 30 | stride // 16,
     )
     return f"add.s32 low, {name}_start, {low}; mov.b64 {name}, {{low, {high:#x}}};"
+
+
+@triton.constexpr_function
+def _fragment(index: int, step: int, block: int) -> list[str]:
+    """The registers with a thread's part of 64 rows of A, for one step of one slice."""
+    return [f"a_{index}_{step}_{block}_{i}" for i in range(4)]
+
+
+@triton.jit
+def _fragment_offsets(subtile: tl.tensor, MMA: tl.constexpr) -> tl.tensor:
+    """Where a thread's first value lies in an MN-major TF32 A, which has boxes of 32 rows.
+
+    It has the row of the thread's first sum, and half of that sum's column as its K.
+    """
+    rows, columns = positions(0, 0, subtile)
+    line = columns // 2
+    return rows // 32 * 32 * MMA.slice_bytes + line * 128 + (rows % 32 * 4 ^ line * 16)
+
+
+@triton.constexpr_function
+def _fragment_loads(mma: Wgmma) -> Iterator[str]:
+    """A fragment's other values lie 8 rows on, 4 lines on, and both. XOR keeps the swizzle."""
+    yield (
+        ".reg .b32 at<4>; mov.b32 at0, a_start; xor.b32 at1, at0, 32; "
+        f"xor.b32 at2, at0, {4 * 128 + 4 * 16}; xor.b32 at3, at2, 32;"
+    )
+    steps, blocks = mma.slice_bytes // WGMMA.k_bytes, mma.rows // WGMMA.m
+    for index, step, block in itertools.product(range(mma.slices), range(steps), range(blocks)):
+        offset = index * mma.a_pitch + step * mma.depth * 128 + block * WGMMA.m * mma.slice_bytes
+        for i, name in enumerate(_fragment(index, step, block)):
+            yield f".reg .b32 {name}; ld.shared.b32 {name}, [at{i}+{offset}];"
 
 
 @triton.constexpr_function
@@ -80,11 +118,15 @@ def _instructions(mma: Wgmma, width: int, registers: list[list[str]]) -> Iterato
                 n = min(widest, width - column)
                 yield _descriptor(mma, "b", mma.b, column, step)
                 for block, accumulator in enumerate(registers):
-                    yield _descriptor(mma, "a", mma.a, block * WGMMA.m, step)
+                    if mma.a_in_registers:
+                        a = f"{{{','.join(_fragment(index, step, block))}}}"
+                    else:
+                        a = "a"
+                        yield _descriptor(mma, a, mma.a, block * WGMMA.m, step)
                     yield (
                         f"wgmma.mma_async.sync.aligned.m64n{n}k{mma.depth}.{mma.types}{suffix} "
                         f"{{{','.join(accumulator[column // 2 : (column + n) // 2])}}}, "
-                        f"a, b, {immediates};"
+                        f"{a}, b, {immediates};"
                     )
 
 
@@ -106,6 +148,8 @@ def _text(mma: Wgmma, subtiles: int) -> str:
         ".reg .b32 a_start, b_start, pitch, low; .reg .b64 a, b;",
         f"mov.b32 a_start, {a}; mov.b32 b_start, {b}; mov.b32 pitch, {pitch};",
     ]
+    if mma.a_in_registers:
+        lines += _fragment_loads(mma)
     if len(labels) > 1:
         lines += [f"table: .branchtargets {', '.join(labels)};", f"brx.idx.uni {entry}, table;"]
     for width in issued:
@@ -114,7 +158,9 @@ def _text(mma: Wgmma, subtiles: int) -> str:
             *_instructions(mma, width, registers),
         ]
         lines += ["wgmma.commit_group.sync.aligned; bra.uni done;"]
-    return "{\n" + "\n".join(lines) + "\ndone:\n}"
+    # If registers of A stayed in use past this asm, ptxas would serialise the MMAs.
+    lines += ["done:", *["wgmma.wait_group.sync.aligned 0;"] * mma.a_in_registers]
+    return "{\n" + "\n".join(lines) + "\n}"
 
 
 @triton.constexpr_function
@@ -156,8 +202,8 @@ def wgmma(
     and `b_pitch` is the distance to B's next.
     """
     # In a cluster, an address also holds the program's rank, which is no part of a descriptor.
-    a, b = a & 0x3FFFF, b & 0x3FFFF
-    return _update(_text(MMA, len(acc)), acc, (a >> 4, b >> 4, b_pitch >> 4, entry))
+    a_start = a + _fragment_offsets(acc[0], MMA) if MMA.a_in_registers else (a & 0x3FFFF) >> 4
+    return _update(_text(MMA, len(acc)), acc, (a_start, (b & 0x3FFFF) >> 4, b_pitch >> 4, entry))
 
 
 @triton.jit

@@ -56,8 +56,8 @@ def bind_view(layout: Layout, *, broadcast: bool = False) -> Binder:
             batch_strides=layout.batch_strides,
             row_stride=row_stride,
             column_stride=column_stride,
-            row_run=tl.constexpr(layout.vector if layout.transposed.rows_vectorized else 1),
-            column_run=tl.constexpr(layout.vector if layout.rows_vectorized else 1),
+            row_run=tl.constexpr(layout.transposed.run),
+            column_run=tl.constexpr(layout.run),
             # Triton 3.6 cannot compare a tuple with None if the tuple holds one.
             packing=constant(packing) if packing else tl.constexpr(0),
         )

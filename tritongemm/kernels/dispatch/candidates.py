@@ -1,5 +1,6 @@
 """Fits a kernel's `triton.Config`s to a problem, and finds the kernel for a user's tile."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -90,17 +91,22 @@ def _is_filled(problem: Problem, tile: TileConfig) -> bool:
 
 def _ranked(problem: Problem, route: Route, configs: Sequence[triton.Config]) -> Estimates:
     """The best tiles by the kernel's own model, on a scale that compares with other kernels'."""
-    spec = SPECS[route.loop]
-    read = operand_copies.as_read(problem, spec, route.path)
-    if not (spec.rank and (applying := [each for each in configs if applies_to(read, each)])):
-        return {}
-    is_modelled, more = wgmma_model.covers(problem), cost_model.beside_kernel(problem, read)
-    sizes = [read] if is_modelled else [read, keys.largest_in_bucket(read)]
-    ranked = {
-        dataclasses.replace(tile, path=route.path) if route.path else tile: clocks + more
-        for tile, clocks in spec.rank(sizes, applying).items()
-    }
-    if is_modelled:  # no other kernel competes
+    spec, is_modelled = SPECS[route.loop], wgmma_model.covers(problem)
+    on_path = operand_copies.on_path(problem, spec, route.path)
+    by_read = collections.defaultdict(list)
+    for config in (each for each in configs if applies_to(on_path, each)):
+        widest = dataclasses.replace(spec.size_config(on_path, config), **route._asdict())
+        by_read[whole_gemm.as_read(problem, widest)].append(config)
+    ranked: Estimates = {}
+    for read, applying in by_read.items():
+        assert spec.rank
+        sizes = [read] if is_modelled else [read, keys.largest_in_bucket(read)]
+        more = cost_model.beside_kernel(problem, read)
+        for tile, clocks in spec.rank(sizes, applying).items():
+            ranked[dataclasses.replace(tile, path=route.path) if route.path else tile] = (
+                clocks + more
+            )
+    if is_modelled or not ranked:  # no other kernel competes
         return ranked
     # The general model leaves out the power limit, so its estimates of large GEMMs are lower.
     scale = min(1, min(_clocks(problem, tile) for tile in ranked) / min(ranked.values()))

@@ -9,6 +9,7 @@ import torch
 from tritongemm.core.layout import Layout
 from tritongemm.core.packing import PackedDtype, Packing
 from tritongemm.core.problem import OperandTensors, Problem
+from tritongemm.core.tile_config import TileConfig
 from tritongemm.kernels.convert import dequantize, recode, repack, row_sums
 from tritongemm.kernels.gemm.spec import KernelSpec
 
@@ -64,13 +65,14 @@ def on_path(problem: Problem, spec: KernelSpec, path: str | None) -> Problem:
     return problem._replace(a=recoded(problem.a), b=recoded(problem.b), path=path)
 
 
-def as_read(problem: Problem, spec: KernelSpec, path: str | None) -> Problem:
+def as_read(problem: Problem, spec: KernelSpec, tile: TileConfig) -> Problem:
     """The problem with its operands as the kernel reads them."""
-    problem = on_path(problem, spec, path)
+    problem = on_path(problem, spec, tile.path)
 
-    def readable(operand: Layout) -> Layout:
+    def readable(operand: Layout, is_mma_a: bool) -> Layout:
         """The operand itself, else a copy: if possible one that is not transposed."""
-        if operand.packing or spec.can_read(problem, operand):
+        transposes = is_mma_a and spec.can_transpose(problem, operand, tile)
+        if operand.packing or transposes or spec.can_read(problem, operand):
             return operand
         along_k = repack.aligned_layout(operand, problem.batch)
         along_outer = repack.aligned_layout(operand.transposed, problem.batch).transposed
@@ -80,7 +82,7 @@ def as_read(problem: Problem, spec: KernelSpec, path: str | None) -> Problem:
         copy = next(layout for layout in copies if spec.can_read(problem, layout))
         return copy._replace(quantization=operand.quantization)
 
-    return problem._replace(a=readable(problem.a), b=readable(problem.b))
+    return problem._replace(a=readable(problem.a, not tile.swap), b=readable(problem.b, tile.swap))
 
 
 def _recoding(problem: Problem, source: Layout, target: Layout, needs_sums: bool) -> Copy:

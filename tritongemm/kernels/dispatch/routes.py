@@ -34,7 +34,10 @@ def choose_kernels(problem: Problem) -> list[str]:
         if name == "mma_sync" and problem.a.dtype == problem.b.dtype == torch.int8:
             continue  # `tl.dot` issues the same instruction
         if spec.can_implement(problem):
-            if all(spec.can_read(problem, x) or repays_copy(problem, x) for x in operands):
+            stuck = [
+                x for x in operands if not (spec.can_read(problem, x) or repays_copy(problem, x))
+            ]
+            if not stuck or (len(stuck) == 1 and spec.can_transpose(problem, stuck[0], None)):
                 return [name, "pointer"]
             break
     return ["pointer"]

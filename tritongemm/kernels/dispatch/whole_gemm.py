@@ -16,7 +16,7 @@ from tritongemm.kernels.gemm import split_k
 
 def as_read(problem: Problem, tile: TileConfig) -> Problem:
     """The problem as this tile's kernel sees it, after any copies."""
-    return operand_copies.as_read(problem, SPECS[tile.loop], tile.path)
+    return operand_copies.as_read(problem, SPECS[tile.loop], tile)
 
 
 def with_required_splits(problem: Problem, tile: TileConfig) -> TileConfig:

@@ -47,6 +47,8 @@ class KernelSpec(NamedTuple):
     prepare: Callable[[Any, Problem, TileConfig], Runner]  # binds the jitted function
     # Equal for the tiles that share a compiled kernel, on problems with the same layouts.
     compiled_as: Callable[[Problem, TileConfig], Hashable] = _without_splits
+    # Whether this tile, or with None some tile, also reads the operand if that is the MMA's A.
+    can_transpose: Callable[[Problem, Layout, TileConfig | None], bool] = lambda *_: False
     # Gives the best tiles of the configs that have `CLUSTERS`, by a cost model of its own.
     rank: Callable[[Sequence[Problem], Sequence[triton.Config]], Estimates] | None = None
     # Whether it sums this tile's K splits itself. Otherwise `split_k.py` does.

@@ -20,6 +20,7 @@ from tritongemm.kernels.gemm.spec import KernelSpec, bind_gemm, block_k_of, comm
 from tritongemm.runtime.triton_internals import Binder
 
 _DEEPEST = 1024
+_MANY_RESULTS = 2**23  # with fewer, a copy's launch costs what the copy saves
 
 
 class PortableTraits(GemmTraits):
@@ -40,7 +41,10 @@ def _can_read(problem: Problem, operand: Layout) -> bool:
         return True
     along_k, along_outer = operand.rows_vectorized, operand.transposed.rows_vectorized
     if operand.dtype.itemsize == 2:
-        return along_k or along_outer
+        # Beside a `wgmma` kernel, which copies, this one competes by reading in place.
+        results = problem.out.count_elements(problem.batch)
+        is_cheap = results >= max(_MANY_RESULTS, 4 * operand.count_elements(problem.batch))
+        return along_k or along_outer or (problem.gpu.wgmma and not is_cheap)
     return along_outer if tl_dot.uses_fma(problem) else along_k
 
 

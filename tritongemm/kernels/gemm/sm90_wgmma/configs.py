@@ -12,6 +12,7 @@ import triton
 
 from tritongemm.autotune import wgmma_model
 from tritongemm.core.problem import Problem
+from tritongemm.kernels.gemm.sm90_wgmma.resources import has_store_warps
 from tritongemm.kernels.gemm.sm90_wgmma.tile_space import FILL_THE_GPU
 from tritongemm.kernels.gemm.spec import only_if
 
@@ -96,8 +97,12 @@ def _is_fixed(problem: Problem) -> bool:
 
 
 def _tries_ping_pong(problem: Problem) -> bool:
-    """It cannot split K as batch invariance may ask, and the fitted cost model does not know it."""
-    return not (problem.conv or problem.invariant or wgmma_model.covers(problem))
+    """It cannot split K as batch invariance may ask, and the fitted cost model does not know it.
+
+    Store warps have their own overlap with the main loop, and there it only loses.
+    """
+    is_excluded = problem.conv or problem.invariant or wgmma_model.covers(problem)
+    return not (is_excluded or has_store_warps(problem))
 
 
 CONFIGS = [

@@ -33,6 +33,8 @@ from tritongemm.kernels.gemm.sm90_wgmma.pipeline import (
     stage_barriers,
 )
 
+_NO_STAGE = gl.constexpr(-1)
+
 
 @gluon.jit
 def _zeros(TRAITS: gl.constexpr) -> gl.tuple:
@@ -55,50 +57,47 @@ def _skip_tile(
 
 
 @gluon.jit
-def _release(pipeline: Pipeline, stage: gl.tensor, pred: gl.tensor, TRAITS: gl.constexpr) -> None:
+def _release(pipeline: Pipeline, stage: gl.tensor, TRAITS: gl.constexpr) -> None:
     """Each warp tells every program of the cluster, since any of them may refill the stage."""
-    empty = stage_barriers(pipeline, stage).empty
+    empty, is_held = stage_barriers(pipeline, stage).empty, stage != _NO_STAGE
     if TRAITS.gathers:
-        arrive_as_warp(empty, pred)
+        arrive_as_warp(empty, is_held)
     else:
-        arrive_in_cluster(empty, pipeline.first_program, gl.where(pred, pipeline.programs, 0))
+        arrive_in_cluster(empty, pipeline.first_program, gl.where(is_held, pipeline.programs, 0))
 
 
 @gluon.jit
 def _mainloop(
-    acc: gl.tuple, pipeline: Pipeline, stage: gl.tensor, phase: gl.tensor, k_tiles: gl.tensor,
-    width: gl.tensor, ends_tile: gl.tensor, CONSUMER: gl.constexpr, TRAITS: gl.constexpr,
+    acc: gl.tuple, pipeline: Pipeline, stage: gl.tensor, phase: gl.tensor, held: gl.tensor,
+    k_tiles: gl.tensor, width: gl.tensor, CONSUMER: gl.constexpr, TRAITS: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """Multiplies the pipeline's next `k_tiles` stages, and releases each once it has been read.
 
-    The MMAs are only as wide as `width` needs, so a tile at the matrix's edge takes less time.
+    It returns with the last MMAs still running on the stage `held`, which hides what the caller
+    does next. The MMAs are only as wide as `width` needs, so a tile at the edge takes less time.
     """
     FIRST_ROW: gl.constexpr = CONSUMER % TRAITS.warpgroups * TRAITS.consumer_rows
     mma_a = pipeline.b if TRAITS.swap else pipeline.a
     mma_b = pipeline.a if TRAITS.swap else pipeline.b
     entry = gl.maximum(width - 1, 0) // TRAITS.n_step
-    # If this started as `stage`, Triton would miss that the loop changes it, and we would hang.
-    previous = 0
-    for k_tile in range(k_tiles):
+    for _ in range(k_tiles):
         a = stage_address(mma_a, stage, TRAITS) + FIRST_ROW * TRAITS.slice_bytes
         b = stage_address(mma_b, stage, TRAITS)
+        if TRAITS.mmas_in_flight == 0:
+            wgmma_wait(0)
+            _release(pipeline, held, TRAITS)
         wait_barrier(stage_barriers(pipeline, stage).full, phase)
         if TRAITS.rounds_to_tf32:
             # This orders the producer's stores of rounded values before the MMA. In the producer,
             # the fence would also wait for the next stage's copies.
             hopper.fence_async_shared()
         acc = wgmma(acc, a, b, mma_b.pitch, entry, TRAITS.mma)
-        wgmma_wait(TRAITS.mmas_in_flight)
-        read = previous if TRAITS.mmas_in_flight else stage
-        _release(pipeline, read, k_tile >= TRAITS.mmas_in_flight, TRAITS)
-        previous = stage
+        if TRAITS.mmas_in_flight == 1:
+            wgmma_wait(1)
+            _release(pipeline, held, TRAITS)
+        held = stage
         stage, phase = advance(stage, phase, pipeline.stages)
-    if TRAITS.ping_pong > 1 and ends_tile:  # the other's first MMA can queue up behind our last
-        arrive(order_barrier(pipeline, CONSUMER))
-    acc = wgmma_result(acc)
-    if TRAITS.mmas_in_flight:
-        _release(pipeline, previous, k_tiles > 0, TRAITS)
-    return acc, stage, phase
+    return acc, stage, phase, held
 
 
 @gluon.jit
@@ -108,8 +107,8 @@ def run_consumer(
 ) -> None:  # fmt: skip
     """Computes this consumer's part of each of the program's tiles.
 
-    All SMs finish their tiles at once, and their stores would queue at L2. So the results of a
-    tile's first subtiles stay in registers, and are stored during the next tile's main loop.
+    The tensor cores would idle while a tile's results are stored. So as many as fit stay in
+    registers, and are stored while the next tile's MMAs run.
     """
     DEFERRED: gl.constexpr = TRAITS.deferred_subtiles
     zeros = _zeros(TRAITS)
@@ -120,6 +119,7 @@ def run_consumer(
     phase = 0
     if TRAITS.warpgroups <= CONSUMER:  # the second ping-pong consumer starts on the second tile
         cursor, stage, phase = _skip_tile(schedule, cursor, stage, phase, pipeline.stages)
+    next_part, next_width = part_of(schedule, tile_at(schedule, cursor), CONSUMER, TRAITS)
     part, _ = part_of(schedule, tile_at(schedule, cursor), CONSUMER, TRAITS)
     width = 0  # of `part`, which has nothing to store yet
     turn = 1 - CONSUMER  # the phase of the other ping-pong consumer's barrier
@@ -127,30 +127,29 @@ def run_consumer(
     pdl_wait(TRAITS.pdl)
 
     while cursor.work < cursor.end_work:
-        next_part, next_width = part_of(schedule, tile_at(schedule, cursor), CONSUMER, TRAITS)
-        k_tiles = next_part.k_tiles
         acc = zeros
-
+        held = _NO_STAGE
         prefetch_inputs(to, next_part, next_width, TRAITS)
         if TRAITS.ping_pong > 1:
             wait_barrier(order_barrier(pipeline, 1 - CONSUMER), turn)
             turn ^= 1
         # In its first pass, the main loop stops once for each deferred subtile.
         stops = gl.where(width > 0, DEFERRED, 0)
-        interval = k_tiles // (DEFERRED + 1)
-        passes, pair = count_passes(schedule), first_pair(schedule)
+        interval = gl.maximum(next_part.k_tiles // (DEFERRED + 1), 1)
+        pair = first_pair(schedule)
         shift = 0
-        for done in range(passes):
+        for _pass in range(count_passes(schedule)):
             # Under a branch, or after the main loop, this shift makes ptxas serialise the MMAs.
             if schedule.planes is not None:
-                acc = [subtile << shift for subtile in acc]
+                acc = [subtile << shift for subtile in wgmma_result(acc)]
                 following = next_pair(schedule, pair)
                 shift, pair = doublings(pair, following), following
             for run in range(stops + 1):
-                length = gl.where(run < stops, interval, k_tiles - stops * interval)
-                ends_tile = (run == stops) & (done == passes - 1)
-                acc, stage, phase = _mainloop(
-                    acc, pipeline, stage, phase, length, next_width, ends_tile, CONSUMER, TRAITS
+                # Triton 3.6 would drop a running count that only bounds an inner loop.
+                left = gl.maximum(next_part.k_tiles - run * interval, 0)
+                length = gl.where(run < stops, gl.minimum(interval, left), left)
+                acc, stage, phase, held = _mainloop(
+                    acc, pipeline, stage, phase, held, length, next_width, CONSUMER, TRAITS
                 )
                 for i in gl.static_range(DEFERRED):
                     reach = gl.where((run == i) & (run < stops), width, 0)
@@ -158,7 +157,18 @@ def run_consumer(
                         deferred[i], pipeline, to, part, reach, written, i, CONSUMER, TRAITS
                     )
             stops = 0
+
+        # The last MMAs hide the scheduler's arithmetic.
+        cursor = next_work(schedule, cursor)
+        if TRAITS.ping_pong > 1:  # the other's first MMA can queue up behind our last
+            arrive(order_barrier(pipeline, CONSUMER))
+            cursor, stage, phase = _skip_tile(schedule, cursor, stage, phase, pipeline.stages)
         part, width = next_part, next_width
+        if cursor.work < cursor.end_work:
+            next_part, next_width = part_of(schedule, tile_at(schedule, cursor), CONSUMER, TRAITS)
+        acc = wgmma_result(acc)
+        _release(pipeline, held, TRAITS)
+
         if TRAITS.sums_splits:
             sum_and_write(acc, pipeline, schedule.cluster, to, part, width, CONSUMER, TRAITS)
         else:
@@ -170,9 +180,6 @@ def run_consumer(
         for i in gl.static_range(DEFERRED):
             results += (results_of(acc[i], to.out, part, i, TRAITS),)
         deferred = results
-        cursor = next_work(schedule, cursor)
-        if TRAITS.ping_pong > 1:
-            cursor, stage, phase = _skip_tile(schedule, cursor, stage, phase, pipeline.stages)
     for i in gl.static_range(DEFERRED):
         written = store_results(
             deferred[i], pipeline, to, part, width, written, i, CONSUMER, TRAITS

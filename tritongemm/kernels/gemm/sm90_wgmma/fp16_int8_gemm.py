@@ -14,7 +14,7 @@ from tritongemm.autotune.hooks import PRUNE, do_bench
 from tritongemm.device.epilogue.apply import Epilogue, Output, Scalars
 from tritongemm.device.mainloop_inputs import MainloopInputs
 from tritongemm.device.ptx.async_copies import prefetch_descriptors
-from tritongemm.device.ptx.barriers import cluster_sync
+from tritongemm.device.ptx.barriers import cluster_sync, warp_in_warpgroup
 from tritongemm.device.ptx.scalar import pin
 from tritongemm.device.scheduler import Schedule
 from tritongemm.device.views import DescriptorOrView, MatrixStrides
@@ -104,7 +104,8 @@ def _specialize_warps(
     out: Output, out_edge: tma.tensor_descriptor, buffers: gl.tuple, encoded_sizes: TileSizes,
     extents: Extents, TRAITS: gl.constexpr,
 ) -> None:  # fmt: skip
-    prefetch_descriptors(TRAITS.descriptors)
+    if warp_in_warpgroup() == 3:  # it has the fewest barriers to initialise
+        prefetch_descriptors(TRAITS.descriptors)
     sizes = decode_sizes(encoded_sizes, TRAITS)
     init_pipeline(locate_pipeline(sizes, TRAITS), sizes.splits, TRAITS)
     gl.warp_specialize(

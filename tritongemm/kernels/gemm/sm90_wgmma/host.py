@@ -113,8 +113,10 @@ def _operand(
     tensor_map = TensorMap.of(layout, problem.batch, rows, slice_k * layout.per_element)
     if transposed := tensor_map.transposed:
         line_bytes = math.gcd(rows * size, resources.SWIZZLE_BYTES)
-    shared = SharedOperand(line_bytes, transposed)
-    traits = functools.partial(OperandTraits, transposed=transposed, line_bytes=line_bytes)
+    shared, length = SharedOperand(line_bytes, transposed), line_bytes // size
+    traits = functools.partial(
+        OperandTraits, transposed=transposed, line_bytes=line_bytes, line_length=length
+    )
     if resources.gathered(problem)[is_b]:
         depth = tile.block_k // layout.per_element
         lanes = tiling.copy_layout(layout.stored, rows, depth, WGMMA.warps, _LANES_IN_A_ROW)
@@ -123,7 +125,7 @@ def _operand(
         return _Operand(bind_view(layout.stored), gathering, shared)
 
     is_wide = is_b != tile.swap and resources.max_n(problem, tile) > resources.MAX_BOX
-    boxes, length = 1 + (is_wide and not transposed), line_bytes // size
+    boxes = 1 + (is_wide and not transposed)
     bind = functools.partial(
         tensor_map._replace(block=[1, WGMMA.n, length]).bind,
         TensorDescriptor,
@@ -205,7 +207,9 @@ def _mmas_in_flight(problem: Problem, tile: TileConfig) -> int:
     covered = resources.count_warpgroups(tile) > 1 and is_large and not problem.conv
     # A producer that rounds to TF32 holds one stage back. Of two, that would leave none to fill.
     rounds = any(resources.gathered(problem)) and problem.precision == "tf32"
-    return 0 if covered or (rounds and tile.num_stages == 2) else 1
+    if covered or (rounds and tile.num_stages == 2):
+        return 0
+    return 0 if resources.fragment_registers(problem, tile) else 1  # the next k-tile reuses those
 
 
 def _warp_roles(problem: Problem, tile: TileConfig) -> dict[str, Any]:
@@ -324,6 +328,7 @@ SPEC = KernelSpec(
     "With indices: no k_weights, and aligned lines along K, or for 16-bit types along either axis. "
     "To convolve: filters of one plane, or of bytes in over 8 channels",
     can_read=_can_read,
+    can_transpose=resources.can_transpose,
     size_config=_size_config,
     resource_needs=resources.resource_needs,
     prepare=_prepare,

@@ -16,7 +16,7 @@ from triton.experimental.gluon import language as gl
 
 from tritongemm.autotune.rules import MAX_STAGES
 from tritongemm.device.pipeline import Barriers
-from tritongemm.device.ptx.barriers import init_barriers, shared_memory_end
+from tritongemm.device.ptx.barriers import init_barrier, shared_memory_end, warp_in_warpgroup
 from tritongemm.device.ptx.scalar import pin
 from tritongemm.device.ptx.wgmma import Wgmma
 from tritongemm.device.scheduler import Cluster, place_in_cluster
@@ -39,6 +39,7 @@ BARRIER_BYTES = gl.constexpr(8 * (_RECEIVED.value + 4))
 class OperandTraits(Traits):
     transposed: bool  # it is MN-major
     line_bytes: int  # in shared memory, which is also the swizzle's width
+    line_length: int  # the same in elements
     # If TMA loads it: the kernel's parameters, as PTX names them. A second one has the shorter box
     # for the matrix's edge.
     descriptors: tuple[str, ...] | None = None
@@ -214,18 +215,23 @@ def partials_barriers(pipeline: Pipeline, CONSUMER: gl.constexpr) -> Barriers:
 
 
 @gluon.jit
+def _init_pair(
+    barriers: Barriers, index: gl.tensor, to_fill: gl.tensor, to_empty: gl.tensor
+) -> None:
+    init_barrier(barriers.full + 8 * index, to_fill)
+    init_barrier(barriers.empty + 8 * index, to_empty)
+
+
+@gluon.jit
 def init_pipeline(pipeline: Pipeline, splits: gl.tensor, TRAITS: gl.constexpr) -> None:
-    """A stage is free once every consumer warp of the cluster has read it."""
-    full, empty = stage_barriers(pipeline, 0)
-    init_barriers(full, _STAGES, TRAITS.producer_arrivals)
-    init_barriers(empty, _STAGES, 4 * TRAITS.warpgroups * pipeline.programs)
+    """Four warps share the barriers, since the lanes of one warp would take turns."""
+    warp = warp_in_warpgroup()
+    readers = 4 * TRAITS.warpgroups * pipeline.programs  # every consumer warp of the cluster
+    for stage in range(warp, pipeline.stages, 4):
+        _init_pair(stage_barriers(pipeline, 0), stage, TRAITS.producer_arrivals, readers)
     if TRAITS.ping_pong > 1:
-        init_barriers(order_barrier(pipeline, 0), 4, 128)
-    if TRAITS.store.warps:
-        full, empty = buffer_barriers(pipeline, 0, 0)
-        init_barriers(full, 2 * MAX_EPILOGUE_BUFFERS, 128)
-        init_barriers(empty, 2 * MAX_EPILOGUE_BUFFERS, 32 * TRAITS.store.warps)
+        init_barrier(order_barrier(pipeline, 0) + 8 * warp, 128)
+    for consumer in gl.static_range(2 if TRAITS.store.warps else 0):
+        _init_pair(buffer_barriers(pipeline, consumer, 0), warp, 128, 32 * TRAITS.store.warps)
     if TRAITS.sums_splits:
-        full, empty = partials_barriers(pipeline, 0)
-        init_barriers(full, 4, 4)
-        init_barriers(empty, 4, 4 * TRAITS.warpgroups * pipeline.programs * splits)
+        _init_pair(partials_barriers(pipeline, 0), warp, 4, readers * splits)

@@ -8,7 +8,7 @@ from triton import next_power_of_2
 
 from tritongemm.autotune.rules import MAX_STAGES, ResourceNeeds
 from tritongemm.core.hardware import TRITON_RELEASE, WGMMA
-from tritongemm.core.layout import VECTOR_BYTES
+from tritongemm.core.layout import VECTOR_BYTES, Layout
 from tritongemm.core.problem import Problem
 from tritongemm.core.rounding import ceil_div, round_up
 from tritongemm.core.tile_config import TileConfig
@@ -27,6 +27,7 @@ _BOOKKEEPING_BYTES = 2048  # barriers, Triton's scratch and alignment
 _SUBTILE_BYTES = 2**13
 _SPLIT_SUBTILE = 16  # narrow, so that the programs of a cluster share the sum evenly
 _MOST_ACCUMULATORS = 160  # in a thread that has 232 registers
+_OTHER_REGISTERS = 40  # for addresses and counters. With too few, ptxas would serialise the MMAs
 
 
 class WarpRoles(NamedTuple):
@@ -115,6 +116,24 @@ def max_n(problem: Problem, tile: TileConfig) -> int:
     return next((width for width in widths if width >= tile.mma_n), tile.mma_n)
 
 
+def can_transpose(problem: Problem, operand: Layout, tile: TileConfig | None) -> bool:
+    """Whether it is MN-major TF32, which can be the MMA's A by way of spare registers."""
+    is_mn_major = operand.transposed.rows_aligned and not (operand.rows_aligned or operand.repeats)
+    if not (is_mn_major and problem.is_plain and problem.precision == "tf32"):
+        return False
+    if tile is None:
+        return True
+    needed = consumer_rows(tile) * (max_n(problem, tile) + tile.block_k) // 128 + _OTHER_REGISTERS
+    roles = _ROLES.get((count_consumers(tile), has_store_warps(problem)))
+    return tile.teams == 1 and roles is not None and needed <= roles.registers
+
+
+def fragment_registers(problem: Problem, tile: TileConfig) -> int:
+    """Those in which a thread holds a k-tile of such an operand."""
+    is_transposed = can_transpose(problem, problem.b if tile.swap else problem.a, tile)
+    return consumer_rows(tile) * tile.block_k // 128 * is_transposed
+
+
 def n_step(problem: Problem, swap: bool) -> int:
     """The MMA's N is a multiple of this, which also suits the swizzle and the result's vectors."""
     operand = problem.a if swap else problem.b
@@ -172,12 +191,13 @@ def _preferred_subtile(problem: Problem, tile: TileConfig) -> int:
         return fixed
     if sums_splits(problem, tile):
         return _SPLIT_SUBTILE
-    columns = _SUBTILE_BYTES // (consumer_rows(tile) * problem.out.dtype.itemsize)
-    return math.gcd(max_n(problem, tile), max(16, next_power_of_2(columns)))
+    rows, widest = consumer_rows(tile), max_n(problem, tile)
+    size = _SUBTILE_BYTES // (1 + (rows * widest > 128 * 128))  # which leaves a fourth stage
+    return math.gcd(widest, max(16, next_power_of_2(size // (rows * problem.out.dtype.itemsize))))
 
 
 def subtile(problem: Problem, tile: TileConfig) -> int:
-    """The MMA's columns in an epilogue subtile: 8 KiB of results, unless the stages leave less."""
+    """The MMA's columns in an epilogue subtile: 8 KiB of results, unless stages need room."""
     columns = _preferred_subtile(problem, tile)
     if stores_from_registers(problem):
         return columns
@@ -229,7 +249,7 @@ def warp_roles(problem: Problem, tile: TileConfig) -> WarpRoles:
         return _WIDE_GATHERING_ROLES if accumulator > 64 and not rounds_both else _GATHERING_ROLES
     roles, most = _HALF_ROLES.get(consumers, (None, 0))
     stores_by_tma = not (has_store_warps(problem) or problem.reduces or is_scattered(problem))
-    if roles and accumulator <= most and stores_by_tma:
+    if roles and accumulator + fragment_registers(problem, tile) <= most and stores_by_tma:
         return roles
     return _ROLES[consumers, has_store_warps(problem)]
 
@@ -283,9 +303,10 @@ def deferred_subtiles(problem: Problem, tile: TileConfig) -> int:
     if TRITON_RELEASE >= (3, 8) and count_warpgroups(tile) == 3 and problem.out.dtype.itemsize == 4:
         return 0
     rows, columns, widest = consumer_rows(tile), subtile(problem, tile), max_n(problem, tile)
-    # For addresses and counters. With too few, ptxas would serialise the MMAs.
-    reserved = 72 if is_scattered(problem) else 40
+    reserved = _OTHER_REGISTERS + 32 * is_scattered(problem) + fragment_registers(problem, tile)
     spare = warp_roles(problem, tile).registers - reserved - rows * widest // 128
-    each = rows * columns // 128 * ceil_div(problem.out.dtype.itemsize, 4)
-    buffered = 0 if stores_from_registers(problem) else count_buffers(problem, tile)
-    return max(0, min(widest // columns - buffered, spare // each))
+    # Results for a TMA store wait as `stmatrix` takes them: 16-bit ones in pairs.
+    size = problem.out.dtype.itemsize
+    in_pairs = size == 2 and _tma_stores(problem) and not stores_from_registers(problem)
+    each = rows * columns // 128 * ceil_div(size, 4) // (1 + in_pairs)
+    return max(0, min(widest // columns, spare // each))

@@ -28,6 +28,8 @@ _known: dict[Hashable, Tiles] = {}
 
 def describe(problem: Problem, tile: TileConfig) -> Tiles:
     """One tile, as the cost model sees it."""
+    subtile = resources.subtile(problem, tile)
+    run = resources.consumer_rows(tile) if tile.swap else subtile
     return Tiles(
         mma_m=tile.mma_m,
         mma_n=tile.mma_n,
@@ -39,6 +41,9 @@ def describe(problem: Problem, tile: TileConfig) -> Tiles:
         splits=tile.split_k,
         warpgroups=resources.count_warpgroups(tile),
         sms=problem.gpu.sms_in_clusters(tile.cluster_size * tile.split_k),
+        deferred_n=subtile * resources.deferred_subtiles(problem, tile),
+        loads_fragments=resources.fragment_registers(problem, tile) > 0,
+        unaligned_run=run * resources.has_store_warps(problem),
     )
 
 
@@ -53,6 +58,7 @@ def _variants(problem: Problem, config: triton.Config) -> Iterator[Tiles]:
         step = 32  # narrower boxes are slow
     elif widest.mma_n > resources.MAX_BOX:
         step = max(step, 16)
+    described = describe(problem, widest)
     below = max((n for n in resources.accumulator_widths(widest) if n < widest.mma_n), default=0)
     for (down, across), splits, occupancy in itertools.product(
         options["CLUSTERS"], options.get("SPLITS", (1,)), options.get("OCCUPANCY", (1,))
@@ -62,7 +68,8 @@ def _variants(problem: Problem, config: triton.Config) -> Iterator[Tiles]:
             continue
         room = (gpu.shared_bytes + _RESERVED_BYTES) // occupancy - _RESERVED_BYTES
         room -= resources.reserved_bytes(problem, tile)
-        row = describe(problem, tile)
+        sms = gpu.sms_in_clusters(tile.cluster_size * tile.split_k)
+        row = described._replace(cluster_m=down, cluster_n=across, sms=sms)
         for mma_n in range(below + step, widest.mma_n + 1, step):
             stages = min(config.num_stages, room // ((row.mma_m + mma_n) * row.k_bytes))
             if stages > 2:
@@ -81,7 +88,7 @@ def _all_tiles(problem: Problem, configs: Sequence[triton.Config]) -> Tiles:
 
 def _invariant_splits(problem: Problem) -> int:
     """Few rows by a narrow, deep weight would leave most SMs idle, so for that every M splits K."""
-    return 2 if problem.n <= 2048 and problem.k >= 4096 else 1
+    return 2 if problem.n < 1280 and problem.k >= 8192 else 1
 
 
 def _tile(problem: Problem, row: Tiles) -> TileConfig:

@@ -54,7 +54,7 @@ def _count_rows(remaining: gl.tensor, side: gl.tensor, OPERAND: gl.constexpr) ->
     if not OPERAND.stops_at_edge:
         return side
     else:
-        STEP: gl.constexpr = OPERAND.line_bytes // 2 if OPERAND.transposed else 1
+        STEP: gl.constexpr = OPERAND.line_length if OPERAND.transposed else 1
         return gl.minimum(side, (gl.maximum(remaining, 0) + (STEP - 1)) & -STEP)
 
 
@@ -93,7 +93,7 @@ def _load_boxes(
         depth = k // TRAITS.per_element + index * TRAITS.slice_k
         start = stage_address(source.stages, stage, TRAITS) + index * source.stages.pitch
         if OPERAND.transposed:  # a box is one swizzle wide
-            for row in range(0, source.rows, OPERAND.line_bytes // 2):
+            for row in range(0, source.rows, OPERAND.line_length):
                 tma_load(
                     OPERAND.descriptors, 0, (source.matrix, depth, source.first_row + row),
                     start + row * TRAITS.slice_bytes, full, source.policy, source.mask, MULTICAST,
