@@ -43,7 +43,6 @@ class Work(NamedTuple):
     mean_waves: Array  # over all SMs
     k_tiles: Array
     down: Array  # tiles
-    columns: Array  # of the MMA, averaged over tiles of which the last is narrower
     a_rows: Array  # that a tile loads
     b_rows: Array
     a_straddles: Array  # 1 where its boxes' lines do not fill those of L2
@@ -58,52 +57,55 @@ class Costs(NamedTuple):
     """The fitted constants: clocks, bytes a clock, or plain factors."""
 
     # Once for each GEMM.
-    launch: float = 1860
-    stage: float = 27.3
-    whole_sm: float = 897  # the next kernel cannot start beside this one
-    cluster: float = 868
-    cluster_program: float = 62.5
-    split: float = 804
-    split_bytes: float = 12.7  # of partial sums
-    last_store_bytes: float = 20.6
-    last_unaligned_run: float = 10
+    launch: float = 2200
+    stage: float = 18.1
+    whole_sm: float = 912  # the next kernel cannot start beside this one
+    cluster: float = 896
+    cluster_program: float = 41.6
+    split: float = 447
+    split_bytes: float = 12.1  # of partial sums
+    last_store_bytes: float = 26.4
+    last_unaligned_run: float = 8.53
     # The limits on each k-tile.
-    mma: float = 1.05  # times the instruction's nominal time
-    narrow_mma: float = 26.9  # a narrow instruction waits for shared memory instead
-    narrow_mma_column: float = 0.171
-    k_tile: float = 184  # a consumer's barriers and branches
-    issue: float = 12.1  # for each of its instructions
-    fragment: float = 20  # loading A for one instruction, unless another consumer covers it
+    mma: float = 1.1  # times the instruction's nominal time
+    narrow_mma: float = 20.5  # a narrow instruction waits for shared memory instead
+    narrow_mma_column: float = 0.326
+    split_mma: float = 0.0335  # more, where it takes two instructions to span the tile
+    small_consumers: float = 0.0249  # more, where several share a tile that one could hold
+    k_tile: float = 202  # a consumer's barriers and branches
+    issue: float = 10.5  # for each of its instructions
+    fragment: float = 52.2  # loading A for one instruction, unless another consumer covers it
     sm_bytes: float = 178
-    l2_bytes: float = 6200
-    latency: float = 1910  # of a load, which the other stages must cover
-    cluster_latency: float = 75.5
-    sharpness: float = 8.04
+    l2_bytes: float = 5390
+    latency: float = 1840  # of a load, which the other stages must cover
+    cluster_latency: float = 41.7
+    two_way_cluster: float = 0.0286  # more, since its programs wait for others on both axes
+    sharpness: float = 8.16
     # What loads cost.
-    multicast: float = 0.154  # a box that another program loaded, relative to one's own
-    neighbours: float = 0.836  # how often two SMs share a load without being in a cluster
-    straddle: float = 0.407
-    b_bytes: float = 1.25  # relative to a's, which stay in L2 from wave to wave
+    multicast: float = 0.0939  # a box that another program loaded, relative to one's own
+    neighbours: float = 0.786  # how often two SMs share a load without being in a cluster
+    gpc_merge: float = 0.678  # the same for a, among the SMs of a GPC
+    straddle: float = 0.554
+    b_bytes: float = 1.14  # relative to a's, which stay in L2 from wave to wave
     # For each tile.
-    tile: float = 200
-    result_bytes: float = 120  # through the epilogue
-    undeferred_bytes: float = 30
-    store_bytes: float = 2200  # of all SMs together
-    unaligned_run: float = 0.15  # L2 is slow to write part of a sector
-    store_sharpness: float = 4
-    idle_gain: float = 0.0615  # of a last wave's idle time
+    tile: float = 677
+    result_bytes: float = 61.8  # through the epilogue
+    undeferred_bytes: float = 32.3
+    store_bytes: float = 1100  # of all SMs together
+    unaligned_run: float = 0.0921  # L2 is slow to write part of a sector
+    store_sharpness: float = 9.38
+    idle_gain: float = 0.0635  # of a last wave's idle time
     # The limits on the whole GEMM.
-    power: float = 0.818  # at the power limit only useful MMAs and loads take time
-    power_byte: float = 0.00147
-    dram: float = 0.955
-    dram_idle: float = 0.24  # idle SMs have no loads in flight
-    dram_rereads: float = 0.0727  # for each doubling of the loads that miss on one line of b
-    dram_sharpness: float = 3.51
+    dram: float = 0.889
+    dram_idle: float = 0.308  # idle SMs have no loads in flight
+    dram_rereads: float = 0.0828  # for each doubling of the loads that miss on one line of b
+    dram_sharpness: float = 3.86
 
 
 COSTS = Costs()
 _HALF_AN_SM = 112_000  # bytes of stages
 _SECOND_KERNEL = 2000
+_GPC_SMS = 16
 
 
 def _straddles(operand: Layout, side: Array) -> Array:
@@ -164,7 +166,6 @@ def count_work(problem: Problem, tiles: Tiles, second_kernel: Array) -> Work:
         mean_waves=count / gpu.sm_count,
         k_tiles=np.ceil(problem.k * problem.a.dtype.itemsize / (tiles.k_bytes * tiles.splits)),
         down=down,
-        columns=np.where(tiles.swap, m / down, n / across),
         a_rows=a_rows,
         b_rows=b_rows,
         a_straddles=_straddles(problem.a, height),
@@ -187,12 +188,15 @@ def _loads(tiles: Tiles, work: Work, c: Costs) -> tuple[Array, Array]:
     """The cost in bytes of a program's k-tile, and how many programs load each line of b.
 
     Without a cluster, consecutive programs share a TPC, which merges their equal loads. A cluster
-    that lies across the matrix parts those neighbours.
+    that lies across the matrix parts those neighbours. With few tiles down, the programs of a GPC
+    also load the same lines of a, and some of those loads merge too.
     """
     a = work.a_rows * tiles.k_bytes * (1 + c.straddle * work.a_straddles)
     b = work.b_rows * tiles.k_bytes * (1 + c.straddle * work.b_straddles) * c.b_bytes
     merged = np.where(tiles.cluster_m * tiles.cluster_n * tiles.splits > 1, 0, c.neighbours / 2)
     a_share = (1 - merged * (work.down == 1)) / tiles.cluster_n
+    alike = np.maximum(0, 1 - work.down / _GPC_SMS) * (tiles.cluster_m * tiles.cluster_n == 1)
+    a_share /= 1 + c.gpc_merge * alike
     b_share = (1 - merged * (work.down // 2 * 2 / work.down)) / tiles.cluster_m
     own = a * a_share + b * b_share
     return own + c.multicast * (a + b - own), work.down * b_share
@@ -216,6 +220,8 @@ def clocks(tiles: Tiles, work: Work, c: Costs = COSTS) -> Array:
     sharers = tiles.cluster_m * tiles.cluster_n
     loaded, b_readers = _loads(tiles, work, c)
     each = np.maximum(c.mma * tiles.mma_n / 2, c.narrow_mma + c.narrow_mma_column * tiles.mma_n)
+    each *= 1 + c.split_mma * (tiles.mma_n > 256)
+    each *= 1 + c.small_consumers * (tiles.warpgroups > 1) * (tiles.mma_n <= 128)
     each += c.fragment * tiles.loads_fragments / tiles.warpgroups**2
     k_tile = _soft_max(
         c.sharpness,
@@ -225,6 +231,7 @@ def clocks(tiles: Tiles, work: Work, c: Costs = COSTS) -> Array:
         loaded * work.programs / c.l2_bytes,
         (c.latency + c.cluster_latency * np.log2(sharers)) / (tiles.stages - 1),
     )
+    k_tile *= 1 + c.two_way_cluster * (tiles.cluster_m > 1) * (tiles.cluster_n > 1)
     waves = work.waves - c.idle_gain * (work.waves - work.mean_waves) * (work.waves > 1)
     undeferred = np.maximum(0, 1 - tiles.deferred_n / tiles.mma_n)
     epilogue = c.tile + work.out_bytes * (1 / c.result_bytes + undeferred / c.undeferred_bytes)
@@ -232,9 +239,6 @@ def clocks(tiles: Tiles, work: Work, c: Costs = COSTS) -> Array:
     mainloop = work.k_tiles * k_tile
     overlapped = _soft_max(c.store_sharpness, mainloop + epilogue, stores * work.programs)
     on_chip = mainloop + (waves - 1) * overlapped
-
-    energy = c.power * instructions * work.columns / 2 + c.power_byte * loaded
-    on_chip = _soft_max(2 * c.sharpness, on_chip, work.mean_waves * work.k_tiles * energy)
     dram = c.dram + c.dram_idle * (1 - work.mean_waves / work.waves)
     dram += c.dram_rereads * np.log2(np.clip(b_readers, 1, 8))
     return _soft_max(c.dram_sharpness, on_chip, dram * work.dram_clocks) + _once(tiles, work, c)
