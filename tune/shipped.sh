@@ -5,10 +5,13 @@ cd "$(dirname "$0")"
 tables=../tritongemm/autotune/tables
 generate() { python3 generate.py "$@" --within 1.5 --output $tables; }
 
-generate shapes/llm.csv --dtype int8 "$@"
-# The fitted model covers larger float16 and bfloat16 products.
+# The fitted model covers larger products of these three kinds.
 generate 128x128x128 256x256x256 512x512x512 --dtype fp16 bf16 --layout nn nt tn tt "$@"
-generate shapes/squares.csv --dtype int8 fp32 tf32 tf32x3 --layout nn nt "$@"
+generate 128x128x128 256x256x256 --dtype tf32 --layout nn nt "$@"
+generate 128x128x128 256x256x256 512x512x512 768x768x768 --dtype int8 --layout nt "$@"
+
+generate shapes/squares.csv --dtype int8 --layout nn "$@"
+generate shapes/squares.csv --dtype fp32 tf32x3 --layout nn nt "$@"
 generate shapes/fp64.csv --layout nn nt "$@"
 generate shapes/packed.csv "$@"
 generate shapes/weights.csv --dtype int4-fp16 int4-bf16 uint4-fp16 "$@"

@@ -31,6 +31,8 @@ _REQUEST_BYTES = 33
 _STRADDLE_BYTES = 100  # extra, where rows do not start on L2's cache lines
 _NARROW_BYTES = 8  # extra, for each load of less than a vector
 _SINGLE_LATENCY = 2000
+_NARROW_REGISTERS = 3  # for such a load's address, mask and value
+_SPILLING_REGISTERS = 200  # of a thread, for those and its accumulator
 _CLUSTER = 1000  # synchronising a cluster at its start and its end
 _PING_PONG_K_TILE = 35
 _STORE_BYTES = 49
@@ -100,6 +102,15 @@ def _block_bytes(operand: Layout, bits: int, block_outer: int, block_k: int) -> 
     wasted = (_REQUEST_BYTES + _STRADDLE_BYTES * bool(straddles)) / run
     each = size * (1 + wasted) if _is_aligned(operand) else size + _NARROW_BYTES / _run(operand)
     return outer * block_k * each
+
+
+def _spill_factor(read: Problem, tile: TileConfig, needs: ResourceNeeds) -> float:
+    """How much slower a tile is because its narrow loads leave too few registers."""
+    sides = ((read.a, tile.height), (read.b, tile.width))
+    loads = sum(side * tile.block_k / _run(x) for x, side in sides if not _is_aligned(x))
+    registers = _NARROW_REGISTERS * loads + tile.height * tile.width * needs.accumulator_bytes / 4
+    each = registers / (WARP_THREADS * tile.num_warps)
+    return max(1, each / _SPILLING_REGISTERS) ** 2 if loads and tile.loop == "pointer" else 1
 
 
 def _soft_max(*limits: float) -> float:
@@ -187,6 +198,7 @@ def clocks(problem: Problem, read: Problem, tile: TileConfig, needs: ResourceNee
         loaded / sm_bytes + zero_fill * (persistent and tile.loop != "wgmma"),
         latency / together,
     )
+    per_k_tile *= _spill_factor(read, tile, needs)
     per_k_tile += _INTERPRETED_K_TILE * (gpu == INTERPRETER)
     out_size = problem.accumulator.itemsize if tile.split_k > 1 else problem.out.bits / 8
     stored = min(tile.height, problem.m) * min(tile.width, problem.n) * out_size

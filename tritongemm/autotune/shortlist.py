@@ -36,23 +36,9 @@ def estimate_all(space: Space, problem: Any) -> Estimates:
     return estimates_of(prune_all(Request(space, problem)))
 
 
-@functools.lru_cache(maxsize=256)
-def _shared_binaries(space: Space, siblings: tuple[Any, ...]) -> set[Hashable]:
-    """Every sibling's first choice, then their second choices, and so on while there is room."""
-    rankings = [
-        [space.binary(each, tile) for tile in [*estimate_all(space, each)][:MAX_CANDIDATES]]
-        for each in siblings
-    ]
-    in_turn = itertools.chain.from_iterable(zip(*rankings, strict=False))
-    return set(itertools.islice(dict.fromkeys(in_turn), _SHARED_BINARIES))
-
-
-def shortlist(space: Space, problem: Any, estimates: Estimates) -> list[TileConfig]:
-    """The tiles that are worth timing, likeliest first."""
-    if space.is_modelled(problem):
-        return [*estimates][:1]
-    shared = _shared_binaries(space, tuple(space.siblings(problem)))
-    tiles = [tile for tile in estimates if space.binary(problem, tile) in shared] or [*estimates]
+def _by_worth(space: Space, problem: Any, estimates: Estimates) -> list[TileConfig]:
+    """The tiles that are worth timing, most worth it first."""
+    tiles = [*estimates]
     best = estimates[tiles[0]]
     if best < 2 * cost_model.LAUNCH:  # the launch takes most of the time, whatever the tile
         return tiles[:1]
@@ -63,5 +49,24 @@ def shortlist(space: Space, problem: Any, estimates: Estimates) -> list[TileConf
     # One binary's best tiles are so alike that timing could not tell them apart.
     distinct = {space.binary(problem, tile): tile for tile in reversed(close)}.values()
     by_worth = [*sorted(leaders, key=tiles.index), *sorted(distinct, key=tiles.index), *close]
-    kept = [*dict.fromkeys(by_worth)][:MAX_CANDIDATES]
-    return sorted(kept, key=tiles.index)
+    return [*dict.fromkeys(by_worth)][:MAX_CANDIDATES]
+
+
+@functools.lru_cache(maxsize=256)
+def _shared_binaries(space: Space, siblings: tuple[Any, ...]) -> set[Hashable]:
+    """Every sibling's first choice, then their second choices, and so on while there is room."""
+    rankings = [
+        [space.binary(each, tile) for tile in _by_worth(space, each, estimate_all(space, each))]
+        for each in siblings
+    ]
+    in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*rankings)))
+    return set(itertools.islice(dict.fromkeys(in_turn), _SHARED_BINARIES))
+
+
+def shortlist(space: Space, problem: Any, estimates: Estimates) -> list[TileConfig]:
+    """The tiles that are worth timing, likeliest first."""
+    if space.is_modelled(problem):
+        return [*estimates][:1]
+    shared = _shared_binaries(space, tuple(space.siblings(problem)))
+    among = {tile: estimates[tile] for tile in estimates if space.binary(problem, tile) in shared}
+    return sorted(_by_worth(space, problem, among or estimates), key=estimates.__getitem__)

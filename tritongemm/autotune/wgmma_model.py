@@ -49,6 +49,7 @@ class Work(NamedTuple):
     b_straddles: Array
     out_bytes: Array  # of a tile
     unaligned_runs: Array  # in a tile
+    shared_sectors: Array  # of a tile's result, which its neighbours also write
     dram_clocks: Array  # at the card's bandwidth
     second_kernel: Array  # 1 where that sums the K splits
 
@@ -65,7 +66,7 @@ class Costs(NamedTuple):
     split: float = 447
     split_bytes: float = 12.1  # of partial sums
     last_store_bytes: float = 26.4
-    last_unaligned_run: float = 8.53
+    last_unaligned_run: float = 7  # L2 is slow to write part of a sector
     # The limits on each k-tile.
     mma: float = 1.1  # times the instruction's nominal time
     narrow_mma: float = 20.5  # a narrow instruction waits for shared memory instead
@@ -92,7 +93,7 @@ class Costs(NamedTuple):
     result_bytes: float = 61.8  # through the epilogue
     undeferred_bytes: float = 32.3
     store_bytes: float = 1100  # of all SMs together
-    unaligned_run: float = 0.0921  # L2 is slow to write part of a sector
+    shared_sector: float = 0.1  # if its other part is written late. A cluster keeps SMs in step
     store_sharpness: float = 9.38
     idle_gain: float = 0.0635  # of a last wave's idle time
     # The limits on the whole GEMM.
@@ -106,6 +107,7 @@ COSTS = Costs()
 _HALF_AN_SM = 112_000  # bytes of stages
 _SECOND_KERNEL = 2000
 _GPC_SMS = 16
+_SECTOR_BYTES = 32
 
 
 def _straddles(operand: Layout, side: Array) -> Array:
@@ -116,24 +118,26 @@ def _straddles(operand: Layout, side: Array) -> Array:
     )
 
 
+def _reads_in_place(problem: Problem) -> bool:
+    """Whether it has a type that was fitted, in a layout that needs no copy."""
+    operands = (problem.a, problem.b)
+    if any(x.repeats or not (x.rows_aligned or x.transposed.rows_aligned) for x in operands):
+        return False
+    k_major = [x.rows_aligned for x in operands]
+    if problem.precision == "tf32":
+        return any(k_major)
+    return problem.a.bits == 16 or (problem.a.bits == 8 and all(k_major))
+
+
 def covers(problem: Problem) -> bool:
     """Whether it was fitted on such GEMMs and on this GPU, so that nothing needs to be timed."""
     gpu, fitted = problem.gpu, GPUS[90]
     is_known = (gpu.capability, gpu.sm_count) == (fitted.capability, fitted.sm_count)
-    is_plain = problem.is_plain and problem.a.bits == 16 and problem.batch == (1,)
-    operands = (problem.a, problem.b)
-    in_place = all(
-        (x.rows_aligned or x.transposed.rows_aligned) and not x.repeats for x in operands
-    )
-    is_large = problem.k >= 256 and min(problem.n, problem.n * problem.k // 1024) >= 512
-    return (
-        is_known
-        and is_plain
-        and in_place
-        and problem.out.rows_vectorized
-        and is_large
-        and not problem.needs_int64
-    )
+    is_plain = problem.is_plain and problem.batch == (1,) and problem.out.rows_vectorized
+    is_wide = problem.needs_int64 or problem.max_split_length or problem.sums_in_int64
+    k_bytes = problem.k * problem.a.dtype.itemsize
+    is_large = min(problem.n, k_bytes) >= 512 and problem.n * k_bytes >= 2**20
+    return is_known and is_plain and is_large and not is_wide and _reads_in_place(problem)
 
 
 def _sides(problem: Problem, tiles: Tiles) -> tuple[Array, ...]:
@@ -160,6 +164,7 @@ def count_work(problem: Problem, tiles: Tiles, second_kernel: Array) -> Work:
         x.count_bytes(problem.batch) for x in (problem.a, problem.b, problem.out)
     )
     a_rows, b_rows = np.minimum(height, m), np.minimum(width, n)
+    run, out_pitch = tiles.unaligned_run, problem.out.row_stride * problem.out.dtype.itemsize
     return Work(
         programs=programs,
         waves=np.ceil(count / programs),
@@ -171,10 +176,8 @@ def count_work(problem: Problem, tiles: Tiles, second_kernel: Array) -> Work:
         a_straddles=_straddles(problem.a, height),
         b_straddles=_straddles(problem.b, width),
         out_bytes=a_rows * b_rows * problem.out.dtype.itemsize,
-        unaligned_runs=(tiles.unaligned_run > 0)
-        * a_rows
-        * b_rows
-        / np.maximum(tiles.unaligned_run, 1),
+        unaligned_runs=np.where(run > 0, a_rows * b_rows / np.maximum(run, 1), 0),
+        shared_sectors=a_rows * (across > 1) * (out_pitch % _SECTOR_BYTES > 0),
         dram_clocks=(a_bytes + b_bytes + out_bytes / 2) / gpu.memory_bytes_per_clock,
         second_kernel=second_kernel,
     )
@@ -235,7 +238,8 @@ def clocks(tiles: Tiles, work: Work, c: Costs = COSTS) -> Array:
     waves = work.waves - c.idle_gain * (work.waves - work.mean_waves) * (work.waves > 1)
     undeferred = np.maximum(0, 1 - tiles.deferred_n / tiles.mma_n)
     epilogue = c.tile + work.out_bytes * (1 / c.result_bytes + undeferred / c.undeferred_bytes)
-    stores = work.out_bytes / c.store_bytes + c.unaligned_run * work.unaligned_runs
+    stores = work.out_bytes / c.store_bytes
+    stores += c.shared_sector * work.shared_sectors / np.minimum(sharers, 4)
     mainloop = work.k_tiles * k_tile
     overlapped = _soft_max(c.store_sharpness, mainloop + epilogue, stores * work.programs)
     on_chip = mainloop + (waves - 1) * overlapped
