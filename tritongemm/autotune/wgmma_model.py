@@ -58,49 +58,49 @@ class Costs(NamedTuple):
     """The fitted constants: clocks, bytes a clock, or plain factors."""
 
     # Once for each GEMM.
-    launch: float = 2200
-    stage: float = 18.1
-    whole_sm: float = 912  # the next kernel cannot start beside this one
-    cluster: float = 896
-    cluster_program: float = 41.6
-    split: float = 447
-    split_bytes: float = 12.1  # of partial sums
-    last_store_bytes: float = 26.4
-    last_unaligned_run: float = 7  # L2 is slow to write part of a sector
+    launch: float = 2150
+    stage: float = 18
+    whole_sm: float = 886  # the next kernel cannot start beside this one
+    cluster: float = 910
+    cluster_program: float = 38.1
+    split: float = 439
+    split_bytes: float = 13  # of partial sums
+    last_store_bytes: float = 24.6
+    last_unaligned_run: float = 7.73  # L2 is slow to write part of a sector
     # The limits on each k-tile.
-    mma: float = 1.1  # times the instruction's nominal time
-    narrow_mma: float = 20.5  # a narrow instruction waits for shared memory instead
-    narrow_mma_column: float = 0.326
-    split_mma: float = 0.0335  # more, where it takes two instructions to span the tile
-    small_consumers: float = 0.0249  # more, where several share a tile that one could hold
-    k_tile: float = 202  # a consumer's barriers and branches
-    issue: float = 10.5  # for each of its instructions
-    fragment: float = 52.2  # loading A for one instruction, unless another consumer covers it
+    mma: float = 1.09  # times the instruction's nominal time
+    narrow_mma: float = 17.8  # a narrow instruction waits for shared memory instead
+    narrow_mma_column: float = 0.343
+    split_mma: float = 0.0389  # more, where it takes two instructions to span the tile
+    small_consumers: float = 0.032  # more, where several share a tile that one could hold
+    k_tile: float = 225  # a consumer's barriers and branches
+    issue: float = 7.92  # for each of its instructions
+    fragment: float = 50.9  # loading A for one instruction, unless another consumer covers it
     sm_bytes: float = 178
-    l2_bytes: float = 5390
+    l2_bytes: float = 5230
     latency: float = 1840  # of a load, which the other stages must cover
-    cluster_latency: float = 41.7
-    two_way_cluster: float = 0.0286  # more, since its programs wait for others on both axes
-    sharpness: float = 8.16
+    cluster_latency: float = 29.8
+    two_way_cluster: float = 0.0355  # more, since its programs wait for others on both axes
+    sharpness: float = 8.02
     # What loads cost.
-    multicast: float = 0.0939  # a box that another program loaded, relative to one's own
-    neighbours: float = 0.786  # how often two SMs share a load without being in a cluster
-    gpc_merge: float = 0.678  # the same for a, among the SMs of a GPC
-    straddle: float = 0.554
-    b_bytes: float = 1.14  # relative to a's, which stay in L2 from wave to wave
+    multicast: float = 0.11  # a box that another program loaded, relative to one's own
+    neighbours: float = 0.676  # how often two SMs share a load without being in a cluster
+    gpc_merge: float = 0.777  # the same for a, among the SMs of a GPC
+    straddle: float = 0.55
+    b_bytes: float = 1.03  # relative to a's, which stay in L2 from wave to wave
     # For each tile.
-    tile: float = 677
-    result_bytes: float = 61.8  # through the epilogue
-    undeferred_bytes: float = 32.3
-    store_bytes: float = 1100  # of all SMs together
-    shared_sector: float = 0.1  # if its other part is written late. A cluster keeps SMs in step
-    store_sharpness: float = 9.38
-    idle_gain: float = 0.0635  # of a last wave's idle time
+    tile: float = 715
+    result_bytes: float = 68.4  # through the epilogue
+    undeferred_bytes: float = 35
+    store_bytes: float = 1210  # of all SMs together
+    shared_sector: float = 0.177  # if its other part is written late. A cluster keeps SMs in step
+    store_sharpness: float = 15
+    idle_gain: float = 0.055  # of a last wave's idle time
     # The limits on the whole GEMM.
-    dram: float = 0.889
-    dram_idle: float = 0.308  # idle SMs have no loads in flight
-    dram_rereads: float = 0.0828  # for each doubling of the loads that miss on one line of b
-    dram_sharpness: float = 3.86
+    dram: float = 0.918
+    dram_idle: float = 0.297  # idle SMs have no loads in flight
+    dram_rereads: float = 0.0941  # for each doubling of the loads that miss on one line of b
+    dram_sharpness: float = 3.93
 
 
 COSTS = Costs()
@@ -196,10 +196,10 @@ def _loads(tiles: Tiles, work: Work, c: Costs) -> tuple[Array, Array]:
     """
     a = work.a_rows * tiles.k_bytes * (1 + c.straddle * work.a_straddles)
     b = work.b_rows * tiles.k_bytes * (1 + c.straddle * work.b_straddles) * c.b_bytes
-    merged = np.where(tiles.cluster_m * tiles.cluster_n * tiles.splits > 1, 0, c.neighbours / 2)
+    is_alone = tiles.cluster_m * tiles.cluster_n * tiles.splits == 1
+    merged = is_alone * c.neighbours / 2
     a_share = (1 - merged * (work.down == 1)) / tiles.cluster_n
-    alike = np.maximum(0, 1 - work.down / _GPC_SMS) * (tiles.cluster_m * tiles.cluster_n == 1)
-    a_share /= 1 + c.gpc_merge * alike
+    a_share /= 1 + is_alone * c.gpc_merge * np.maximum(0, 1 - work.down / _GPC_SMS)
     b_share = (1 - merged * (work.down // 2 * 2 / work.down)) / tiles.cluster_m
     own = a * a_share + b * b_share
     return own + c.multicast * (a + b - own), work.down * b_share

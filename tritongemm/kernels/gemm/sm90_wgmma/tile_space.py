@@ -82,13 +82,13 @@ def _all_tiles(problem: Problem, configs: Sequence[triton.Config]) -> Tiles:
     key = problem.gpu, problem.a.dtype, problem.out.dtype, *layouts, *map(id, configs)
     if key not in _known:
         rows = [row for config in configs for row in _variants(problem, config)]
-        _known[key] = Tiles(*np.array(rows, dtype=np.float64).T)
+        _known[key] = Tiles(*np.array(rows, dtype=np.float64).reshape(-1, len(Tiles._fields)).T)
     return _known[key]
 
 
 def _invariant_splits(problem: Problem) -> int:
     """Few rows by a narrow, deep weight would leave most SMs idle, so for that every M splits K."""
-    return 2 if problem.n < 1280 and problem.k >= 8192 else 1
+    return 2 if problem.n < 1024 and problem.k >= 8192 else 1
 
 
 def _tile(problem: Problem, row: Tiles) -> TileConfig:
@@ -124,6 +124,8 @@ def rank(sizes: Sequence[Problem], configs: Sequence[triton.Config]) -> Estimate
         in_cluster = resources.can_sum_splits(problem)
         fits = (splits == 1) | (in_cluster & (count * splits <= tiles.sms) & (k_tiles >= splits))
         usable = np.where(fills, splits > (resources.MAX_CLUSTER if in_cluster else 1), fits)
+    if not usable.any():
+        return {}
     tiles = Tiles(*(field[usable] for field in tiles._replace(splits=splits)))
     works = [wgmma_model.count_work(each, tiles, fills[usable]) for each in sizes]
     clocks, *larger = (wgmma_model.clocks(tiles, work) for work in works)
