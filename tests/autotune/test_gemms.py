@@ -24,9 +24,9 @@ from tests.support import (
 )
 from tritongemm.autotune import cache, timer
 from tritongemm.autotune.shortlist import MAX_CANDIDATES, estimate_all
-from tritongemm.bench.cases import Case
+from tritongemm.bench.cases import LAYOUTS, Case
 from tritongemm.core.tile_config import parse_tile
-from tritongemm.kernels.dispatch import whole_gemm
+from tritongemm.kernels.dispatch import invariant, whole_gemm
 from tritongemm.kernels.dispatch.spaces import SELECTOR
 from tritongemm.testing import accuracy
 
@@ -95,6 +95,30 @@ def test_on_a_known_gpu_a_layer_times_nothing_unless_asked(timings, monkeypatch)
     assert len(SELECTOR.choose(other).to_time) > 1
     monkeypatch.setenv("TRITONGEMM_TUNE", "full")
     assert len(SELECTOR.choose(problem).to_time) > MAX_CANDIDATES
+
+
+@pytest.mark.parametrize(("kind", "layout"), [("int8", "nt"), ("tf32", "nn"), ("tf32", "tt")])
+def test_other_fitted_types_are_neither_timed_nor_copied(timings, kind, layout):
+    problem = problem_on("sm_90", Case(kind, 8192, 8192, 8192, layout))
+    tile, *rest = SELECTOR.choose(problem)
+    assert rest == ["model", ()]
+    assert whole_gemm.as_read(problem, tile) == problem
+
+
+@pytest.mark.parametrize("out_type", ["fp32", "fp64"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_tf32_has_a_tile_though_some_ways_to_read_it_have_none(layout, out_type):
+    """Those tiles that need both operands copied can neither split K nor store float64."""
+    with tg.batch_invariant():
+        problem = problem_on("sm_90", Case("tf32", 32, 544, 11744, layout, out_type=out_type))
+    assert not any(whole_gemm.broken_rules(problem, invariant.tile_for(problem)))
+
+
+def test_an_unaligned_batch_times_a_small_tile_that_copies_nothing(timings):
+    problem = problem_on("sm_90", Case("bf16", 71, 382, 199, "nt", batch=177))
+    tiles = [tile for tile in SELECTOR.choose(problem).to_time if tile.loop == "pointer"]
+    assert all(tile.height * tile.width < 128 * 256 for tile in tiles)  # which would spill
+    assert any(whole_gemm.as_read(problem, tile) == problem for tile in tiles)
 
 
 def test_a_layers_entry_serves_eight_rows_and_that_of_its_bucket_the_rest(cache_folder, cold_cache):

@@ -13,7 +13,7 @@ from tritongemm.core.invariance import is_batch_invariant
 from tritongemm.testing import accuracy
 
 ROWS, COUNTS = (3000, (1, 7, 64, 200, 1111)) if DEVICE == "cuda" else (70, (1, 33))
-SIZES = [(1088, 8256), (4160, 1024), (333, 4099)] if DEVICE == "cuda" else [(24, 520)]
+SIZES = [(960, 8256), (4160, 1024), (333, 4099)] if DEVICE == "cuda" else [(24, 520)]
 
 
 def assert_invariant(multiply, x):
@@ -36,6 +36,13 @@ def test_dense_rows(kind, n, k):
     wide = torch.promote_types(dtype, torch.float32)
     whole = assert_invariant(lambda rows: tg.gemm(rows, w, out_dtype=wide, **options), x)
     assert accuracy.error_ratio(whole, x, w, **options) <= 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("n", "k"), [(960, 8256), (256, 1024)])
+def test_tf32_rows_whether_the_weights_are_copied_or_not(n, k):
+    w = random(k, n)
+    assert_invariant(lambda rows: tg.matmul(rows, w, precision="tf32"), random(ROWS, k))
 
 
 def test_complex_rows():
@@ -69,7 +76,7 @@ def test_a_tokens_weighted_sum_over_its_experts():
 
 @pytest.mark.parametrize("arch", [gpu.name for gpu in GPUS.values()])
 @pytest.mark.parametrize("kind", ["bf16", "tf32x3", "fp64", "int4-fp16"])
-@pytest.mark.parametrize(("n", "k"), [(1024, 16384), (1025, 4104)])
+@pytest.mark.parametrize(("n", "k"), [(960, 16384), (1025, 4104)])
 def test_m_changes_nothing_that_orders_a_sum(arch, kind, n, k):
     def order(m):
         case = Case(kind, m, n, k, "nt")
