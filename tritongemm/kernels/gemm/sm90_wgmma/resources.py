@@ -28,6 +28,7 @@ _SUBTILE_BYTES = 2**13
 _SPLIT_SUBTILE = 16  # narrow, so that the programs of a cluster share the sum evenly
 _MOST_ACCUMULATORS = 160  # in a thread that has 232 registers
 _OTHER_REGISTERS = 40  # for addresses and counters. With too few, ptxas would serialise the MMAs
+_EPILOGUE_REGISTERS = 32  # for a scatter's addresses, or for scales and a bias as they load
 
 
 class WarpRoles(NamedTuple):
@@ -303,8 +304,10 @@ def deferred_subtiles(problem: Problem, tile: TileConfig) -> int:
     if TRITON_RELEASE >= (3, 8) and count_warpgroups(tile) == 3 and problem.out.dtype.itemsize == 4:
         return 0
     rows, columns, widest = consumer_rows(tile), subtile(problem, tile), max_n(problem, tile)
-    reserved = _OTHER_REGISTERS + 32 * is_scattered(problem) + fragment_registers(problem, tile)
-    spare = warp_roles(problem, tile).registers - reserved - rows * widest // 128
+    accumulator = rows * widest // 128
+    is_busy = is_scattered(problem) or (accumulator >= 128 and any(problem.epilogue))
+    reserved = _OTHER_REGISTERS + _EPILOGUE_REGISTERS * is_busy + fragment_registers(problem, tile)
+    spare = warp_roles(problem, tile).registers - reserved - accumulator
     # Results for a TMA store wait as `stmatrix` takes them: 16-bit ones in pairs.
     size = problem.out.dtype.itemsize
     in_pairs = size == 2 and _tma_stores(problem) and not stores_from_registers(problem)
