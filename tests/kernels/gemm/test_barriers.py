@@ -59,6 +59,11 @@ def test_dense(kind, tile):
     check_gemm(*Case(kind, *sizes(tile), "nt").operands(DEVICE), config=tile)
 
 
+@cases("tile", "wgmma 72x64x32 s3 swap", "wgmma 128x128x32 w8 s3 cluster 2 swap")
+def test_an_operand_that_consumers_load_into_registers(tile):
+    check_gemm(*Case("tf32", *sizes(tile), "nn").operands(DEVICE), precision="tf32", config=tile)
+
+
 @cases(
     "tile",
     "wgmma 128x64x64 w8 s3",
