@@ -21,7 +21,8 @@ _SUM_LAUNCH = 2000  # split-K's second kernel, which starts early
 _TIMER = 1800  # how much longer a launch takes in these timings than in a CUDA graph
 _TILE = 21
 _FILL = 920  # filling an empty pipeline
-_DESCRIPTORS = 1000  # fetching a TMA kernel's descriptors
+_DESCRIPTORS = 1400  # fetching a TMA kernel's descriptors
+_UNROLLED_START = 2000  # `mma_sync` has long float code, which starts from a cold cache
 _K_TILE = 18
 _POINTER_K_TILE = 140
 _LOAD_LATENCY = 270
@@ -29,10 +30,10 @@ _SM_BYTES = 180
 _L2_BYTES_PER_SM = 70
 _REQUEST_BYTES = 33
 _STRADDLE_BYTES = 100  # extra, where rows do not start on L2's cache lines
-_NARROW_BYTES = 8  # extra, for each load of less than a vector
-_SINGLE_LATENCY = 2000
+_NARROW_BYTES = 11  # extra, for each load of less than a vector, even if it is masked
+_SINGLE_LATENCY = 1400
 _NARROW_REGISTERS = 3  # for such a load's address, mask and value
-_SPILLING_REGISTERS = 200  # of a thread, for those and its accumulator
+_SPILLING_REGISTERS = 230  # of a thread, for those and its accumulator
 _CLUSTER = 1000  # synchronising a cluster at its start and its end
 _PING_PONG_K_TILE = 35
 _STORE_BYTES = 49
@@ -100,8 +101,9 @@ def _block_bytes(operand: Layout, bits: int, block_outer: int, block_k: int) -> 
     pitch = max(operand.row_stride, operand.column_stride) * operand.dtype.itemsize
     straddles = pitch > CACHE_LINE_BYTES and pitch % CACHE_LINE_BYTES
     wasted = (_REQUEST_BYTES + _STRADDLE_BYTES * bool(straddles)) / run
-    each = size * (1 + wasted) if _is_aligned(operand) else size + _NARROW_BYTES / _run(operand)
-    return outer * block_k * each
+    if _is_aligned(operand):
+        return outer * block_k * size * (1 + wasted)
+    return block_k * (outer * size + block_outer * _NARROW_BYTES / _run(operand))
 
 
 def _spill_factor(read: Problem, tile: TileConfig, needs: ResourceNeeds) -> float:
@@ -212,6 +214,7 @@ def clocks(problem: Problem, read: Problem, tile: TileConfig, needs: ResourceNee
     on_chip = waves * (k_tiles * per_k_tile + between_tiles)
     if tile.teams > 1:  # ping-pong hides every epilogue but the last
         on_chip = waves * max(k_tiles * per_k_tile, between_tiles) + between_tiles
+    on_chip += _UNROLLED_START * (tile.loop == "mma_sync" and problem.a.dtype.is_floating_point)
     on_chip += _DESCRIPTORS * persistent + _CLUSTER * (tile.cluster > 1)
 
     moved = sum(x.count_bytes(problem.batch) for x in (read.a, read.b, problem.out))

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -69,4 +70,6 @@ def shortlist(space: Space, problem: Any, estimates: Estimates) -> list[TileConf
         return [*estimates][:1]
     shared = _shared_binaries(space, tuple(space.siblings(problem)))
     among = {tile: estimates[tile] for tile in estimates if space.binary(problem, tile) in shared}
-    return sorted(_by_worth(space, problem, among or estimates), key=estimates.__getitem__)
+    if min(among.values(), default=math.inf) > _WORTH_TIMING * min(estimates.values()):
+        among = dict(estimates)  # sharing would cost too much
+    return sorted(_by_worth(space, problem, among), key=estimates.__getitem__)

@@ -26,6 +26,7 @@ FP16_INT8 = [
 ]  # fmt: skip
 # For plain 16-bit GEMMs with unaligned rows. Where K is short, they beat a copy and TMA.
 UNALIGNED = [
+    triton.Config({"BLOCK_M": 128, "BLOCK_N": 128, "K_BYTES": 32}, num_warps=4, num_stages=2),
     triton.Config({"BLOCK_M": 64, "BLOCK_N": 128, "K_BYTES": 64}, num_warps=4, num_stages=2),
     triton.Config({"BLOCK_M": 128, "BLOCK_N": 64, "K_BYTES": 64}, num_warps=4, num_stages=3),
     triton.Config({"BLOCK_M": 32, "BLOCK_N": 64, "K_BYTES": 128}, num_warps=4, num_stages=3),
