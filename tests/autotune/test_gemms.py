@@ -28,6 +28,8 @@ from tritongemm.bench.cases import LAYOUTS, Case
 from tritongemm.core.tile_config import parse_tile
 from tritongemm.kernels.dispatch import invariant, whole_gemm
 from tritongemm.kernels.dispatch.spaces import SELECTOR
+from tritongemm.kernels.gemm.sm90_wgmma import tile_space
+from tritongemm.ops.explain.lookup import problem_of
 from tritongemm.testing import accuracy
 
 HALF = torch.float16
@@ -119,6 +121,23 @@ def test_an_unaligned_batch_times_a_small_tile_that_copies_nothing(timings):
     tiles = [tile for tile in SELECTOR.choose(problem).to_time if tile.loop == "pointer"]
     assert all(tile.height * tile.width < 128 * 256 for tile in tiles)  # which would spill
     assert any(whole_gemm.as_read(problem, tile) == problem for tile in tiles)
+
+
+@pytest.mark.parametrize("shape", [(1, 119, 1), (32, 15, 1), (220, 1, 27), (58, 1, 224)], ids=str)
+def test_a_tiny_float64_product_takes_the_kernel_that_starts_soonest(timings, shape):
+    tile = SELECTOR.choose(problem_on("sm_90", Case("fp64", *shape))).tile
+    assert (tile.loop, tile.split_k) == ("pointer", 1)
+
+
+def test_estimates_do_not_depend_on_earlier_products(monkeypatch):
+    case = Case("bf16", 4096, 4096, 512, "nt")
+    bias = torch.empty(case.n, device="meta")
+    plain, biased = (problem_of(*case.operands("meta"), arch="sm_90", bias=x) for x in (None, bias))
+    monkeypatch.setattr(tile_space, "_known", {})
+    alone = estimate_all(SELECTOR.space, plain)
+    monkeypatch.setattr(tile_space, "_known", {})
+    assert estimate_all(SELECTOR.space, biased) != alone
+    assert estimate_all(SELECTOR.space, plain) == alone
 
 
 def test_a_layers_entry_serves_eight_rows_and_that_of_its_bucket_the_rest(cache_folder, cold_cache):

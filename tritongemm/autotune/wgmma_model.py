@@ -93,7 +93,7 @@ class Costs(NamedTuple):
     result_bytes: float = 68.4  # through the epilogue
     undeferred_bytes: float = 35
     store_bytes: float = 1210  # of all SMs together
-    shared_sector: float = 0.177  # if its other part is written late. A cluster keeps SMs in step
+    shared_sector: float = 0.177  # less in a cluster, whose programs write at the same time
     store_sharpness: float = 15
     idle_gain: float = 0.055  # of a last wave's idle time
     # The limits on the whole GEMM.
@@ -134,10 +134,10 @@ def covers(problem: Problem) -> bool:
     gpu, fitted = problem.gpu, GPUS[90]
     is_known = (gpu.capability, gpu.sm_count) == (fitted.capability, fitted.sm_count)
     is_plain = problem.is_plain and problem.batch == (1,) and problem.out.rows_vectorized
-    is_wide = problem.needs_int64 or problem.max_split_length or problem.sums_in_int64
+    is_huge = problem.needs_int64 or problem.max_split_length or problem.sums_in_int64
     k_bytes = problem.k * problem.a.dtype.itemsize
     is_large = min(problem.n, k_bytes) >= 512 and problem.n * k_bytes >= 2**20
-    return is_known and is_plain and is_large and not is_wide and _reads_in_place(problem)
+    return is_known and is_plain and is_large and not is_huge and _reads_in_place(problem)
 
 
 def _sides(problem: Problem, tiles: Tiles) -> tuple[Array, ...]:

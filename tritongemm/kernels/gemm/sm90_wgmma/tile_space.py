@@ -77,9 +77,10 @@ def _variants(problem: Problem, config: triton.Config) -> Iterator[Tiles]:
 
 
 def _all_tiles(problem: Problem, configs: Sequence[triton.Config]) -> Tiles:
-    """They depend on the problem's types and layouts, and not on its sizes."""
+    """They depend on the problem's types, layouts and epilogue, and not on its sizes."""
     layouts = problem.a.rows_aligned, problem.b.rows_aligned, resources.has_store_warps(problem)
-    key = problem.gpu, problem.a.dtype, problem.out.dtype, *layouts, *map(id, configs)
+    types = problem.a.dtype, problem.out.dtype, any(problem.epilogue)
+    key = problem.gpu, *types, *layouts, *map(id, configs)
     if key not in _known:
         rows = [row for config in configs for row in _variants(problem, config)]
         _known[key] = Tiles(*np.array(rows, dtype=np.float64).reshape(-1, len(Tiles._fields)).T)
