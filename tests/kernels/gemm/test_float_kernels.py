@@ -120,7 +120,8 @@ def test_tiles_of_one_row_or_column(kind, tile):
 
 def test_repacked_lines_end_in_zeros():
     """`pointer` reads each line's last vector whole."""
-    a, b = Case("fp16", 512, 512, 259, "nt").operands(DEVICE)
+    m, n = (4096, 2048) if GPU.wgmma else (512, 512)  # there, only a large result repays the copy
+    a, b = Case("fp16", m, n, 259, "nt").operands(DEVICE)
     tile = Tile(128, 128, 32, loop="pointer")
     assert len(tg.explain(a, b, config=tile).copies) == 2
     check_gemm(a, b, config=tile)

@@ -11,7 +11,7 @@ from tritongemm.core.tile_config import parse_tile
 on_hopper = [pytest.mark.gpu, pytest.mark.skipif(not GPU.wgmma, reason="needs sm_90")]
 TILES = [
     ("nn", "wgmma 256x128x32 w8 s4 cluster 2 swap"),
-    ("nn", "wgmma 24x64x64 s4 split 3 swap"),
+    ("nn", "wgmma 24x64x64 s4 split 2 swap"),
     ("nn", "wgmma 104x256x16 w8 s4 cluster 1x2 swap"),
     ("tn", "wgmma 72x192x8 w8 s5 swap"),
     ("tt", "wgmma 128x200x32 w8 s3 cluster 2x2"),
