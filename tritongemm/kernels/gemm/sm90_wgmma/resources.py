@@ -300,11 +300,13 @@ def deferred_subtiles(problem: Problem, tile: TileConfig) -> int:
         return 0
     if problem.epilogue.c and is_scattered(problem):  # its addresses take the spare registers
         return 0
-    # From Triton 3.8 on, ptxas serialises the MMAs of three consumers that keep 32-bit results.
-    if TRITON_RELEASE >= (3, 8) and count_warpgroups(tile) == 3 and problem.out.dtype.itemsize == 4:
-        return 0
     rows, columns, widest = consumer_rows(tile), subtile(problem, tile), max_n(problem, tile)
     accumulator = rows * widest // 128
+    # From Triton 3.8 on, three consumers have less to spare: ptxas serialises their MMAs if they
+    # keep 32-bit results, and spills if they keep any beside a wide accumulator.
+    is_tight = problem.out.dtype.itemsize == 4 or accumulator > 64
+    if TRITON_RELEASE >= (3, 8) and count_warpgroups(tile) == 3 and is_tight:
+        return 0
     is_busy = is_scattered(problem) or (accumulator >= 128 and any(problem.epilogue))
     reserved = _OTHER_REGISTERS + _EPILOGUE_REGISTERS * is_busy + fragment_registers(problem, tile)
     spare = warp_roles(problem, tile).registers - reserved - accumulator
