@@ -194,7 +194,8 @@ def _preferred_subtile(problem: Problem, tile: TileConfig) -> int:
         return _SPLIT_SUBTILE
     rows, widest = consumer_rows(tile), max_n(problem, tile)
     size = _SUBTILE_BYTES // (1 + (rows * widest > 128 * 128))  # which leaves a fourth stage
-    return math.gcd(widest, max(16, next_power_of_2(size // (rows * problem.out.dtype.itemsize))))
+    each = max(problem.out.dtype.itemsize, 2 * bool(problem.epilogue.c))  # or c's loads would spill
+    return math.gcd(widest, max(16, next_power_of_2(size // (rows * each))))
 
 
 def subtile(problem: Problem, tile: TileConfig) -> int:

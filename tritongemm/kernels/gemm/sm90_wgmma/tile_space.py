@@ -79,7 +79,7 @@ def _variants(problem: Problem, config: triton.Config) -> Iterator[Tiles]:
 def _all_tiles(problem: Problem, configs: Sequence[triton.Config]) -> Tiles:
     """They depend on the problem's types, layouts and epilogue, and not on its sizes."""
     layouts = problem.a.rows_aligned, problem.b.rows_aligned, resources.has_store_warps(problem)
-    types = problem.a.dtype, problem.out.dtype, any(problem.epilogue)
+    types = problem.a.dtype, problem.out.dtype, any(problem.epilogue), bool(problem.epilogue.c)
     key = problem.gpu, *types, *layouts, *map(id, configs)
     if key not in _known:
         rows = [row for config in configs for row in _variants(problem, config)]
