@@ -97,22 +97,27 @@ def loads_singly(problem: Problem) -> bool:
 def _block_bytes(operand: Layout, bits: int, block_outer: int, block_k: int) -> float:
     """The cost of loading one k-tile. Short runs waste L2 requests, and unaligned ones far more."""
     size, outer = bits / 8, min(block_outer, operand.rows)
+    if not _is_aligned(operand):
+        return block_k * (outer * size + block_outer * _NARROW_BYTES / _run(operand))
     run = size * (outer if operand.row_stride == 1 else block_k)
     pitch = max(operand.row_stride, operand.column_stride) * operand.dtype.itemsize
     straddles = pitch > CACHE_LINE_BYTES and pitch % CACHE_LINE_BYTES
     wasted = (_REQUEST_BYTES + _STRADDLE_BYTES * bool(straddles)) / run
-    if _is_aligned(operand):
-        return outer * block_k * size * (1 + wasted)
-    return block_k * (outer * size + block_outer * _NARROW_BYTES / _run(operand))
+    return outer * block_k * size * (1 + wasted)
+
+
+def _accumulator_registers(tile: TileConfig, needs: ResourceNeeds) -> int:
+    return tile.height * tile.width * needs.accumulator_bytes // 4
 
 
 def _spill_factor(read: Problem, tile: TileConfig, needs: ResourceNeeds) -> float:
-    """How much slower a tile is because its narrow loads leave too few registers."""
+    """How much slower a `pointer` tile is because its narrow loads leave too few registers."""
     sides = ((read.a, tile.height), (read.b, tile.width))
     loads = sum(side * tile.block_k / _run(x) for x, side in sides if not _is_aligned(x))
-    registers = _NARROW_REGISTERS * loads + tile.height * tile.width * needs.accumulator_bytes / 4
-    each = registers / (WARP_THREADS * tile.num_warps)
-    return max(1, each / _SPILLING_REGISTERS) ** 2 if loads and tile.loop == "pointer" else 1
+    if not loads:
+        return 1
+    registers = _NARROW_REGISTERS * loads + _accumulator_registers(tile, needs)
+    return max(1, registers / (WARP_THREADS * tile.num_warps) / _SPILLING_REGISTERS) ** 2
 
 
 def _soft_max(*limits: float) -> float:
@@ -122,7 +127,7 @@ def _soft_max(*limits: float) -> float:
 
 def residents(gpu: Gpu, tile: TileConfig, needs: ResourceNeeds) -> int:
     """The occupancy: how many programs fit on one SM and hide each other's waits."""
-    accumulator = tile.height * tile.width * needs.accumulator_bytes // 4
+    accumulator = _accumulator_registers(tile, needs)
     registers = accumulator + _OTHER_REGISTERS * WARP_THREADS * tile.num_warps
     return max(1, min(gpu.shared_bytes // needs.shared_bytes, gpu.registers // registers))
 
@@ -200,7 +205,8 @@ def clocks(problem: Problem, read: Problem, tile: TileConfig, needs: ResourceNee
         loaded / sm_bytes + zero_fill * (persistent and tile.loop != "wgmma"),
         latency / together,
     )
-    per_k_tile *= _spill_factor(read, tile, needs)
+    if tile.loop == "pointer":
+        per_k_tile *= _spill_factor(read, tile, needs)
     per_k_tile += _INTERPRETED_K_TILE * (gpu == INTERPRETER)
     out_size = problem.accumulator.itemsize if tile.split_k > 1 else problem.out.bits / 8
     stored = min(tile.height, problem.m) * min(tile.width, problem.n) * out_size

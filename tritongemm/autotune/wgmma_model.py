@@ -134,7 +134,7 @@ def covers(problem: Problem) -> bool:
     gpu, fitted = problem.gpu, GPUS[90]
     is_known = (gpu.capability, gpu.sm_count) == (fitted.capability, fitted.sm_count)
     is_plain = problem.is_plain and problem.batch == (1,) and problem.out.rows_vectorized
-    is_huge = problem.needs_int64 or problem.max_split_length or problem.sums_in_int64
+    is_huge = problem.needs_int64 or problem.max_split_length
     k_bytes = problem.k * problem.a.dtype.itemsize
     is_large = min(problem.n, k_bytes) >= 512 and problem.n * k_bytes >= 2**20
     return is_known and is_plain and is_large and not is_huge and _reads_in_place(problem)

@@ -91,7 +91,10 @@ def _is_filled(problem: Problem, tile: TileConfig) -> bool:
 
 def _ranked(problem: Problem, route: Route, configs: Sequence[triton.Config]) -> Estimates:
     """The best tiles by the kernel's own model, on a scale that compares with other kernels'."""
-    spec, is_modelled = SPECS[route.loop], wgmma_model.covers(problem)
+    spec = SPECS[route.loop]
+    if not spec.rank:
+        return {}
+    is_modelled = wgmma_model.covers(problem)
     on_path = operand_copies.on_path(problem, spec, route.path)
     by_read = collections.defaultdict(list)  # whether TF32 needs a copy depends on the tile
     for config in (each for each in configs if applies_to(on_path, each)):
@@ -100,14 +103,13 @@ def _ranked(problem: Problem, route: Route, configs: Sequence[triton.Config]) ->
             by_read[read].append(config)
     ranked: dict[TileConfig, float] = {}
     for read, applying in by_read.items():
-        assert spec.rank
         sizes = [read] if is_modelled else [read, keys.largest_in_bucket(read)]
         more = cost_model.beside_kernel(problem, read)
         for tile, clocks in spec.rank(sizes, applying).items():
             ranked[dataclasses.replace(tile, path=route.path)] = clocks + more
     if is_modelled or not ranked:  # no other kernel competes
         return ranked
-    # The general model leaves out the power limit, so its estimates of large GEMMs are lower.
+    # The general model takes the MMAs' nominal rate, so its estimates of large GEMMs are lower.
     scale = min(1, min(_clocks(problem, tile) for tile in ranked) / min(ranked.values()))
     return {tile: scale * clocks for tile, clocks in ranked.items()}
 

@@ -32,6 +32,11 @@ class PortableTraits(GemmTraits):
     subtile_n: int
 
 
+def _is_cheap_copy(problem: Problem, operand: Layout) -> bool:
+    results = problem.out.count_elements(problem.batch)
+    return results >= max(_MANY_RESULTS, 4 * operand.count_elements(problem.batch))
+
+
 def _can_read(problem: Problem, operand: Layout) -> bool:
     """The kernel reads any layout. This says which it reads so fast that a copy would not pay."""
     dequantized = problem.b.quantization and not operand.dtype.is_floating_point
@@ -42,9 +47,9 @@ def _can_read(problem: Problem, operand: Layout) -> bool:
     along_k, along_outer = operand.rows_vectorized, operand.transposed.rows_vectorized
     if operand.dtype.itemsize == 2:
         # Beside a `wgmma` kernel, which copies, this one competes by reading in place.
-        results = problem.out.count_elements(problem.batch)
-        is_cheap = results >= max(_MANY_RESULTS, 4 * operand.count_elements(problem.batch))
-        return along_k or along_outer or (problem.gpu.wgmma and not is_cheap)
+        return (
+            along_k or along_outer or (problem.gpu.wgmma and not _is_cheap_copy(problem, operand))
+        )
     return along_outer if tl_dot.uses_fma(problem) else along_k
 
 

@@ -117,6 +117,11 @@ def max_n(problem: Problem, tile: TileConfig) -> int:
     return next((width for width in widths if width >= tile.mma_n), tile.mma_n)
 
 
+def _thread_registers(tile: TileConfig, columns: int) -> int:
+    """What each thread needs to hold this many 32-bit columns of its consumer's rows."""
+    return consumer_rows(tile) * columns // 128
+
+
 def can_transpose(problem: Problem, operand: Layout, tile: TileConfig | None) -> bool:
     """Whether it is MN-major TF32, which can be the MMA's A by way of spare registers."""
     is_mn_major = operand.transposed.rows_aligned and not (operand.rows_aligned or operand.repeats)
@@ -124,7 +129,7 @@ def can_transpose(problem: Problem, operand: Layout, tile: TileConfig | None) ->
         return False
     if tile is None:
         return True
-    needed = consumer_rows(tile) * (max_n(problem, tile) + tile.block_k) // 128 + _OTHER_REGISTERS
+    needed = _thread_registers(tile, max_n(problem, tile) + tile.block_k) + _OTHER_REGISTERS
     roles = _ROLES.get((count_consumers(tile), has_store_warps(problem)))
     return tile.teams == 1 and roles is not None and needed <= roles.registers
 
@@ -132,7 +137,7 @@ def can_transpose(problem: Problem, operand: Layout, tile: TileConfig | None) ->
 def fragment_registers(problem: Problem, tile: TileConfig) -> int:
     """Those in which a thread holds a k-tile of such an operand."""
     is_transposed = can_transpose(problem, problem.b if tile.swap else problem.a, tile)
-    return consumer_rows(tile) * tile.block_k // 128 * is_transposed
+    return _thread_registers(tile, tile.block_k) * is_transposed
 
 
 def n_step(problem: Problem, swap: bool) -> int:
@@ -244,7 +249,7 @@ def compiled_as(problem: Problem, tile: TileConfig) -> Hashable:
 
 
 def warp_roles(problem: Problem, tile: TileConfig) -> WarpRoles:
-    accumulator = consumer_rows(tile) * max_n(problem, tile) // 128
+    accumulator = _thread_registers(tile, max_n(problem, tile))
     consumers = count_consumers(tile)
     if any(gathered(problem)):
         rounds_both = all(gathered(problem)) and problem.precision == "tf32"
@@ -301,8 +306,8 @@ def deferred_subtiles(problem: Problem, tile: TileConfig) -> int:
         return 0
     if problem.epilogue.c and is_scattered(problem):  # its addresses take the spare registers
         return 0
-    rows, columns, widest = consumer_rows(tile), subtile(problem, tile), max_n(problem, tile)
-    accumulator = rows * widest // 128
+    columns, widest = subtile(problem, tile), max_n(problem, tile)
+    accumulator = _thread_registers(tile, widest)
     # From Triton 3.8 on, three consumers have less to spare: ptxas serialises their MMAs if they
     # keep 32-bit results, and spills if they keep any beside a wide accumulator.
     is_tight = problem.out.dtype.itemsize == 4 or accumulator > 64
@@ -314,5 +319,5 @@ def deferred_subtiles(problem: Problem, tile: TileConfig) -> int:
     # Results for a TMA store wait as `stmatrix` takes them: 16-bit ones in pairs.
     size = problem.out.dtype.itemsize
     in_pairs = size == 2 and _tma_stores(problem) and not stores_from_registers(problem)
-    each = rows * columns // 128 * ceil_div(size, 4) // (1 + in_pairs)
+    each = _thread_registers(tile, columns) * ceil_div(size, 4) // (1 + in_pairs)
     return max(0, min(widest // columns, spare // each))
