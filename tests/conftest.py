@@ -11,6 +11,9 @@ pytest.register_assert_rewrite(
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
 
+# A test must run the tile that it means to, and not one that stands in for it.
+os.environ["TRITONGEMM_BACKGROUND_COMPILE"] = "0"
+
 
 def pytest_configure():
     from tests.interpreter import patch_once_a_launch

@@ -1,11 +1,11 @@
-"""For tests that watch compiles: Triton reports none for a kernel that it has in memory."""
+"""For tests that watch compiles: Triton hears nothing of a kernel that is in memory."""
 
-from collections import defaultdict
-
-from tritongemm.runtime.triton_internals import jit_functions
+from tritongemm.kernels.dispatch import precompile, stand_in
+from tritongemm.runtime import binaries
 
 
 def forget_kernels(patch):
     """As in a new process, until `patch` is undone."""
-    for kernel in jit_functions():
-        patch.setattr(kernel, "device_caches", defaultdict(kernel.create_binder))
+    patch.setattr(binaries, "compiled", {})
+    patch.setattr(precompile, "_requested", {})
+    patch.setattr(stand_in, "_have_run", {})

@@ -13,7 +13,7 @@ import torch
 import tritongemm as tg
 from tritongemm.core.hardware import INTERPRETED, gpu_of
 from tritongemm.kernels.dispatch.spaces import SELECTOR
-from tritongemm.ops.common.plan_cache import cached_plans
+from tritongemm.ops.common import plan_cache
 from tritongemm.ops.explain.lookup import problem_of
 from tritongemm.testing import accuracy, reference
 
@@ -141,9 +141,14 @@ def problem_on(arch, case):
     return problem_of(*case.operands("meta"), arch=arch, **case.options)
 
 
+def forget_plans():
+    for cache in plan_cache.caches:
+        cache.clear()
+
+
 def forget_tiles():
     """As in a new process."""
-    cached_plans.clear()
+    forget_plans()
     SELECTOR.forget()
 
 

@@ -15,9 +15,9 @@ from tritongemm.autotune import cache
 from tritongemm.autotune.timer import ROUNDS
 from tritongemm.bench import timing
 from tritongemm.bench.cases import random
-from tritongemm.bench.precompile import precompile
 from tritongemm.core.problem import Problem
 from tritongemm.formats.tensor import plain
+from tritongemm.kernels.dispatch.precompile import precompile
 from tritongemm.kernels.dispatch.spaces import SELECTOR
 from tritongemm.ops.explain.lookup import problem_of
 

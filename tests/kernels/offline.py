@@ -20,12 +20,12 @@ from tritongemm.core.layout import Layout
 from tritongemm.formats import conversions, on_device, tensor
 from tritongemm.kernels.convert import quantize
 from tritongemm.kernels.dispatch.spaces import SELECTOR
+from tritongemm.nn.quantize_rows import blank_results
 from tritongemm.ops.common import plan as call
-from tritongemm.ops.common import plan_cache, tensor_info
+from tritongemm.ops.common import tensor_info
 from tritongemm.ops.dense import emulation
 from tritongemm.ops.explain.lookup import problem_of
-from tritongemm.runtime.launch import compile_in_parallel, compile_only
-from tritongemm.runtime.triton_internals import compile_for
+from tritongemm.runtime.binaries import binary_of, compile_in_parallel, dry_run
 
 
 class Binary(NamedTuple):
@@ -64,6 +64,10 @@ def _inspect(kernel):
     return Binary(kernel.name, *memory, dump, _negated_extremes(ptx), descriptors)
 
 
+def _inspect_all(kernels):
+    return [_inspect(binary_of(kernel)) for kernel in kernels]
+
+
 def _blank(dtype, *shape):
     if isinstance(dtype, torch.dtype):
         return torch.empty(shape, dtype=dtype)
@@ -76,11 +80,9 @@ def _empty(dtype, rows, columns, letter):
 
 
 def _use(capability):
-    compile_for(capability)
     tensor_info.INTERPRETED = True  # admits CPU tensors, whose memory is never touched
     for module in (call, on_device):
         module.gpu_of = lambda device: GPUS[capability]
-    plan_cache.cached_plans.clear()
     on_device._prepared.cache_clear()
     SELECTOR.timer = None
 
@@ -98,19 +100,19 @@ def _product(capability, case, config=None, terms=(), **options):
 
 def binaries(*arguments, **options):
     product = _product(*arguments, **options)
-    with compile_only() as compiled:
+    with dry_run() as compiled:
         product()
-    return [_inspect(binary) for _, binary in compiled]
+    return _inspect_all(compiled)
 
 
 def gather_scatter_binaries(capability, operation, arguments, holds=False, in_order=False):
     _use(capability)
     torch.use_deterministic_algorithms(in_order)
-    with pytest.MonkeyPatch.context() as patch, compile_only() as compiled:
+    with pytest.MonkeyPatch.context() as patch, dry_run() as compiled:
         patch.setattr(cost_model, "materializing_pays", lambda *_: holds)
         operation(**arguments, check_indices=False)
     torch.use_deterministic_algorithms(False)
-    return [_inspect(binary) for _, binary in compiled]
+    return _inspect_all(compiled)
 
 
 def call_binaries(capability, operation, *operands, **options):
@@ -118,9 +120,9 @@ def call_binaries(capability, operation, *operands, **options):
     _use(capability)
     if "residual" in options:
         options["residual"] = _blank(*options["residual"])
-    with compile_only() as compiled:
+    with dry_run() as compiled:
         operation(*(_blank(*operand) for operand in operands), **options)
-    return [_inspect(binary) for _, binary in compiled]
+    return _inspect_all(compiled)
 
 
 def weights_only_binaries(capability, m, a_type, b_type, group_size, config=None):
@@ -128,51 +130,44 @@ def weights_only_binaries(capability, m, a_type, b_type, group_size, config=None
     a, b = _empty(a_type, m, 4096, "n"), _empty(b_type, 4096, 4096, "t")
     scale = torch.empty(-(-4096 // (group_size or 4096)), 4096, dtype=a_type)
     terms = {"b_scale": scale, "b_zero": torch.empty_like(scale, dtype=torch.uint8)}
-    with compile_only() as compiled:
+    with dry_run() as compiled:
         tg.gemm(a, b, **terms, group_size=group_size, config=config)
-    return [_inspect(binary) for _, binary in compiled]
+    return _inspect_all(compiled)
 
 
 def emulated_binaries(capability, layout, k, count):
     _use(capability)
     a, b = _empty(torch.float64, 2000, k, layout[0]), _empty(torch.float64, k, 2000, layout[1])
-    with pytest.MonkeyPatch.context() as patch, compile_only() as compiled:
+    with pytest.MonkeyPatch.context() as patch, dry_run() as compiled:
         patch.setattr(emulation, "is_capturing", bool)
         patch.setattr(cost_model, "most_moduli", lambda _: count)
         patch.setattr(moduli, "count_needed", lambda *_: count)
         tg.gemm(a, b, bias=torch.empty(2000), precision="emulated")
-    return [_inspect(binary) for binary in dict.fromkeys(binary for _, binary in compiled)]
+    return _inspect_all({kernel.key: kernel for kernel in compiled}.values())
 
 
 def quantizing_binaries(capability, bits):
     _use(capability)
     x = torch.empty(300, 4096, dtype=torch.bfloat16)
-    with compile_only() as compiled:
-        quantize.prepare(GPUS[capability], Layout.of(x), bits)((x, *quantize.allocate(x, bits)))
-    return [_inspect(binary) for _, binary in compiled]
+    with dry_run() as compiled:
+        quantize.prepare(GPUS[capability], Layout.of(x), bits)((x, *blank_results(x, bits)))
+    return _inspect_all(compiled)
 
 
 def packing_binaries(capability, dtype):
     """All that pack, to_bytes, from_bytes and unpack launch."""
     _use(capability)
-    with pytest.MonkeyPatch.context() as patch, compile_only() as compiled:
+    with pytest.MonkeyPatch.context() as patch, dry_run() as compiled:
         patch.setattr(conversions, "_worker", lambda _: on_device)
         packed = tg.pack(torch.empty(70, 333, dtype=torch.int64), dtype)
         tg.PackedTensor.from_bytes(packed.to_bytes(), dtype, bit_order="big").unpack()
-    return [_inspect(binary) for _, binary in compiled]
+    return _inspect_all(compiled)
 
 
 def kernels_for_rows(capability, case, most=512):
     """How many GEMM kernels M from 1 to `most` would compile, with no cache and no table."""
-    keys, timed = set(), set()
-
-    def note(kernel, key, *_):
-        if kernel.__name__.endswith("_gemm"):
-            keys.add((kernel.__name__, key))
-
-    with pytest.MonkeyPatch.context() as patch, compile_only():
-        forget_kernels(patch)
-        patch.setattr(triton.JITFunction, "_do_compile", note)
+    timed = set()
+    with dry_run() as kernels:
         for m in (*range(1, 513), *range(520, most + 1, 56)):
             operands = case._replace(m=m).operands("meta")
             problem = problem_of(*operands, arch=f"sm_{capability}", **case.options)
@@ -183,7 +178,7 @@ def kernels_for_rows(capability, case, most=512):
                 continue
             for tile in tiles:
                 _product(capability, case._replace(m=m), tile)()
-    return len(keys)
+    return len({each.key for each in kernels if each.kernel.__name__.endswith("_gemm")})
 
 
 def binaries_after_a_failure(*arguments, **options):

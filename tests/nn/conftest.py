@@ -1,11 +1,21 @@
 import pytest
 
-from tritongemm.ops.dense import plan as dense
+from tests.support import forget_plans
+from tritongemm.ops.dense.plan import DensePlan
+from tritongemm.runtime.recording import in_torch
 
 
 @pytest.fixture
 def launches(monkeypatch):
     """One entry for each dense product that runs."""
-    launched, run_on = [], dense.run_on
-    monkeypatch.setattr(dense, "run_on", lambda *each: launched.append(run_on(*each)))
-    return launched
+    launched, launch = [], DensePlan.launch
+
+    def counted(*arguments):
+        result = launch(*arguments)
+        in_torch(lambda out: launched.append(out.shape), result)
+        return result
+
+    monkeypatch.setattr(DensePlan, "launch", counted)
+    forget_plans()
+    yield launched
+    forget_plans()

@@ -2,10 +2,9 @@ import pytest
 import torch
 
 import tritongemm as tg
-from tests.support import DEVICE, GPU, ones, random
+from tests.support import DEVICE, GPU, forget_plans, ones, random
 from tritongemm.bench.cases import Case
 from tritongemm.kernels.dispatch import whole_gemm
-from tritongemm.ops.common.plan_cache import cached_plans
 
 
 def explained(arch, *case, **options):
@@ -53,7 +52,7 @@ def test_copies_are_named():
 def test_it_names_the_tile_that_runs(arguments, timings, monkeypatch):
     tg.gemm(**arguments())
     ran, prepare = [], whole_gemm.prepare
-    cached_plans.clear()
+    forget_plans()
     monkeypatch.setattr(whole_gemm, "prepare", lambda p, t: ran.append(t) or prepare(p, t))
     plan = tg.explain(**arguments())
     assert not ran

@@ -2,14 +2,13 @@
 
 import math
 
-from triton import next_power_of_2
-
 from tritongemm.autotune import wgmma_model
 from tritongemm.core.dtypes import type_name
 from tritongemm.core.hardware import MMA_SYNC
 from tritongemm.core.layout import CACHE_LINE_BYTES, VECTOR_BYTES, Layout
 from tritongemm.core.problem import Problem
-from tritongemm.core.rounding import round_up
+from tritongemm.core.rounding import next_power_of_2, round_up
+from tritongemm.core.symbolic import bucket
 
 
 def side_bucket(size: int) -> int:
@@ -19,11 +18,43 @@ def side_bucket(size: int) -> int:
     return round_up(size, max(64, next_power_of_2(size) // 16))
 
 
+def _rows_bucket(m: int) -> int:
+    """M for the fitted model, whose tiles come in steps of 8."""
+    return round_up(m, min(64, max(8, next_power_of_2(m) // 32)))
+
+
+def _weight_bucket(size: int) -> int:
+    return round_up(size, 64)
+
+
+def _batch_bucket(matrices: int) -> int:
+    return round_up(matrices, max(1, next_power_of_2(matrices) // 8))
+
+
+def _index_bucket(length: int) -> int:
+    return next_power_of_2(max(16, length))
+
+
+def resized(problem: Problem, m: int, n: int, k: int) -> Problem:
+    """For cost models. The strides stay as they are."""
+    a, b = problem.a._replace(rows=m, columns=k), problem.b._replace(rows=n, columns=k)
+    return problem._replace(a=a, b=b, out=problem.out._replace(rows=m, columns=n))
+
+
 def largest_in_bucket(problem: Problem) -> Problem:
     """The dense problem with the largest M and N that share this one's key."""
-    m, n = side_bucket(problem.m), side_bucket(problem.n)
-    a, b = problem.a._replace(rows=m), problem.b._replace(rows=n)
-    return problem._replace(a=a, b=b, out=problem.out._replace(rows=m, columns=n))
+    return resized(problem, side_bucket(problem.m), side_bucket(problem.n), problem.k)
+
+
+def modelled_sizes(problem: Problem) -> tuple[int, int, int]:
+    """M, N and K as the fitted model takes them. Rounding lets nearby sizes share a plan."""
+    n, k = (bucket(_weight_bucket, size) for size in (problem.n, problem.k))
+    return bucket(_rows_bucket, problem.m), n, k
+
+
+def row_counts(most: int) -> list[int]:
+    """An M from every bucket up to this one. A single row also has a layout of its own."""
+    return sorted({1, *(min(most, _rows_bucket(m)) for m in range(1, most + 1, 8))})
 
 
 def layout_word(layout: Layout) -> str:
@@ -51,16 +82,17 @@ def _operand_words(problem: Problem) -> list[str]:
     return words
 
 
-def dense_key(problem: Problem, exact: bool = False) -> str:
+def dense_key(problem: Problem, is_modelled: bool = False) -> str:
     words = _operand_words(problem)
     if (matrices := math.prod(problem.batch)) > 1:
-        words.append(f"batch={round_up(matrices, max(1, next_power_of_2(matrices) // 8))}")
-    thin = problem.b.quantization and problem.m <= MMA_SYNC.n  # these run with half a tile
-    rows = MMA_SYNC.n if thin else side_bucket(problem.m)
-    sizes = rows, side_bucket(problem.n), next_power_of_2(problem.k)
-    if exact:
-        sizes = round_up(problem.m, 8), round_up(problem.n, 8), next_power_of_2(problem.k)
-    return " ".join([*words, "x".join(map(str, sizes))])
+        words.append(f"batch={bucket(_batch_bucket, matrices)}")
+    if is_modelled:
+        m, n, _ = modelled_sizes(problem)
+    else:
+        thin = problem.b.quantization and problem.m <= MMA_SYNC.n  # these run with half a tile
+        m = MMA_SYNC.n if thin else bucket(side_bucket, problem.m)
+        n = bucket(side_bucket, problem.n)
+    return " ".join([*words, f"{m}x{n}x{bucket(next_power_of_2, problem.k)}"])
 
 
 def convolution_key(problem: Problem) -> str:
@@ -91,10 +123,10 @@ def gather_scatter_key(problem: Problem) -> str:
     if ends:
         words.append(f"{'spans' if ends.along_k else 'groups'}={next_power_of_2(problem.batch[0])}")
     m, n = (
-        next_power_of_2(max(16, x.rows)) if x.indexed_rows or scattered else side_bucket(x.rows)
+        bucket(_index_bucket if x.indexed_rows or scattered else side_bucket, x.rows)
         for x, scattered in ((problem.a, out_rows), (problem.b, out_columns))
     )
-    return " ".join([*words, f"{m}x{n}x{next_power_of_2(problem.k)}"])
+    return " ".join([*words, f"{m}x{n}x{bucket(next_power_of_2, problem.k)}"])
 
 
 def cache_key(problem: Problem) -> str:
@@ -105,9 +137,16 @@ def cache_key(problem: Problem) -> str:
         return f"scores {scores_key(problem)}"
     if problem.is_gather_scatter:
         return f"indexed {gather_scatter_key(problem)}"
-    return f"dense {dense_key(problem, exact=wgmma_model.covers(problem))}"
+    return f"dense {dense_key(problem, wgmma_model.covers(problem))}"
+
+
+def guard_bucket(problem: Problem) -> None:
+    """Holds symbolic sizes to those that have this problem's key and its choice of tile."""
+    cache_key(problem)
+    if wgmma_model.covers(problem):
+        wgmma_model.shares_sectors(problem)
 
 
 def bucket_key(problem: Problem) -> str | None:
-    """Where tiles come in steps of 8, so do keys. An entry for the whole bucket still serves."""
+    """The fitted model has finer keys. An entry for the whole bucket still serves."""
     return f"dense {dense_key(problem)}" if wgmma_model.covers(problem) else None

@@ -24,7 +24,7 @@ from tritongemm.autotune.space import Space
 from tritongemm.autotune.timer import Runners, Timer, benchmark, time_on_gpu
 from tritongemm.core.hardware import INTERPRETED, Gpu
 from tritongemm.core.tile_config import TileConfig
-from tritongemm.runtime.launch import compile_in_parallel
+from tritongemm.runtime.binaries import compile_in_parallel
 
 MODES = ("auto", "full", "off")
 _timing_lock = threading.RLock()  # concurrent timings would disturb each other
@@ -74,9 +74,16 @@ class Selector:
         self.space = space
         self.timer: Timer | None = None if INTERPRETED else time_on_gpu
         self._timed: dict[tuple[Gpu, str], cache.Entry] = {}
+        self._kept: dict[tuple[Gpu, str], TileConfig] = {}
 
     def forget(self) -> None:
         self._timed.clear()
+        self._kept.clear()
+
+    def keep(self, problem: Any, tile: TileConfig) -> None:
+        """Notes that an untimed tile has run, so that its key's results keep their bits."""
+        if not self.space.is_modelled(problem):
+            self._kept.setdefault((problem.gpu, self.key(problem)), tile)
 
     def key(self, problem: Any) -> str:
         """The entry's name in the file of the problem's GPU."""
@@ -111,6 +118,18 @@ class Selector:
 
     def choose(self, problem: Any, deterministic: bool = False) -> Choice:
         """The best tile that is known without running anything."""
+        choice = self._best(problem, deterministic)
+        return choice if deterministic else self._with_kept_bits(problem, choice)
+
+    def _with_kept_bits(self, problem: Any, choice: Choice) -> Choice:
+        kept = self._kept.get((problem.gpu, self.key(problem)))
+        if not kept or any(self.space.broken_rules(problem, kept)):
+            return choice
+        if self.space.have_same_bits(problem, kept, choice.tile):
+            return choice
+        return Choice(kept, "model", choice.to_time)
+
+    def _best(self, problem: Any, deterministic: bool) -> Choice:
         look_up = functools.partial(self._look_up, problem, deterministic)
         configs = prune_all(Request(self.space, problem, look_up))
         if configs[0].source != "model":
@@ -143,7 +162,7 @@ class Selector:
             entry = cache.Entry(tile, tune_mode() == "full", 1000 * times[tile])
             self._timed[problem.gpu, key] = entry
         cache.tile_file(cache.user_folder(), problem.gpu).merge_or_warn({key: entry})
-        return Choice(tile, "timed")
+        return self._with_kept_bits(problem, Choice(tile, "timed"))
 
     def benchmark(
         self, problem: Any, runners: Runners, argument_sets: Sequence[Any]

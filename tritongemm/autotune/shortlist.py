@@ -69,7 +69,11 @@ def shortlist(space: Space, problem: Any, estimates: Estimates) -> list[TileConf
     if space.is_modelled(problem):
         return [*estimates][:1]
     shared = _shared_binaries(space, tuple(space.siblings(problem)))
-    among = {tile: estimates[tile] for tile in estimates if space.binary(problem, tile) in shared}
+    among = {
+        tile: estimates[tile]
+        for tile in estimates
+        if shared and space.binary(problem, tile) in shared
+    }
     if min(among.values(), default=math.inf) > _WORTH_TIMING * min(estimates.values()):
         among = dict(estimates)  # sharing would cost too much
     return sorted(_by_worth(space, problem, among), key=estimates.__getitem__)

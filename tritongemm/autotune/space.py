@@ -29,5 +29,7 @@ class Space(NamedTuple):
     updated: Callable[[Any, Any], torch.Tensor | None] = lambda *_: None
     # Problems that one program tends to meet together, and that should share compiled kernels.
     siblings: Callable[[Any], Sequence[Any]] = lambda _: ()
+    # Whether two tiles are sure to give the same bits.
+    have_same_bits: Callable[[Any, TileConfig, TileConfig], bool] = lambda _, x, y: x == y
     # Equal wherever a problem and a tile need the same compiled kernel.
     binary: Callable[[Any, TileConfig], Hashable] = lambda _, tile: tile

@@ -23,7 +23,7 @@ CALLS_IN_A_SAMPLE = 4  # a lone call mostly shows how fast its code loads, and m
 _MAX_SAMPLES = 5
 _ENOUGH_MS = 3  # of samples for one tile in one round
 _LONGEST_SAMPLE_MS = 100  # by then the clock has settled to what the tile's power allows
-_CLOCKS_TO_QUEUE_A_CALL = 150_000
+_CLOCKS_TO_QUEUE_A_CALL = 250_000
 _FINALISTS = 6
 _CLOSE = 1.2  # times the best of the first round
 

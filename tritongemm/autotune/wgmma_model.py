@@ -136,8 +136,13 @@ def covers(problem: Problem) -> bool:
     is_plain = problem.is_plain and problem.batch == (1,) and problem.out.rows_vectorized
     is_huge = problem.needs_int64 or problem.max_split_length
     k_bytes = problem.k * problem.a.dtype.itemsize
-    is_large = min(problem.n, k_bytes) >= 512 and problem.n * k_bytes >= 2**20
+    is_large = problem.n >= 512 and k_bytes >= 512 and problem.n * k_bytes >= 2**20
     return is_known and is_plain and is_large and not is_huge and _reads_in_place(problem)
+
+
+def shares_sectors(problem: Problem) -> bool:
+    """Whether tiles that lie side by side write to the same sectors of L2."""
+    return problem.out.row_stride * problem.out.dtype.itemsize % _SECTOR_BYTES > 0
 
 
 def _sides(problem: Problem, tiles: Tiles) -> tuple[Array, ...]:
@@ -164,7 +169,7 @@ def count_work(problem: Problem, tiles: Tiles, second_kernel: Array) -> Work:
         x.count_bytes(problem.batch) for x in (problem.a, problem.b, problem.out)
     )
     a_rows, b_rows = np.minimum(height, m), np.minimum(width, n)
-    run, out_pitch = tiles.unaligned_run, problem.out.row_stride * problem.out.dtype.itemsize
+    run = tiles.unaligned_run
     return Work(
         programs=programs,
         waves=np.ceil(count / programs),
@@ -177,7 +182,7 @@ def count_work(problem: Problem, tiles: Tiles, second_kernel: Array) -> Work:
         b_straddles=_straddles(problem.b, width),
         out_bytes=a_rows * b_rows * problem.out.dtype.itemsize,
         unaligned_runs=np.where(run > 0, a_rows * b_rows / np.maximum(run, 1), 0),
-        shared_sectors=a_rows * (across > 1) * (out_pitch % _SECTOR_BYTES > 0),
+        shared_sectors=a_rows * (across > 1) * shares_sectors(problem),
         dram_clocks=(a_bytes + b_bytes + out_bytes / 2) / gpu.memory_bytes_per_clock,
         second_kernel=second_kernel,
     )

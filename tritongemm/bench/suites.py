@@ -17,6 +17,7 @@ from tritongemm.bench.gather_scatter_cases import GATHER_SCATTER_SUITES, GatherS
 from tritongemm.bench.measurement import AnyCase, Measurement
 from tritongemm.bench.quantized import measure_quantizing, measure_weight_only
 from tritongemm.bench.random_cases import random_suite
+from tritongemm.bench.wall_time import PROGRAM_SUITE, ProgramCase, measure_program
 
 
 def _large(kind: str) -> list[Case]:
@@ -98,11 +99,18 @@ _MEASURES: dict[type, Callable[[Any, int], Measurement]] = {
     GatherScatterCase: measure_gather_scatter,
     Convolution: measure_convolution,
     Search: measure_search,
+    ProgramCase: measure_program,
 }
 
 
 def suites(seed: int = 0) -> dict[str, Groups]:
-    return {"random": random_suite(seed), **DENSE_SUITES, **GATHER_SCATTER_SUITES, **BINARY_SUITES}
+    return {
+        "programs": PROGRAM_SUITE,
+        "random": random_suite(seed),
+        **DENSE_SUITES,
+        **GATHER_SCATTER_SUITES,
+        **BINARY_SUITES,
+    }
 
 
 def measure_case(case: AnyCase, rounds: int) -> Measurement:

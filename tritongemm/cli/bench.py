@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 import statistics
 from collections.abc import Mapping
 
@@ -17,6 +18,7 @@ from tritongemm.bench.cases import Case
 from tritongemm.bench.measurement import Measurement
 from tritongemm.bench.suites import Groups, measure_case, suites
 from tritongemm.bench.timing import ROUNDS
+from tritongemm.bench.wall_time import PROGRAM_SUITE
 from tritongemm.cli import options
 from tritongemm.core.hardware import INTERPRETED
 
@@ -73,6 +75,24 @@ def to_json(environment: Mapping[str, object], results: Results) -> str:
     return json.dumps({**environment, "results": rows}, indent=1) + "\n"
 
 
+def _duration(microseconds: float) -> str:
+    unit = min(2, max(0, int(math.log(microseconds, 1000))))
+    return f"{microseconds / 1000**unit:.3g} {('µs', 'ms', 's')[unit]}"
+
+
+def programs_table(group: str, measurements: list[Measurement]) -> Table:
+    numbers = [Column(name, justify="right") for name in ("ours", "torch", "ratio")]
+    result = Table("program", *numbers, "check", title=escape(group), box=box.SIMPLE_HEAD)
+    for r in measurements:
+        times = map(_duration, (r.microseconds, *r.peers.values()))
+        result.add_row(str(r.case), *times, f"{r.ratio:.2f}", _verdict(r))
+    return result
+
+
+def _verdict(measurement: Measurement) -> str:
+    return "ok" if measurement.error <= 1 else "[red]WRONG"
+
+
 def table(group: str, measurements: list[Measurement]) -> Table:
     names = ["µs", "TOP/s", "ratio", "vs eager"]
     names += ["MiB", "peer's"] * any(r.peak_bytes for r in measurements)
@@ -86,8 +106,7 @@ def table(group: str, measurements: list[Measurement]) -> Table:
         figures += [f"{r.ratio:.2f}", f"{eager:.2f}"] if r.peers else ["", ""]
         if r.peak_bytes and r.peer:
             figures += [f"{r.peak_bytes[name] / 2**20:.0f}" for name in ("ours", r.peer)]
-        check = "ok" if r.error <= 1 else "[red]WRONG"
-        result.add_row(str(r.case), r.tile, *figures, r.peer or "none takes it", check)
+        result.add_row(str(r.case), r.tile, *figures, r.peer or "none takes it", _verdict(r))
     if len(ratios := [r.ratio for r in measurements if r.peers]) > 1:
         mean = statistics.geometric_mean(ratios)
         result.caption = f"geometric mean {mean:.3f}, worst {min(ratios):.3f}"
@@ -98,6 +117,7 @@ def run(arguments: argparse.Namespace) -> int:
     groups = select(arguments)
     if INTERPRETED or not torch.cuda.is_available():
         arguments.parser.error("timing needs an NVIDIA GPU, and TRITON_INTERPRET unset")
+    os.environ["TRITONGEMM_BACKGROUND_COMPILE"] = "0"  # or a stand-in would be timed
     console = options.console()
     environment = {**_environment(), "rounds": arguments.rounds, "seed": arguments.seed}
     console.print(", ".join(f"{name} {value}" for name, value in environment.items()))
@@ -119,5 +139,7 @@ def run(arguments: argparse.Namespace) -> int:
                 progress.advance(task)
                 if arguments.json:  # after each case, so that an interrupt loses nothing
                     arguments.json.write_text(to_json(environment, results))
-            console.print(table(group, results[group]))
+            console.print(
+                (programs_table if group in PROGRAM_SUITE else table)(group, results[group])
+            )
     return int(skipped or any(r.error > 1 for rows in results.values() for r in rows))

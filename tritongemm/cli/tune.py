@@ -16,12 +16,12 @@ from tritongemm.autotune import cache
 from tritongemm.autotune.selector import Choice
 from tritongemm.bench.cases import Case
 from tritongemm.bench.exhaustive import Timings, search
-from tritongemm.bench.precompile import precompile
 from tritongemm.cli import options
 from tritongemm.cli.shape_list import read_shape_list
 from tritongemm.core.hardware import INTERPRETED, Gpu, gpu_named
 from tritongemm.core.problem import Problem
 from tritongemm.core.tile_config import TileConfig
+from tritongemm.kernels.dispatch.precompile import precompile
 from tritongemm.kernels.dispatch.spaces import SELECTOR
 from tritongemm.ops.explain.lookup import problem_of
 

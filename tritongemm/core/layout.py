@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from tritongemm.core import symbolic
 from tritongemm.core.packing import PackedDtype, Packing
 from tritongemm.core.rounding import ceil_div
 
@@ -150,8 +151,9 @@ class Layout(NamedTuple):
         """The elements in the widest load, up to a vector, of which each row is a whole number."""
         if not self.base_aligned or self.indexed_columns or self.column_stride != 1:
             return 1
-        length = 0 if self.rows_vectorized else self.columns  # which may count on zero padding
-        return math.gcd(self.vector, length, self.row_stride, *self.batch_strides)
+        if self.rows_vectorized:
+            return self.vector
+        return int(symbolic.gcd(self.vector, self.columns, self.row_stride, *self.batch_strides))
 
     @property
     def repeats(self) -> bool:

@@ -240,7 +240,7 @@ Runner = Callable[[Arguments], None]
 
 def is_beyond_int32(*sizes: int) -> bool:
     """Whether indices, rounded up to whole tiles, need int64. Offsets always use it."""
-    return max(sizes) >= 2**30
+    return any(size >= 2**30 for size in sizes)
 
 
 def max_split_length(a: Layout, b: Layout, k: int, weights: IndexLayout | None = None) -> int:

@@ -6,6 +6,7 @@ from typing import Any, dataclass_transform
 import triton
 import triton.language as tl
 
+from tritongemm.core import symbolic
 from tritongemm.core.hardware import INTERPRETED
 from tritongemm.runtime.triton_internals import source_hash
 
@@ -29,6 +30,7 @@ class _Interned(type):
     """Equal traits are one object, so that Triton can hash and compare them by identity."""
 
     def __call__(cls, **fields: Any) -> Any:
+        fields = {name: symbolic.specialized(value) for name, value in fields.items()}
         # A function's own hash would read the source of all that it calls.
         values = [id(x) if isinstance(x, triton.JITFunction) else x for x in fields.values()]
         if (key := (cls, *fields, *values)) not in _interned:

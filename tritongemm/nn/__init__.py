@@ -3,5 +3,6 @@
 from tritongemm.nn.linear import Linear
 from tritongemm.nn.quant_linear import QuantLinear
 from tritongemm.nn.replace import replace_linears
+from tritongemm.nn.warm_up import warm_up
 
-__all__ = ["Linear", "QuantLinear", "replace_linears"]
+__all__ = ["Linear", "QuantLinear", "replace_linears", "warm_up"]

@@ -6,7 +6,11 @@ import torch
 
 from tritongemm.nn import conversion, nested
 from tritongemm.ops.common import autocast
+from tritongemm.ops.common.short_path import short_call
 from tritongemm.ops.dense.api import gemm
+from tritongemm.ops.dense.short_path import Form, prepare_product
+
+_WITHOUT_BIAS, _WITH_BIAS = Form(is_weight=True), Form(has_bias=True, is_weight=True)
 
 
 class Linear(torch.nn.Linear):
@@ -40,7 +44,12 @@ class Linear(torch.nn.Linear):
         if getattr(input, "is_nested", False):
             return nested.over_rows(Linear.forward, self, input)
         # Autocast shares the casts of a parameter, and not those of its views.
-        return gemm(input, autocast.cast(self.weight).T, bias=self.bias)
+        (x, weight), bias = autocast.operands(input, self.weight), self.bias
+        if bias is None:
+            y = short_call(prepare_product, _WITHOUT_BIAS, x, weight)
+        else:
+            y = short_call(prepare_product, _WITH_BIAS, x, weight, bias)
+        return gemm(x, weight.T, bias=bias) if y is None else y
 
 
 def check_linear(linear: Any) -> None:

@@ -14,9 +14,11 @@ from tritongemm.formats.checkpoints.layer import CheckpointLayer
 from tritongemm.formats.tensor import from_content, plain
 from tritongemm.nn import conversion, dequantized_weight, nested
 from tritongemm.nn.linear import check_linear
+from tritongemm.nn.quant_short_path import prepare_layer
 from tritongemm.nn.quant_state import QuantState
 from tritongemm.nn.quantization import integer_type, multiply_quantized, quantize_weights
 from tritongemm.ops.common import autocast, checks, unfused
+from tritongemm.ops.common.short_path import short_call
 from tritongemm.ops.common.tensor_info import Dtype, Operand
 from tritongemm.ops.dense.api import weight_only_linear
 from tritongemm.runtime.torch_internals import buffers_of
@@ -246,20 +248,36 @@ class QuantLinear(QuantState):
     def forward(self, input: Tensor) -> Tensor:
         if getattr(input, "is_nested", False):
             return nested.over_rows(QuantLinear.forward, self, input)
-        x = autocast.cast(input)
+        x, perm = autocast.cast(input), buffers_of(self)["perm"]
+        if perm is None and (y := self._short_call(x)) is not None:
+            return y
         dense_tensor("input", x)
         if x.dtype not in FLOAT_DTYPES:
             raise TypeError(f"input is {x.dtype}; it must be a float type")
         if x.ndim == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"input has shape {list(x.shape)}; it must end in {self.in_features}")
-        if (perm := buffers_of(self)["perm"]) is not None:
-            x = x.index_select(-1, perm)
+        if perm is not None and (y := self._short_call(x := x.index_select(-1, perm))) is not None:
+            return y
         if self.activation_dtype is None:
             b = self._integers(transposed=True)
             return weight_only_linear(x, b, self.scale, self.zero, self.group_size, self.bias)
         rows, weights = x.reshape(-1, self.in_features), self._integers(transposed=False)
         y = multiply_quantized(rows, self.bias, weights, self.scale, self.activation_dtype)
         return y.view(*x.shape[:-1], self.out_features)
+
+    def _short_call(self, x: Tensor) -> Tensor | None:
+        buffers, bias = buffers_of(self), self.bias
+        sums, zero = buffers["sums"], buffers["zero"]
+        form = (
+            self.weight_dtype,
+            self.in_features,
+            self.group_size,
+            self.activation_dtype,
+            bias is None,
+            zero is None,
+        )
+        tensors = x, buffers["qdata"], sums, buffers["scale"], bias, zero
+        return short_call(prepare_layer, form, *[each for each in tensors if each is not None])
 
     def extra_repr(self) -> str:
         names = ("in_features", "out_features", "weight_dtype", "group_size", "activation_dtype")

@@ -1,22 +1,16 @@
 """Symmetric quantization: of weights once, and of activations at every call."""
 
-import functools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from tritongemm.core.hardware import gpu_of
-from tritongemm.core.layout import Layout
 from tritongemm.core.packing import PackedDtype
 from tritongemm.formats.tensor import data_and_sums, from_content, pack
-from tritongemm.kernels.convert import quantize
-from tritongemm.ops.common import tensor_info, unfused
-from tritongemm.ops.common.staging import Staging
+from tritongemm.nn.quantize_rows import quantize_rows
+from tritongemm.ops.common import unfused
 from tritongemm.ops.common.tensor_info import Dtype, Operand
 from tritongemm.ops.dense.api import gemm
-from tritongemm.runtime.launch import Launch, run_on
-from tritongemm.runtime.operators import traceable
 from tritongemm.runtime.torch_internals import carries_tangents
 
 Tensor = torch.Tensor
@@ -56,30 +50,6 @@ def quantize_weights(weight: Tensor, bits: int, group_size: int | None) -> tuple
         scale = _stored_scale(groups.abs().amax(2) / most, weight.dtype)
         values = (groups / scale[..., None]).nan_to_num_(0).round_().clamp_(-most, most)
     return values.flatten(1)[:, :k].to(torch.int8), scale.T.to(weight.dtype).contiguous()
-
-
-@functools.lru_cache(maxsize=1024)
-def _quantizer(x: tensor_info.TensorInfo, bits: int) -> Launch | None:
-    """None where kernels cannot load x as it lies."""
-    device = tensor_info.common_device({"input": x})
-    if Staging.on(None).needed_by({"input": x}):
-        return None
-    (m, n), (row_stride, column_stride) = x.shape, x.strides
-    layout = Layout(x.dtype, m, n, (), row_stride, column_stride, x.aligned)
-    return quantize.prepare(gpu_of(device), layout, bits)
-
-
-def _quantize_rows(x: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    values, scales = quantize.allocate(x, bits)
-    if x.is_meta or not x.numel():
-        return values, scales.zero_()
-    if launch := _quantizer(tensor_info.describe("input", x), bits):
-        run_on(x.device, launch, (x, values, scales))
-        return values, scales
-    return _quantize_rows(Staging.on(None).readable(x), bits)
-
-
-quantize_rows = traceable("quantize_rows", _quantize_rows, quantize.allocate)
 
 
 class _StraightThrough(torch.autograd.Function):

@@ -3,8 +3,7 @@ import torch
 
 import tritongemm as tg
 from tests.support import ones, random
-from tritongemm.ops.common.plan import CallPlan
-from tritongemm.ops.common.plan_cache import cached_plans
+from tritongemm.kernels.dispatch import whole_gemm
 from tritongemm.testing import reference
 
 
@@ -83,6 +82,8 @@ def test_inside_a_compiled_function():
 
 
 @pytest.mark.parametrize("multiply", [tg.matmul, tg.gemm, tg.gather_scatter_gemm, tg.gather_k_gemm])
-def test_a_call_that_records_gradients_is_prepared_once(cold_cache, multiply):
+def test_a_call_that_records_gradients_is_prepared_once(cold_cache, monkeypatch, multiply):
+    ran, prepare = [], whole_gemm.prepare
+    monkeypatch.setattr(whole_gemm, "prepare", lambda p, t: ran.append(t) or prepare(p, t))
     multiply(ones(2, 3).requires_grad_(), ones(3, 4))
-    assert sum(isinstance(known, CallPlan) for known in cached_plans.values()) == 1
+    assert len(ran) == 1

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
 
 from tritongemm.core.bundles import maker
@@ -22,7 +21,7 @@ from tritongemm.device.indexing import Index
 from tritongemm.device.mainloop_inputs import MainloopInputs, OperandInputs
 from tritongemm.device.traits import constant
 from tritongemm.device.views import View, encode_size
-from tritongemm.runtime.triton_internals import Binder
+from tritongemm.runtime.parameters import Binder, Reinterpreted
 
 _NONE: Any = None
 NO_TENSORS = Arguments(OperandTensors(_NONE), OperandTensors(_NONE), _NONE)
@@ -75,7 +74,7 @@ def as_elements(layout: Layout, dtype: torch.dtype) -> Layout:
 
 
 def reinterpreting(bind: Binder, dtype: torch.dtype) -> Binder:
-    return lambda tensor: bind(triton.reinterpret(tensor, triton_dtype(dtype)))
+    return lambda tensor: bind(Reinterpreted(tensor, triton_dtype(dtype)))
 
 
 def bind_optional(binder: Binder | None) -> Callable[[Any], Any]:
@@ -92,7 +91,7 @@ def bind_index(index: IndexLayout) -> Binder:
             stride=stride,
             slot_stride=slot_stride,
             encoded_limit=encode_size(limit),
-            width=tl.constexpr(index.width),
+            width=tl.constexpr(int(index.width)),
             along_k=tl.constexpr(index.along_k),
             is_im2col=tl.constexpr(False),
         )

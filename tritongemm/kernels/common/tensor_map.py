@@ -1,15 +1,15 @@
 """TMA descriptors, and the buffers in shared memory that they fill."""
 
 import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import torch
 from triton.experimental.gluon import language as gl
 
+from tritongemm.core import symbolic
 from tritongemm.core.layout import Layout
 from tritongemm.kernels.common.binding import triton_dtype
-from tritongemm.runtime.triton_internals import Binder, descriptor_binder
+from tritongemm.runtime.parameters import Binder, Descriptor
 
 
 def tma_can_store(layout: Layout) -> bool:
@@ -59,7 +59,7 @@ class TensorMap(NamedTuple):
         if transposed:
             layout, rows, columns = layout.transposed, columns, rows
         pitch = layout.row_stride or layout.vector
-        unit = math.gcd(*layout.batch_strides) or pitch
+        unit = symbolic.gcd(*layout.batch_strides) or pitch
         steps = tuple(stride // unit for stride in layout.batch_strides)
         matrices = 1 + sum((size - 1) * step for size, step in zip(batch, steps, strict=True))
         shape = [matrices, layout.rows, layout.columns]
@@ -73,8 +73,8 @@ class TensorMap(NamedTuple):
         TMA moves `box` if there is one, while the kernel is compiled for `block`. With `tf32`, it
         rounds what it loads, at no cost.
         """
-        fields = self.shape, self.strides, self.block, *layout
-        return descriptor_binder(descriptor_type, *fields, box=box, tf32=tf32)
+        fields = tuple(self.shape), tuple(self.strides), tuple(self.block), box, tf32
+        return lambda tensor: Descriptor(tensor, *fields, descriptor_type, layout)
 
     @property
     def lines(self) -> int:

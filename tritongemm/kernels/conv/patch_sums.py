@@ -15,6 +15,7 @@ from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.views import View
 from tritongemm.kernels.common.binding import bind_im2col, bind_view
 from tritongemm.runtime.launch import Launch
+from tritongemm.runtime.recording import allocate
 
 _BLOCK = 256
 
@@ -47,8 +48,7 @@ def before(multiply: Runner, problem: Problem) -> Runner:
 
     def run(arguments: Arguments) -> None:
         pixel_sums = arguments.a.sums
-        assert pixel_sums is not None
-        sums = torch.empty(m, dtype=torch.int32, device=pixel_sums.device)
+        sums = allocate(pixel_sums, (m,), torch.int32)
         launch((pixel_sums, sums))
         multiply(arguments._replace(a=arguments.a._replace(sums=sums)))
 

@@ -18,6 +18,7 @@ from tritongemm.device.subbyte.dequantize import dequantize_block
 from tritongemm.device.views import View, addresses, with_plane
 from tritongemm.kernels.common.binding import bind_operand_inputs, bind_view, index_dtype
 from tritongemm.runtime.launch import Launch
+from tritongemm.runtime.recording import allocate
 
 _BLOCK_N, _BLOCK_K = 64, 128
 
@@ -55,7 +56,7 @@ def prepare(problem: Problem, target: Layout) -> Callable[[OperandTensors], Oper
     length = math.prod(batch) * lines.rows * lines.row_stride
 
     def run(b: OperandTensors) -> OperandTensors:
-        copy = b.data.new_empty(length, dtype=target.dtype)
+        copy = allocate(b.data, (length,), target.dtype)
         launch((b.data, copy), operand(b, None))
         return OperandTensors(copy)
 

@@ -16,7 +16,8 @@ from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.common.binding import bind_optional, bind_view
 from tritongemm.kernels.convert import repack
-from tritongemm.runtime.launch import Launch, allocate
+from tritongemm.runtime.launch import Launch
+from tritongemm.runtime.recording import allocate
 
 _BLOCK_GROUPS, _BLOCK_N = tl.constexpr(64), tl.constexpr(32)
 _TOP_EXPONENT = tl.constexpr(14)  # one below float16's, so that rounding cannot overflow
@@ -96,10 +97,9 @@ def before(multiply: Runner, problem: Problem) -> Runner:
     )  # fmt: skip
 
     def run(arguments: Arguments) -> None:
-        b, device = arguments.b, arguments.out.device
-        assert b.scale is not None
-        scales = allocate((target.rows * target.row_stride,), (1,), target.dtype, device)
-        factors = allocate((problem.n,), (1,), torch.float32, device)
+        b, out = arguments.b, arguments.out
+        scales = allocate(out, (target.rows * target.row_stride,), target.dtype)
+        factors = allocate(out, (problem.n,), torch.float32)
         launch((b.scale, scales, factors), bind_zero(b.zero))
         epilogue = arguments.epilogue._replace(b_scale=factors)
         multiply(arguments._replace(b=b._replace(scale=scales), epilogue=epilogue))

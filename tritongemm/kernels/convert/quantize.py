@@ -7,7 +7,7 @@ import triton.language as tl
 from tritongemm.core.dtypes import accumulator_of
 from tritongemm.core.hardware import INTERPRETED, Gpu
 from tritongemm.core.layout import Layout
-from tritongemm.core.rounding import ceil_div
+from tritongemm.core.rounding import ceil_div, next_power_of_2
 from tritongemm.device.epilogue.casts import cast
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.views import View, addresses
@@ -49,18 +49,13 @@ def quantize_rows(
         tl.store(pointers, codes, mask)
 
 
-def allocate(x: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
-    scales = x.new_empty((x.shape[0], 1), dtype=accumulator_of(x.dtype))
-    return x.new_empty(x.shape, dtype=torch.int8), scales
-
-
 def prepare(gpu: Gpu, x: Layout, bits: int) -> Launch:
-    """It takes x and what `allocate` gives: signed values of this many bits, and their scales.
+    """It takes x and where to write: int8 values of this many bits, and their scales.
 
     A row's largest magnitude becomes the largest value. With one bit, the scale is their mean.
     """
     m, n = x.rows, x.columns
-    block_n = min(_BLOCK, max(16, triton.next_power_of_2(n)))
+    block_n = min(_BLOCK, max(16, int(next_power_of_2(n))))
     block_m = min(64, _BLOCK // block_n)
     layouts = x, Layout.dense(torch.int8, (), m, n), Layout.dense(accumulator_of(x.dtype), (), m, 1)
     binders = [bind_view(layout) for layout in layouts]

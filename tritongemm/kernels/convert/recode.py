@@ -9,7 +9,7 @@ import triton.language as tl
 
 from tritongemm.core.hardware import INTERPRETED, Gpu
 from tritongemm.core.layout import Layout
-from tritongemm.core.rounding import ceil_div
+from tritongemm.core.rounding import ceil_div, next_power_of_2
 from tritongemm.device.epilogue.casts import cast_to_packed
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.scheduler import locate_block
@@ -86,7 +86,7 @@ def prepare(
     """
     elements = 2**16 if INTERPRETED else 2**13
     widest = _LEAST_WIDTH if source.row_stride == 1 else elements // 4
-    block_n = max(_LEAST_WIDTH, min(widest, triton.next_power_of_2(source.columns)))
+    block_n = max(_LEAST_WIDTH, min(widest, next_power_of_2(source.columns)))
     block_m = min(elements // block_n, 64)
     tiles = ceil_div(source.rows, block_m) * ceil_div(source.columns, block_n)
     return Launch(

@@ -8,14 +8,16 @@ import triton
 import triton.language as tl
 
 from tritongemm.autotune.keys import side_bucket
+from tritongemm.core import symbolic
 from tritongemm.core.layout import CACHE_LINE_BYTES, Layout
 from tritongemm.core.problem import Problem
-from tritongemm.core.rounding import ceil_div, round_up
+from tritongemm.core.rounding import ceil_div, next_power_of_2, round_up
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.scheduler import locate_block
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.common.binding import bind_view
-from tritongemm.runtime.launch import Launch, allocate
+from tritongemm.runtime.launch import Launch
+from tritongemm.runtime.recording import allocate
 
 
 @triton.jit(do_not_specialize=("m", "n", "width"))
@@ -41,7 +43,9 @@ def repays_copy(problem: Problem, operand: Layout) -> bool:
     A gather-scatter GEMM always reads its operands where they lie.
     """
     work_in_a_row = math.prod(problem.batch) * problem.n * problem.k
-    large = side_bucket(problem.m) * work_in_a_row >= 2**26  # alike for all M that share a tile
+    large = (
+        symbolic.apply(side_bucket, problem.m) * work_in_a_row >= 2**26
+    )  # alike for all M that share a tile
     reused = problem.m * work_in_a_row > 64 * operand.count_elements(problem.batch)
     return large and reused and not operand.repeats and not problem.is_gather_scatter
 
@@ -64,7 +68,7 @@ def prepare(
     if source.row_stride == 1 and source.columns > 1:
         block_m = block_n = CACHE_LINE_BYTES // min(source.dtype.itemsize, 4)
     else:
-        block_n = min(256, triton.next_power_of_2(target.row_stride))
+        block_n = min(256, next_power_of_2(target.row_stride))
         block_m = 2048 // block_n
     tiles = ceil_div(source.rows, block_m) * ceil_div(source.columns, block_n)
     width = min(target.row_stride, round_up(source.columns, target.vector))  # with the zeros
@@ -76,7 +80,7 @@ def prepare(
     length = math.prod(batch) * target.rows * target.row_stride
 
     def run(operand: torch.Tensor) -> torch.Tensor:
-        copy = allocate((length,), (1,), target.dtype, operand.device)
+        copy = allocate(operand, (length,), target.dtype)
         launch((operand, copy))
         return copy
 

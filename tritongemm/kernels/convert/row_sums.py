@@ -9,7 +9,7 @@ import triton.language as tl
 
 from tritongemm.core.hardware import Gpu
 from tritongemm.core.layout import Layout
-from tritongemm.core.rounding import ceil_div
+from tritongemm.core.rounding import ceil_div, next_power_of_2
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.ptx.scalar import count_ones
 from tritongemm.device.scheduler import locate_block
@@ -78,7 +78,7 @@ def prepare(
     gpu: Gpu, batch: tuple[int, ...], packed: Layout
 ) -> Callable[[tuple[torch.Tensor, torch.Tensor]], None]:
     """Gives a function of the packed rows and their sums."""
-    block_words = max(4, min(1024, triton.next_power_of_2(packed.stored.columns)))
+    block_words = max(4, min(1024, next_power_of_2(packed.stored.columns)))
     block_m = min(1024 // block_words, 128)
     binders = bind_view(packed), bind_view(packed.sums(batch), broadcast=True)
     return Launch(

@@ -73,7 +73,7 @@ def kernel_tiles(problem: Problem, name: str, path: str | None = None) -> Iterat
     return _sized(problem, Route(name, path), configs_of(kernels_for(problem)[name]))
 
 
-def _clocks(problem: Problem, tile: TileConfig) -> float:
+def clocks_of(problem: Problem, tile: TileConfig) -> float:
     read, needs = whole_gemm.as_read(problem, tile), whole_gemm.resource_needs(problem, tile)
     return cost_model.clocks(problem, read, whole_gemm.with_required_splits(problem, tile), needs)
 
@@ -96,28 +96,36 @@ def _ranked(problem: Problem, route: Route, configs: Sequence[triton.Config]) ->
         return {}
     is_modelled = wgmma_model.covers(problem)
     on_path = operand_copies.on_path(problem, spec, route.path)
-    by_read = collections.defaultdict(list)  # whether TF32 needs a copy depends on the tile
-    for config in (each for each in configs if applies_to(on_path, each)):
+    applying = [config for config in configs if applies_to(on_path, config)]
+    by_read = collections.defaultdict(list)
+    if is_modelled and problem.precision != "tf32":
+        by_read[problem], applying = applying, []
+    for config in applying:  # whether TF32 needs a copy depends on the tile
         widest = dataclasses.replace(spec.size_config(on_path, config), **route._asdict())
         if (read := whole_gemm.as_read(problem, widest)) == problem or not is_modelled:
             by_read[read].append(config)
     ranked: dict[TileConfig, float] = {}
-    for read, applying in by_read.items():
-        sizes = [read] if is_modelled else [read, keys.largest_in_bucket(read)]
+    for read, alike in by_read.items():
+        if is_modelled:
+            sizes = [keys.resized(read, *keys.modelled_sizes(read))]
+        else:
+            sizes = [read, keys.largest_in_bucket(read)]
         more = cost_model.beside_kernel(problem, read)
-        for tile, clocks in spec.rank(sizes, applying).items():
-            ranked[dataclasses.replace(tile, path=route.path)] = clocks + more
+        for tile, clocks in spec.rank(sizes, alike).items():
+            ranked[dataclasses.replace(tile, path=route.path) if route.path else tile] = (
+                clocks + more
+            )
     if is_modelled or not ranked:  # no other kernel competes
         return ranked
     # The general model takes the MMAs' nominal rate, so its estimates of large GEMMs are lower.
-    scale = min(1, min(_clocks(problem, tile) for tile in ranked) / min(ranked.values()))
+    scale = min(1, min(clocks_of(problem, tile) for tile in ranked) / min(ranked.values()))
     return {tile: scale * clocks for tile, clocks in ranked.items()}
 
 
 def estimate(problem: Problem, route: Route, configs: Sequence[triton.Config]) -> Estimates:
     """The cost model's clocks for each tile that these configs give on this route."""
     tiles = _sized(problem, route, [each for each in configs if "CLUSTERS" not in each.kwargs])
-    estimates = {tile: _clocks(problem, tile) for tile in tiles if _is_filled(problem, tile)}
+    estimates = {tile: clocks_of(problem, tile) for tile in tiles if _is_filled(problem, tile)}
     flexible = [each for each in configs if "CLUSTERS" in each.kwargs]
     return {**estimates, **_ranked(problem, route, flexible)}
 
@@ -143,7 +151,7 @@ def with_route(problem: Problem, tile: TileConfig) -> TileConfig:
     agreeing = [route for route in _routes_for(problem, tile) if not tile.departures(route)]
     placed = [dataclasses.replace(tile, **route._asdict()) for route in agreeing]
     if legal := [each for each in placed if is_legal(problem, each)]:
-        by_clocks = functools.partial(_clocks, problem)
+        by_clocks = functools.partial(clocks_of, problem)
         return min(legal, key=by_clocks) if problem.needs_path else legal[0]
     nearest = nearest_legal(problem, tile)
     shown = dataclasses.replace(

@@ -12,6 +12,7 @@ from tritongemm.core.problem import OperandTensors, Problem
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.kernels.convert import dequantize, recode, repack, row_sums
 from tritongemm.kernels.gemm.spec import KernelSpec
+from tritongemm.runtime.recording import allocate
 
 Copy = Callable[[OperandTensors], OperandTensors]
 _STAGED_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int8, torch.uint8)
@@ -92,11 +93,11 @@ def _recoding(problem: Problem, source: Layout, target: Layout, needs_sums: bool
     add_up = needs_sums and not source.packing and row_sums.prepare(problem.gpu, batch, target)
 
     def run(tensors: OperandTensors) -> OperandTensors:
-        copy = tensors.data.new_empty(rows * target.row_stride, dtype=target.dtype)
+        copy = allocate(tensors.data, (rows * target.row_stride,), target.dtype)
         convert((tensors.data, copy), None)
         if not add_up:
             return tensors._replace(data=copy)
-        add_up((copy, sums := copy.new_empty(rows)))
+        add_up((copy, sums := allocate(copy, (rows,), target.dtype)))
         return tensors._replace(data=copy, sums=sums)
 
     return run

@@ -50,6 +50,7 @@ SELECTOR = Selector(
         bucket_key=keys.bucket_key,
         updated=_updated,
         siblings=_other_batch_sizes,
+        have_same_bits=whole_gemm.have_same_bits,
         binary=whole_gemm.binary,
     )
 )

@@ -1,14 +1,35 @@
 """A GEMM that picks its tile configuration on its first launch and reuses it."""
 
+from collections.abc import Callable
+from concurrent.futures import Future
+
 import torch
 import triton
 
-from tritongemm.autotune.selector import Choice
+from tritongemm.autotune import keys, wgmma_model
+from tritongemm.autotune.selector import Choice, is_capturing, tune_mode
+from tritongemm.core import symbolic
 from tritongemm.core.problem import Arguments, Problem, Runner
 from tritongemm.core.tile_config import TileConfig
-from tritongemm.kernels.dispatch import invariant, whole_gemm
-from tritongemm.kernels.dispatch.candidates import with_route
+from tritongemm.kernels.dispatch import invariant, precompile, stand_in, whole_gemm
+from tritongemm.kernels.dispatch.candidates import is_legal, with_route
 from tritongemm.kernels.dispatch.spaces import SELECTOR
+from tritongemm.runtime import binaries, recording
+
+Expiry = Callable[[], bool]  # whether a provisional tile should now be replaced
+
+
+def _example(problem: Problem, deterministic: bool) -> Problem:
+    """The problem with real sizes. Symbolic ones are held to the bucket that shares its tile."""
+    keys.guard_bucket(problem)
+    # The general model's choice varies within a bucket, and so would depend on earlier calls.
+    is_exact = deterministic and not wgmma_model.covers(problem)
+    return symbolic.specialized(problem) if is_exact else symbolic.hint(problem)
+
+
+def _once_compiled(futures: list[Future[None]]) -> Expiry:
+    # A graph would keep a provisional tile for ever, so a capture waits for the compile.
+    return lambda: all(future.done() for future in futures) or is_capturing()
 
 
 class TunedGemm:
@@ -18,30 +39,72 @@ class TunedGemm:
     """
 
     def __init__(self, problem: Problem | None, config: TileConfig | None) -> None:
-        self.problem = problem
-        self.run: Runner = self._run_first
+        self.problem, self._is_forced = problem, config is not None
         self._deterministic = torch.are_deterministic_algorithms_enabled()
-        self._chosen = Choice(with_route(problem, config), "user") if problem and config else None
-        # Sums of integers are exact in any order.
-        if problem and not config and problem.invariant and problem.accumulator.is_floating_point:
-            self._chosen = Choice(invariant.tile_for(problem), "model")
+        self._fixed: Choice | None = None
+        self._bound: tuple[Runner, Expiry | None] | None = None
+        if problem is None:
+            return
+        self._example = example = _example(problem, self._deterministic)
+        if config:
+            self._fixed = Choice(with_route(example, config), "user")
+        elif problem.invariant and problem.accumulator.is_floating_point:  # integers are exact
+            self._fixed = Choice(invariant.tile_for(example), "model")
 
     def choice(self) -> Choice:
-        """What the next run would do."""
-        assert self.problem
-        return self._chosen or SELECTOR.choose(self.problem, self._deterministic)
+        """What the next run would do, once its kernels are compiled."""
+        return self._fixed or SELECTOR.choose(self._example, self._deterministic)
 
-    def _run_first(self, arguments: Arguments) -> None:
-        if (problem := self.problem) is None:
-            return
-        choice = self._chosen or SELECTOR.tune(problem, arguments, self._deterministic)
-        runner = whole_gemm.prepare(problem, choice.tile)
+    def run(self, arguments: Arguments) -> None:
+        if self._bound:
+            runner, has_expired = self._bound
+            if not (has_expired and has_expired()):
+                return runner(arguments)
+        if self.problem is None:
+            return None
+        if (jobs := precompile.collected()) is not None:
+            tile, _, to_time = self.choice()
+            return jobs.extend((self._example, each) for each in to_time or [tile])
+        tile, has_expired = self._pick(arguments)
+        is_legal(self.problem, tile)  # for its guards
+        runner = whole_gemm.prepare(self.problem, tile)
         try:
             runner(arguments)
         except triton.OutOfResources as error:  # the rules can only estimate what Triton allocates
             raise ValueError(
-                f"config {choice.tile} cannot run: compiled, it needs {error.required:,} of "
+                f"config {tile} cannot run: compiled, it needs {error.required:,} of "
                 f"{error.name} and the GPU has {error.limit:,}. tile_configs lists tiles that fit"
             ) from None
-        if not choice.to_time:
-            self._chosen, self.run = choice, runner
+        if binaries.dry_run_list() is None:
+            stand_in.note(self._example, tile)
+        if active := recording.active():
+            active.expiries += filter(None, [has_expired])
+        else:
+            self._bound = runner, has_expired
+        return None
+
+    def _pick(self, arguments: Arguments) -> tuple[TileConfig, Expiry | None]:
+        problem, choice = self._example, self.choice()
+        if self._is_forced or binaries.dry_run_list() is not None:
+            return choice.tile, None
+        if is_capturing() and choice.to_time:
+            return choice.tile, lambda: not is_capturing()
+        wanted = choice.to_time or [choice.tile]
+        may_defer = precompile.is_enabled() and tune_mode() != "full" and not is_capturing()
+        unknown = [tile for tile in wanted if may_defer and not stand_in.has_run(problem, tile)]
+        if missing := [tile for tile in unknown if precompile.missing_kernels(problem, tile)]:
+            now = stand_in.find(problem, choice.tile) if choice.tile in missing else choice.tile
+            requests = (precompile.request(problem, tile) for tile in missing if tile != now)
+            if futures := [future for future in requests if future]:
+                self._keep(choice)
+                return now, _once_compiled(futures)
+        if choice.to_time:
+            recording.refuse(for_now=True)
+            choice = SELECTOR.tune(problem, arguments)
+            return choice.tile, (lambda: True) if choice.to_time else None
+        self._keep(choice)
+        return choice.tile, None
+
+    def _keep(self, choice: Choice) -> None:
+        if choice.source == "model" and not (self._fixed or self._deterministic):
+            SELECTOR.keep(self._example, choice.tile)

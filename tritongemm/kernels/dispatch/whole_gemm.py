@@ -103,6 +103,20 @@ def binary(problem: Problem, tile: TileConfig) -> Hashable:
     return SPECS[tile.loop].compiled_as(inner, tile), splits > 1, splits % 16 == 0, *layouts
 
 
+def have_same_bits(problem: Problem, first: TileConfig, second: TileConfig) -> bool:
+    """Whether these legal tiles are sure to add each sum in the same order."""
+
+    def order(tile: TileConfig) -> Hashable:
+        if tile.split_k == 1 or not problem.accumulator.is_floating_point:
+            return None
+        length = problem.count_k_tiles(tile.block_k, tile.split_k) * tile.block_k
+        return tile.split_k, length, needs_reduction(as_read(problem, tile), tile)
+
+    is_alike = (first.loop, first.path) == (second.loop, second.path)
+    in_order = SPECS[first.loop].sums_in_order or not problem.accumulator.is_floating_point
+    return first == second or (is_alike and in_order and order(first) == order(second))
+
+
 def _for_copies(problem: Problem, tile: TileConfig) -> Problem:
     """Turns PDL off for the copies, unless the GEMM kernel has one program on each SM.
 

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import Arguments, EpilogueInputs, IndexInputs, IndexLayout, Problem
-from tritongemm.core.rounding import ceil_div
+from tritongemm.core.rounding import ceil_div, next_power_of_2
 from tritongemm.device.epilogue.apply import Epilogue, apply_epilogue, make_scalars
 from tritongemm.device.epilogue.casts import cast
 from tritongemm.device.indexing import Index, gather_index, last_end
@@ -25,6 +25,7 @@ from tritongemm.kernels.common.epilogue import bind_epilogue
 from tritongemm.kernels.gather_scatter.inverse_index import InverseIndex, sum_by_destination
 from tritongemm.kernels.gather_scatter.sorting import Sorter
 from tritongemm.runtime.launch import Launch
+from tritongemm.runtime.recording import zeros
 
 Finalizer = Callable[[Arguments, torch.Tensor | None], None]
 
@@ -120,7 +121,7 @@ def _block_for(layout: Layout) -> tuple[int, int]:
     """Rows and columns, with the longer side along the contiguous axis."""
     if layout.row_stride == 1 and layout.column_stride != 1:
         return _block_for(layout.transposed)[::-1]
-    width = min(_BLOCK // 4, max(16, triton.next_power_of_2(layout.columns)))
+    width = min(_BLOCK // 4, max(16, next_power_of_2(layout.columns)))
     return _BLOCK // width, width
 
 
@@ -140,7 +141,7 @@ def _marker(
     def mark(
         out: torch.Tensor, indexed: torch.Tensor | None, offsets: torch.Tensor | None
     ) -> torch.Tensor:
-        marks = out.new_zeros(lines, dtype=torch.int8)
+        marks = zeros(out, (lines,), torch.int8)
         launch((marks,), bind_lines(indexed), bind_ends(offsets))
         return marks
 

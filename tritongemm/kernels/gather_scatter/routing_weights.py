@@ -8,7 +8,7 @@ import triton.language as tl
 
 from tritongemm.core.hardware import Gpu, gpu_of
 from tritongemm.core.layout import Layout
-from tritongemm.core.rounding import ceil_div
+from tritongemm.core.rounding import ceil_div, next_power_of_2
 from tritongemm.device.ptx.pdl import pdl_wait
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.common.binding import bind_view
@@ -44,7 +44,7 @@ def routing_weights_backward_kernel(
 @functools.lru_cache(maxsize=256)
 def _prepared(gpu: Gpu, _: torch.device, grad: Layout, *others: Layout) -> Launch:
     m, n = grad.rows, grad.columns
-    block_n = min(256, max(16, triton.next_power_of_2(n)))
+    block_n = min(256, max(16, next_power_of_2(n)))
     block_m = _BLOCK // block_n
     binders = [bind_view(layout) for layout in (grad, *others)]
     return Launch(

@@ -13,11 +13,24 @@ large product may be materialized instead, and summed through an inverse index.
 
 import torch
 
-from tritongemm.autotune import cost_model
+from tritongemm.autotune import cost_model, keys
+from tritongemm.core import symbolic
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import Arguments, Problem, Runner
 from tritongemm.kernels.gather_scatter import finalize, sorting
 from tritongemm.kernels.gather_scatter.finalize import Destinations
+from tritongemm.runtime.recording import allocate, zeros
+
+
+def _rounded(problem: Problem) -> Problem:
+    """The problem with the sizes that the cost model reads rounded up, so that plans are shared."""
+    indices, sizes = problem.indices, (problem.m, problem.n, problem.k)
+    m, n, k = (symbolic.bucket(keys.side_bucket, size) for size in sizes)
+    if rows := indices.out_rows:
+        rows = rows._replace(limit=symbolic.bucket(keys.side_bucket, rows.limit))
+    batch = symbolic.specialized(problem.batch)
+    rounded = problem._replace(batch=batch, indices=indices._replace(out_rows=rows))
+    return keys.resized(symbolic.hint(rounded), m, n, k)
 
 
 def _materialized(problem: Problem, target: Destinations) -> Layout | None:
@@ -33,7 +46,7 @@ def _materialized(problem: Problem, target: Destinations) -> Layout | None:
     dtype = target.out.dtype if target.is_gradient else problem.epilogue_dtype  # as autograd does
     may_materialize = target.is_gradient or (problem.row_groups and problem.epilogue.row_weights)
     if not target.in_order and not (
-        may_materialize and cost_model.materializing_pays(problem, dtype.itemsize)
+        may_materialize and cost_model.materializing_pays(_rounded(problem), dtype.itemsize)
     ):
         return None
     return Layout(
@@ -90,8 +103,9 @@ def _through(
     buffer: Layout, cleared: bool, multiply: Runner, run_finalize: finalize.Finalizer
 ) -> Runner:
     def run(arguments: Arguments) -> None:
-        allocate = arguments.out.new_zeros if cleared else arguments.out.new_empty
-        written = allocate((buffer.rows, buffer.columns), dtype=buffer.dtype)
+        written = (zeros if cleared else allocate)(
+            arguments.out, (buffer.rows, buffer.columns), buffer.dtype
+        )
         multiply(arguments._replace(out=written))
         run_finalize(arguments, written)
 

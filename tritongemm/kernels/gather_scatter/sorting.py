@@ -14,6 +14,7 @@ from tritongemm.device.ptx.pdl import pdl_wait
 from tritongemm.kernels.common.binding import bind_index, bind_optional
 from tritongemm.kernels.gather_scatter.inverse_index import InverseIndex
 from tritongemm.runtime.launch import Launch
+from tritongemm.runtime.recording import allocate, in_torch, zeros
 
 Sorter = Callable[[Arguments], tuple[InverseIndex | None, InverseIndex | None]]
 
@@ -30,18 +31,30 @@ def sort_ids(ids: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]
     return order.int(), torch.searchsorted(keys, groups, right=True, out_int32=True)
 
 
+def _sort_rows(
+    rows: torch.Tensor | None, offsets: torch.Tensor | None, m: int, height: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    if offsets is not None:
+        positions = torch.arange(m, device=offsets.device)
+        rows = torch.where(positions < offsets.max(), positions if rows is None else rows, -1)
+    assert rows is not None
+    return sort_ids(rows, height)
+
+
 def stable_inverse(problem: Problem, height: int, width: int) -> Sorter:
     """The inverse indices of the result's rows and columns, in a fixed order."""
+
+    def inverse(function: Callable[..., Any], *arguments: Any) -> InverseIndex:
+        return InverseIndex(*in_torch(function, *arguments, gives=(torch.int32, torch.int32)))
 
     def sort(arguments: Arguments) -> tuple[InverseIndex | None, InverseIndex | None]:
         indices = arguments.indices
         offsets, rows, columns = indices.offsets, indices.out_rows, indices.out_columns
-        if offsets is not None:
-            positions = torch.arange(problem.m, device=offsets.device)
-            rows = torch.where(positions < offsets.max(), positions if rows is None else rows, -1)
         return (
-            None if rows is None else InverseIndex(*sort_ids(rows, height)),
-            None if columns is None else InverseIndex(*sort_ids(columns, width)),
+            None
+            if rows is offsets is None
+            else inverse(_sort_rows, rows, offsets, problem.m, height),
+            None if columns is None else inverse(sort_ids, columns, width),
         )
 
     return sort
@@ -62,6 +75,10 @@ def counting_sort(
         tl.store(inverse.order + end - left, positions, lines < limit)
 
 
+def _running_sums(counts: torch.Tensor) -> tuple[torch.Tensor]:
+    return (counts.cumsum(0, dtype=torch.int32),)
+
+
 def unordered_inverse(problem: Problem) -> Sorter:
     """The inverse index of the rows alone. A stable sort would take several times as long."""
     ends, targets = problem.indices.offsets, problem.indices.out_rows
@@ -75,10 +92,10 @@ def unordered_inverse(problem: Problem) -> Sorter:
 
     def sort(arguments: Arguments) -> tuple[InverseIndex | None, InverseIndex | None]:
         offsets, rows = arguments.indices.offsets, arguments.indices.out_rows
-        assert rows is not None
-        counts = rows.new_zeros(targets.limit, dtype=torch.int32)
+        counts = zeros(rows, (targets.limit,), torch.int32)
         count((rows,), counts, None, bind_offsets(offsets))
-        inverse = InverseIndex(counts.new_empty(problem.m), counts.cumsum(0, dtype=torch.int32))
+        (row_ends,) = in_torch(_running_sums, counts, gives=(torch.int32,))
+        inverse = InverseIndex(allocate(rows, (problem.m,), torch.int32), row_ends)
         place((rows,), counts, inverse, bind_offsets(offsets))
         return inverse, None
 

@@ -25,7 +25,7 @@ from tritongemm.core.tile_config import TileConfig, tile_of
 from tritongemm.kernels.common.binding import bind_mainloop_inputs
 from tritongemm.kernels.common.epilogue import bind_epilogue
 from tritongemm.runtime.launch import Launch
-from tritongemm.runtime.triton_internals import Binder
+from tritongemm.runtime.parameters import Binder
 
 # These are never specialised on, so a new size compiles nothing.
 SIZES = ("split_k_tiles", "m", "n", "k")
@@ -53,6 +53,11 @@ class KernelSpec(NamedTuple):
     rank: Callable[[Sequence[Problem], Sequence[triton.Config]], Estimates] | None = None
     # Whether it sums this tile's K splits itself. Otherwise `split_k.py` does.
     sums_splits: Callable[[Problem, TileConfig], bool] = lambda *_: False
+    sums_in_order: bool = (
+        False  # every tile adds K's steps in one order, and so gives the same bits
+    )
+    # A tile to run while this one compiles, since its own kernel compiles much faster.
+    quick_tile: Callable[[Problem, TileConfig], TileConfig] = lambda _, tile: tile
     widens: tuple[Order, ...] = ()  # the packings that it can unpack in registers
     stages_scales: bool = False  # it copies scales and zero points to shared memory, in vectors
     has_int64_accumulator: bool = False

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import Arguments, Problem, Runner
-from tritongemm.core.rounding import ceil_div, round_up
+from tritongemm.core.rounding import ceil_div, next_power_of_2, round_up
 from tritongemm.device.epilogue.apply import Epilogue, make_scalars
 from tritongemm.device.epilogue.packed_io import PACKED_SUBTILE_N
 from tritongemm.device.epilogue.store import apply_epilogue_and_store
@@ -23,7 +23,8 @@ from tritongemm.device.scheduler import locate_block
 from tritongemm.device.views import View, addresses, round_down
 from tritongemm.kernels.common.binding import bind_view, triton_dtype
 from tritongemm.kernels.common.epilogue import bind_epilogue
-from tritongemm.runtime.launch import Launch, allocate
+from tritongemm.runtime.launch import Launch
+from tritongemm.runtime.recording import allocate
 
 
 @triton.jit(do_not_specialize=("splits", "m", "n"))
@@ -53,7 +54,8 @@ def min_splits(problem: Problem, block_k: int) -> int:
     """The fewest K splits in which no int32 sum can overflow."""
     if not problem.max_split_length or problem.sums_in_int64:
         return 1
-    return ceil_div(problem.count_k_tiles(block_k), max(1, problem.max_split_length // block_k))
+    each = max(1, problem.max_split_length // block_k)
+    return int(ceil_div(problem.count_k_tiles(block_k), each))
 
 
 def _partials(problem: Problem, splits: int) -> Layout:
@@ -95,9 +97,9 @@ def prepare(problem: Problem, splits: int, prepare_gemm: Callable[[Problem], Run
     bind_partials = bind_view(inner.out._replace(batch_strides=tuple(batch_strides)))
     binders, epilogue = (bind_partials, bind_view(problem.out)), bind_epilogue(problem)
 
-    block_splits = triton.next_power_of_2(splits)
+    block_splits = next_power_of_2(splits)
     elements = max(16, 2048 // block_splits)
-    block_n = min(elements, max(16, triton.next_power_of_2(problem.n)))
+    block_n = int(min(elements, max(16, next_power_of_2(problem.n))))
     if problem.out.packing:
         block_n = PACKED_SUBTILE_N.value
     block_m = max(1, elements // block_n)
@@ -112,7 +114,7 @@ def prepare(problem: Problem, splits: int, prepare_gemm: Callable[[Problem], Run
 
     def run(arguments: Arguments) -> None:
         out = arguments.out
-        partials = allocate((length,), (1,), inner.out.dtype, out.device)
+        partials = allocate(out, (length,), inner.out.dtype)
         multiply(Arguments(arguments.a, arguments.b, partials, indices=arguments.indices))
         launch((partials, out), epilogue(arguments), arguments.alpha, arguments.beta)
 

@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from tritongemm.autotune import cost_model
 from tritongemm.autotune.rules import ResourceNeeds
+from tritongemm.core import symbolic
 from tritongemm.core.hardware import THREAD_REGISTERS, WARP_THREADS
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import Problem
@@ -50,7 +51,7 @@ def least_width(problem: Problem, least: int) -> int:
 def persistent_programs(problem: Problem, tile: TileConfig) -> int:
     """At most one program on each SM, in whole clusters."""
     tiles = problem.count_tiles(tile.height, tile.width, tile.cluster, tile.cluster_n)
-    return min(tiles, problem.gpu.sms_in_clusters(tile.cluster_size))
+    return symbolic.apply(min, tiles, problem.gpu.sms_in_clusters(tile.cluster_size))
 
 
 def grid(problem: Problem, tile: TileConfig, needs: ResourceNeeds) -> dict[str, Any]:
@@ -77,8 +78,10 @@ def launch_chunks(problem: Problem, tile: TileConfig) -> list[tuple[int, int]]:
     programs = persistent_programs(problem, tile)
     waves, k_tiles = ceil_div(tiles, programs), problem.count_k_tiles(tile.block_k)
     loaded = waves * k_tiles * math.prod(problem.planes) * stage_bytes(problem, tile)
+    if loaded <= CHUNK_BYTES:
+        return [(0, tiles)]
     length = programs * ceil_div(waves, ceil_div(loaded, CHUNK_BYTES))
-    return [(first, min(first + length, tiles)) for first in range(0, tiles, length)]
+    return [(i * length, min((i + 1) * length, tiles)) for i in range(ceil_div(tiles, length))]
 
 
 def copy_layout(words: Layout, outer: int, width: int, warps: int, most: int) -> gl.BlockedLayout:

@@ -5,6 +5,7 @@ can be among the first k, since each of those blocks has one before it. So only 
 again, and the work is the same whatever the data.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,9 +13,10 @@ import torch
 import triton
 import triton.language as tl
 
+from tritongemm.core import symbolic
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import Arguments, Problem
-from tritongemm.core.rounding import floor_power_of_2, round_up
+from tritongemm.core.rounding import ceil_div, floor_power_of_2, next_power_of_2, round_up
 from tritongemm.device.epilogue.binary_metrics import WORST_KEY, key_of, score, score_of
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.ptx.scalar import count_ones
@@ -22,6 +24,7 @@ from tritongemm.device.views import View, addresses
 from tritongemm.kernels.common.binding import bind_view
 from tritongemm.kernels.topk.selection import KEYS_IN_A_VECTOR, select
 from tritongemm.runtime.launch import Launch
+from tritongemm.runtime.recording import allocate
 
 MAX_K = 1024
 _BLOCK_ROWS = (32, 128)  # the fewest and the most rows in a block
@@ -93,6 +96,12 @@ def rank_rows(
     tl.store(indices + query * k + rank, index, i < k)
 
 
+def _block_rows(rows_for_each_result: int) -> int:
+    fewest, most = _BLOCK_ROWS
+    balanced = floor_power_of_2(1 + math.isqrt(rows_for_each_result // _RESCORING_COST))
+    return min(max(balanced, fewest), most)
+
+
 class Sizes(NamedTuple):
     """The sizes of the search for one query."""
 
@@ -102,10 +111,8 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, n: int, k: int) -> "Sizes":
-        balanced = floor_power_of_2(1 + int((n / k / _RESCORING_COST) ** 0.5))
-        fewest, most = _BLOCK_ROWS
-        rows = min(max(balanced, fewest), most)
-        return cls(k, rows, triton.cdiv(n, rows))
+        rows = symbolic.bucket(_block_rows, n // k)
+        return cls(k, rows, ceil_div(n, rows))
 
     @property
     def chosen(self) -> int:
@@ -149,7 +156,7 @@ def prepare(scan: Problem, sizes: Sizes) -> Callable[[Arguments, torch.Tensor, t
 
     queries, database = scan.a.stored, scan.b.stored
     binders = (bind_view(queries), bind_view(database), flat, flat)
-    width = min(32, max(4, triton.next_power_of_2(queries.columns)))
+    width = min(32, max(4, next_power_of_2(queries.columns)))
     score_again = Launch(
         rescore, gpu, m * chosen, binders,
         chosen=chosen, n=scan.n, words=queries.columns, METRIC=scan.metric, ROWS=rows, WORDS=width,
@@ -159,11 +166,11 @@ def prepare(scan: Problem, sizes: Sizes) -> Callable[[Arguments, torch.Tensor, t
     rank = Launch(
         rank_rows, gpu, m, [flat] * 3,
         chosen=chosen, k=sizes.k, ROWS=rows, CHUNK=chunk,
-        K=max(16, triton.next_power_of_2(sizes.k)), num_warps=warps,
+        K=max(16, next_power_of_2(sizes.k)), num_warps=warps,
     )  # fmt: skip
 
     def run(scanned: Arguments, scores: torch.Tensor, indices: torch.Tensor) -> None:
-        blocks, keys, winners = (scanned.out.new_empty(m * length) for length in sizes.lengths)
+        blocks, keys, winners = (allocate(scores, (m * n,), torch.int32) for n in sizes.lengths)
         choose((scanned.out, blocks))
         score_again((scanned.a.data, scanned.b.data, blocks, keys), scanned.a.sums, scanned.b.sums)
         rank((keys, blocks, winners), scores, indices)

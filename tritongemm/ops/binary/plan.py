@@ -1,7 +1,6 @@
 """Plans a binary search as a 1-bit GEMM. For a top-k it keeps only each block's best score."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,13 +12,13 @@ from tritongemm.core.packing import PACKED_DTYPES, PackedDtype
 from tritongemm.core.problem import Arguments, OperandTensors, Problem
 from tritongemm.core.rounding import ceil_div
 from tritongemm.core.tile_config import TileConfig
-from tritongemm.formats.tensor import PackedTensor, content_of
+from tritongemm.formats.tensor import PackedTensor
 from tritongemm.kernels.dispatch.tuned import TunedGemm
 from tritongemm.kernels.topk import top_k
 from tritongemm.ops.common import checks, tensor_info, type_rules
 from tritongemm.ops.common.plan import CallPlan
 from tritongemm.ops.common.tensor_info import Dtype, TensorInfo
-from tritongemm.runtime.launch import run_on
+from tritongemm.runtime import recording
 
 SCORE_TYPES = {"hamming": torch.int32, "tanimoto": torch.float32}
 WORKSPACE_BYTES = 192 * 2**20
@@ -94,7 +93,8 @@ class BinaryPlan(CallPlan):
         infos = describe(tensors, options)
         self._place(infos, gpu)
         self.dtype = result_type(options)
-        m, n = (rows.shape[0] for rows in tensors)
+        m, n = (rows.shape[0] for rows in infos.values())
+        self._is_search = options.k is not None
         self.shape = (m, n if options.k is None else min(options.k, n))
         self._stored_dtype = self._staging.dtype(self.dtype)
         self.staged = ["out"] * (self._stored_dtype != self.dtype)
@@ -123,26 +123,27 @@ class BinaryPlan(CallPlan):
     def run_staged(self, run: Callable[[Any, Any], Any], tensors: Tensors, options: Options) -> Any:
         return run(*self.stage(tensors, options)).to(self.dtype)
 
-    def run(self, tensors: Tensors, options: Options) -> Any:
-        scores = torch.empty(self.shape, dtype=self.dtype, device=self.device)
-        a, b = (OperandTensors(*content_of(rows)) for rows in tensors)
-        if options.k is None:
-            run_on(self.device, self.gemm.run, Arguments(a, b, scores))
+    def launch(self, tensors: Tensors, alpha: Any, beta: Any) -> Any:
+        a, b = tensors
+        scores = recording.allocate(a.data, self.shape, self.dtype)
+        if not self._is_search:
+            self.gemm.run(Arguments(a, b, scores))
             return scores
-        indices = torch.empty(self.shape, dtype=torch.int64, device=self.device)
+        indices = recording.allocate(scores, self.shape, torch.int64)
         if self.gemm.problem:
-            search = functools.partial(self._search, indices=indices)
-            run_on(self.device, search, Arguments(a, b, scores))
+            bests = recording.allocate(scores, (self._queries * self._sizes.pitch,), torch.int32)
+            for queries, *results in self._batches(a, scores, indices):
+                self.gemm.run(scan := Arguments(queries, b, bests))
+                self._finish(scan, *results)
         return scores, indices
 
-    def _search(self, whole: Arguments, indices: torch.Tensor) -> None:
+    def _batches(self, queries: Any, scores: Any, indices: Any) -> Iterator[tuple[Any, Any, Any]]:
         """Takes the queries in equal batches, so the last one may repeat a few of them."""
-        count, ones = self._queries, whole.a.sums
-        assert ones is not None
-        bests = ones.new_empty(count * self._sizes.pitch)
-        for start in range(0, len(indices), count):
-            first = min(start, len(indices) - count)
-            sums = ones[first : first + count].clone() if first else ones  # a copy is aligned
-            scan = Arguments(OperandTensors(whole.a.data[first:], sums), whole.b, bests)
-            self.gemm.run(scan)
-            self._finish(scan, whole.out[first:], indices[first:])
+        yield queries, scores, indices
+        m, count = self.shape[0], self._queries
+        if count < m:
+            recording.refuse()
+            for start in range(count, m, count):
+                first = min(start, m - count)
+                ones = queries.sums[first : first + count].clone()  # a copy is aligned
+                yield OperandTensors(queries.data[first:], ones), scores[first:], indices[first:]

@@ -1,13 +1,12 @@
 """Decides exactly whether `out` shares elements with itself or with an input."""
 
 import types
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from tritongemm.formats.tensor import PackedTensor, content_of
-from tritongemm.ops.common.tensor_info import TensorInfo
+from tritongemm.formats.tensor import PackedTensor, content_of, data_and_sums
+from tritongemm.ops.common.tensor_info import TensorInfo, describe
 
 
 def _stand_in(tensor: TensorInfo, address: int) -> np.ndarray:
@@ -48,9 +47,13 @@ def _check_distinct_elements(out: TensorInfo) -> None:
 class OutGuard:
     """Checks each call's `out` against its inputs. Making one checks `out` against itself."""
 
-    def __init__(
-        self, out: TensorInfo, inputs: Mapping[str, TensorInfo], c_is_laid_as_out: bool
-    ) -> None:
+    def __init__(self, tensors: Any, c_is_laid_as_out: bool) -> None:
+        inputs = {
+            name: describe(name, data_and_sums(x)[0])
+            for name, x in tensors._asdict().items()
+            if x is not None
+        }
+        out = inputs.pop("out")
         _check_distinct_elements(out)
         self._out, self._out_span, self._c_may_be_out = out, span_bytes(out), c_is_laid_as_out
         self._inputs = [(name, info, span_bytes(info)) for name, info in inputs.items()]

@@ -5,6 +5,8 @@ tensor subclass goes through a `torch.library` operator, whose kernel is that sa
 """
 
 import abc
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,19 +14,27 @@ from torch.utils.flop_counter import register_flop_formula
 
 from tritongemm.core.packing import PackedDtype
 from tritongemm.formats.conversions import Content
-from tritongemm.formats.tensor import PackedTensor, content_of, from_content
+from tritongemm.formats.tensor import PackedTensor, content_of, from_content, from_words
 from tritongemm.ops.common import autocast, checks, schema
 from tritongemm.ops.common.autograd import Autograd, Derivatives
 from tritongemm.ops.common.plan import CallPlan
-from tritongemm.ops.common.plan_cache import cached_plan
+from tritongemm.ops.common.plan_cache import cached_plan, stored_tensors
 from tritongemm.ops.common.tensor_info import Dtype
-from tritongemm.runtime.operators import define, is_plain
+from tritongemm.runtime.operators import define, is_plain, serve_eagerly
 from tritongemm.runtime.torch_internals import carries_tangents, functorch_is_active
+
+address_of = torch.Tensor.data_ptr
 
 
 class Result(NamedTuple):
     shape: tuple[int, ...]
     dtype: Dtype
+
+
+def _returned(outputs: list[torch.Tensor], returns: str) -> Any:
+    if returns == "Tensor":
+        return outputs.pop()
+    return outputs if returns == "Tensor[]" else tuple(outputs)
 
 
 class Operation(abc.ABC):
@@ -65,34 +75,38 @@ class Operation(abc.ABC):
         """The length of the result's rows, for an operation that can pack them."""
         raise NotImplementedError
 
-    def call(self, tensors: Any, options: Any, look_up: Any = cached_plan) -> Any:
+    def call(self, tensors: Any, options: Any) -> Any:
         """Runs any call."""
         if is_plain(tensors):
-            return self.run(tensors, options, look_up)
+            return self.run(tensors, options)
         return self.dispatch(tensors, options)
 
-    def run(self, tensors: Any, options: Any, look_up: Any = cached_plan) -> Any:
+    def run(self, tensors: Any, options: Any) -> Any:
         """A plain call. The time of a small GEMM is that of this path, so keep it short."""
-        plan: CallPlan = look_up(self.plan_type, tensors, options)
-        if plan.is_meta:
+        sized = cached_plan(self.plan_type, tensors, options)
+        if (plan := sized.plan).is_meta:
             return self.dispatch(tensors, options)
+        alpha, beta = getattr(options, "alpha", 1), options.beta if plan.has_c else 0
         if plan.in_integers:
-            beta = options.beta if plan.has_c else 0
-            checks.check_integer_scalars(options.alpha, beta, plan.scalar_names)
-        records = plan.requires_grad and torch.is_grad_enabled()
-        if plan.out_guard:
+            checks.check_integer_scalars(alpha, beta, plan.scalar_names)
+        records = sized.requires_grad and torch.is_grad_enabled()
+        if out_guard := sized.out_guard:
             if records:
                 checks.refuse_out_with_gradients()
-            plan.out_guard.check(tensors)
-        if plan.checks_values:
-            options = plan.check_values(tensors, options)
+            out_guard.check(tensors)
+        if sized.limits:
+            options = plan.check_values(tensors, options, sized.limits)
         if records and self.autograd:
             return self.autograd.record(tensors, options)
-        if plan.out_guard:
+        if out_guard:
             torch.autograd.graph.increment_version(tensors.out)
         if plan.staged:
             return plan.run_staged(self.run, tensors, options)
-        return plan.run(tensors, options)
+        stored = stored_tensors(tensors)
+        result = sized.run(stored, [*map(address_of, stored)], float(alpha), float(beta))
+        if type(plan.dtype) is PackedDtype:
+            return from_words(result, plan.dtype, self.packed_length(tensors))
+        return result
 
     def dispatch(self, tensors: Any, options: Any) -> Any:
         """Any other call. Operators change no argument, so here `out=` costs a copy."""
@@ -145,17 +159,6 @@ class Operation(abc.ABC):
     def define(self, name: str, returns: str) -> Any:
         """Registers an operator with its kernel, its fake kernel and its count of FLOPs."""
 
-        def returned(outputs: list[torch.Tensor]) -> Any:
-            if returns == "Tensor":
-                return outputs.pop()
-            return outputs if returns == "Tensor[]" else tuple(outputs)
-
-        def real(*arguments: Any) -> Any:
-            result = self.run_as_operator(*self.parse(*arguments))
-            if isinstance(result, PackedTensor):
-                result = content_of(result)
-            return returned(list(result) if isinstance(result, tuple) else [result])
-
         def fake(like: torch.Tensor, *arguments: Any) -> Any:
             outputs: list[torch.Tensor] = []
             for shape, dtype in self.results(*self.parse(like, *arguments)):
@@ -163,15 +166,30 @@ class Operation(abc.ABC):
                     outputs += Content.empty(like, shape, dtype)
                 else:
                     outputs.append(like.new_empty(shape, dtype=dtype))
-            return returned(outputs)
+            return _returned(outputs, returns)
 
-        defined = define(name, real, fake, schema=f"({self.arguments}) -> {returns}")
+        defined = define(
+            name,
+            functools.partial(self._kernel, returns),
+            fake,
+            schema=f"({self.arguments}) -> {returns}",
+        )
 
         @register_flop_formula(defined.overloadpacket, get_raw=True)
         def flops(*arguments: Any, out_val: Any) -> int:
             return 2 * self.multiply_adds(*self.parse(*arguments))
 
         return defined
+
+    def _kernel(self, returns: str, *arguments: Any) -> Any:
+        result = self.run_as_operator(*self.parse(*arguments))
+        if isinstance(result, PackedTensor):
+            result = content_of(result)
+        return _returned(list(result) if isinstance(result, tuple) else [result], returns)
+
+    def serve_eagerly(self, short: Callable[..., Any] = lambda *_: None) -> None:
+        """Spares a plain call of the operator a second trip through the dispatcher."""
+        serve_eagerly(self.operator, functools.partial(self._kernel, self.returns), short)
 
     def run_as_operator(self, tensors: Any, options: Any) -> Any:
         """The operator's kernel, which may write to no argument."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from tritongemm.autotune.selector import tune_mode
 from tritongemm.core.hardware import Gpu, gpu_of
+from tritongemm.core.problem import OperandTensors
 from tritongemm.kernels.dispatch.tuned import TunedGemm
 from tritongemm.ops.common import tensor_info
 from tritongemm.ops.common.aliasing import OutGuard
@@ -13,21 +14,31 @@ from tritongemm.ops.common.staging import Staging
 from tritongemm.ops.common.tensor_info import TensorInfo
 
 
+def operand(tensor: Any) -> OperandTensors:
+    """One of the tensors that `CallPlan.launch` takes, packed or not."""
+    return tensor if type(tensor) is OperandTensors else OperandTensors(tensor)
+
+
 class CallPlan(abc.ABC):
-    """Making one checks the call and reduces it to a `Problem`. It is cached, and run many times.
+    """Making one checks the call and reduces it to a `Problem`.
+
+    The plan cache makes it with symbolic sizes, and records `launch` once. So a plan must take all
+    sizes from `tensor_info.describe`, and its other methods must use none of its own.
 
     With a `gpu` it is only for `explain` to look at, and the tensors may be on any device.
     """
 
+    dtype: Any  # the result's
     gemm: Any  # a `TunedGemm`, or whatever stands in for one
     staged: list[str]  # the arguments that must be copied first. With any, `run_staged` runs
     staged_form = "plain values of a type and layout that kernels take"
     in_integers = False  # the epilogue is, so alpha and beta must fit int32
     scalar_names = ("alpha", "beta")
     has_c = False
-    requires_grad = False
-    checks_values = False  # `check_values` has something to do
-    out_guard: OutGuard | None = None  # for a call with `out`
+    is_differentiable = False
+    has_symbolic_sizes = True  # otherwise each size has a plan of its own
+    limits: Mapping[str, int] = {}  # how many rows or columns each index picks from
+    c_may_be_out = False  # it has the layout of `out`
 
     @abc.abstractmethod
     def __init__(self, tensors: Any, options: Any, gpu: Gpu | None = None) -> None: ...
@@ -37,13 +48,26 @@ class CallPlan(abc.ABC):
         """Whatever a plan depends on, besides the tensors' descriptions."""
         return options
 
-    def check_values(self, tensors: Any, options: Any) -> Any:
-        """Checks what only the tensors' values tell. Gives options that skip that check."""
+    @staticmethod
+    def option_sizes(options: Any) -> tuple[int, ...] | None:
+        """Any sizes among the options. They are left out of `options_key`."""
+        return None
+
+    def out_guard(self, tensors: Any) -> OutGuard | None:
+        return (
+            None if getattr(tensors, "out", None) is None else OutGuard(tensors, self.c_may_be_out)
+        )
+
+    def check_values(self, tensors: Any, options: Any, limits: Mapping[str, int]) -> Any:
+        """Checks the indices against `limits`. Gives options that skip that check."""
         return options
 
     @abc.abstractmethod
-    def run(self, tensors: Any, options: Any) -> Any:
-        """Allocates the result and launches the kernels."""
+    def launch(self, tensors: Any, alpha: Any, beta: Any) -> Any:
+        """Allocates the result and launches the kernels. Packed tensors come as `OperandTensors`.
+
+        A packed result is its words.
+        """
 
     @abc.abstractmethod
     def stage(self, tensors: Any, options: Any) -> tuple[Any, Any]:

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 import torch
 
+from tritongemm.core import symbolic
 from tritongemm.core.layout import Layout
 from tritongemm.core.packing import PackedDtype, Packing
 from tritongemm.core.rounding import ceil_div
@@ -57,7 +58,9 @@ def product_sizes(a: TensorInfo, b: TensorInfo) -> tuple[Shape, int, int, int]:
     k = inner_size(a.shape, b.shape)
     m, n = (1, *a.shape)[-2], b.shape[-1] if len(b.shape) > 1 else 1
     try:
-        return tuple(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])), m, n, k
+        # A plan's equal sizes share a symbol, so which of them broadcast is already fixed.
+        batches = [symbolic.hint(tuple(x.shape[:-2])) for x in (a, b)]
+        return symbolic.as_inputs(tuple(torch.broadcast_shapes(*batches))), m, n, k
     except (RuntimeError, ValueError):
         _refuse(a.shape, b.shape, "their batch dimensions must broadcast")
 
@@ -173,4 +176,4 @@ def simplify(batch: Shape, layouts: Layouts) -> tuple[Shape, Layouts]:
 
 
 def contiguous_strides(shape: Shape) -> Shape:
-    return tuple(math.prod(max(1, n) for n in shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(math.prod(n or 1 for n in shape[axis + 1 :]) for axis in range(len(shape)))

@@ -9,6 +9,7 @@ from tritongemm.core.argument_checks import dense_tensor
 from tritongemm.core.hardware import INTERPRETED
 from tritongemm.core.layout import VECTOR_BYTES
 from tritongemm.core.packing import PackedDtype, Packing
+from tritongemm.core.symbolic import as_inputs
 from tritongemm.formats.tensor import PackedTensor, content_of, is_transposed
 
 Dtype = torch.dtype | PackedDtype
@@ -46,9 +47,8 @@ def describe(name: str, tensor: Any, fake: bool = False) -> TensorInfo:
         return _describe_packed(tensor)
     dense_tensor(name, tensor)
     aligned = fake or tensor.data_ptr() % VECTOR_BYTES == 0
-    return TensorInfo(
-        tensor.shape, tensor.stride(), tensor.dtype, tensor.device, aligned, tensor.is_neg()
-    )
+    shape, strides = as_inputs(tensor.shape), as_inputs(tensor.stride())
+    return TensorInfo(shape, strides, tensor.dtype, tensor.device, aligned, tensor.is_neg())
 
 
 def _check_packed_along_k(name: str, packed: PackedTensor) -> None:
@@ -75,8 +75,8 @@ def describe_rows(name: str, tensor: Any, fake: bool = False) -> TensorInfo:
 
 
 def _describe_packed(packed: PackedTensor) -> TensorInfo:
-    shape, words = packed.shape, content_of(packed).words
-    strides = words.stride()
+    words = content_of(packed).words
+    shape, strides = as_inputs(packed.shape), as_inputs(words.stride())
     if is_transposed(packed):
         strides = (*strides[:-2], strides[-1], strides[-2])
     packing = Packing.of(packed.dtype)

@@ -13,20 +13,19 @@ from tritongemm.core.packing import PackedDtype, Packing
 from tritongemm.core.problem import (
     Arguments,
     EpilogueInputs,
-    OperandTensors,
     Problem,
     max_split_length,
 )
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.device.epilogue.activations import needs_floats
-from tritongemm.formats.tensor import PackedTensor, data_and_sums, from_content, from_words
+from tritongemm.formats.tensor import PackedTensor, data_and_sums, from_content
 from tritongemm.kernels.conv import pool
 from tritongemm.kernels.dispatch.tuned import TunedGemm
 from tritongemm.ops.common import shapes, tensor_info, type_rules
-from tritongemm.ops.common.plan import CallPlan
+from tritongemm.ops.common.plan import CallPlan, operand
 from tritongemm.ops.common.plan_cache import fields_except, gemm_key
 from tritongemm.ops.common.tensor_info import Dtype, TensorInfo
-from tritongemm.runtime.launch import run_on
+from tritongemm.runtime.recording import allocate
 
 IMAGES = ("x", "w", "residual")  # four axes each, and perhaps packed
 _MAX_PIXELS = 2**29  # kernels count them in 32 bits
@@ -164,6 +163,7 @@ def _contiguous(tensor: Any) -> Any:
 
 class ConvPlan(CallPlan):
     scalar_names = ("scale", "residual_scale")
+    has_symbolic_sizes = False
 
     def __init__(self, tensors: Tensors, options: Options, gpu: Gpu | None = None) -> None:
         infos = describe(tensors)
@@ -225,29 +225,16 @@ class ConvPlan(CallPlan):
     def options_key(tensors: Tensors, options: Options) -> Hashable:
         return _fixed_options(options), gemm_key(tensors.x, options)
 
-    def _launch(self, arguments: Arguments) -> None:
-        if self._pool is None:
-            self.gemm.run(arguments)
-            return
-        length = self._out.rows * self._out.row_stride
-        images = arguments.out.new_empty(length, dtype=self._out.dtype)
-        self.gemm.run(arguments._replace(out=images))
-        self._pool(images, arguments.out)
-
-    def run(self, tensors: Tensors, options: Options) -> Any:
-        out = torch.empty(self.stored_shape, dtype=self.stored_dtype, device=self.device)
-        residual = _data(tensors, "residual")
-        arguments = Arguments(
-            a=OperandTensors(*data_and_sums(tensors.x)),
-            b=OperandTensors(*data_and_sums(tensors.w)),
-            out=out,
-            epilogue=EpilogueInputs(b_scale=tensors.scale, bias=tensors.bias, c=residual),
-            alpha=float(options.alpha),
-            beta=float(options.beta) if self.has_c else 0.0,
-        )
-        run_on(self.device, self._launch, arguments)
-        if isinstance(self.dtype, PackedDtype):
-            return from_words(out, self.dtype, self.shape[-1])
+    def launch(self, tensors: Tensors, alpha: Any, beta: Any) -> Any:
+        x, w = operand(tensors.x), operand(tensors.w)
+        out = written = allocate(x.data, self.stored_shape, self.stored_dtype)
+        if self._pool:
+            written = allocate(out, (self._out.rows * self._out.row_stride,), self._out.dtype)
+        residual = operand(tensors.residual).data
+        epilogue = EpilogueInputs(b_scale=tensors.scale, bias=tensors.bias, c=residual)
+        self.gemm.run(Arguments(x, w, written, epilogue, alpha, beta))
+        if self._pool:
+            self._pool(written, out)
         return out
 
     def run_staged(self, run: Callable[[Any, Any], Any], tensors: Tensors, options: Options) -> Any:

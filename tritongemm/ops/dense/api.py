@@ -7,12 +7,12 @@ import torch
 from tritongemm.core.bundles import maker
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.ops.common import autocast
-from tritongemm.ops.common.plan_cache import cached_pair_plan, cached_plan
+from tritongemm.ops.common.short_path import short_call
 from tritongemm.ops.common.tensor_info import Dtype, Operand
 from tritongemm.ops.dense.operation import GEMM
 from tritongemm.ops.dense.plan import Options, Tensors
+from tritongemm.ops.dense.short_path import PLAIN, prepare_product, product
 
-_DEFAULTS = Options()
 _tensors, _options = maker(Tensors), maker(Options)
 
 
@@ -46,9 +46,10 @@ def matmul(
         [[5.0, 11.0], [11.0, 25.0]]
     """
     a, b = autocast.operands(a, b, out, precision)
+    is_common = out is out_dtype is precision is config is None
+    if is_common and (result := short_call(prepare_product, PLAIN, a, b)) is not None:
+        return result
     tensors = _tensors((a, b, None, None, None, None, None, out))
-    if out_dtype is precision is config is None:
-        return GEMM.call(tensors, _DEFAULTS, cached_pair_plan if out is None else cached_plan)
     return GEMM.call(tensors, _options((1, 1, precision, out_dtype, config, None, None, False)))
 
 
@@ -93,6 +94,15 @@ def gemm(
         [[0.0, 12.0], [5.0, 26.0]]
     """
     a, b = autocast.operands(a, b, out, precision)
+    is_common = (
+        c is a_scale is b_scale is b_zero is group_size is out is precision is config is None
+    )
+    if (
+        is_common
+        and type(beta) is int
+        and (result := product(a, b, bias, alpha, activation, out_dtype)) is not None
+    ):
+        return result
     return GEMM.call(
         _tensors((a, b, a_scale, b_scale, bias, c, b_zero, out)),
         _options((alpha, beta, precision, out_dtype, config, activation, group_size, False)),

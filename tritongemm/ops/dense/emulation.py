@@ -12,7 +12,7 @@ import torch
 
 from tritongemm.autotune import cost_model
 from tritongemm.autotune.selector import is_capturing
-from tritongemm.core import moduli
+from tritongemm.core import moduli, symbolic
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import Arguments, EpilogueInputs, OperandTensors, Problem
 from tritongemm.core.rounding import round_up
@@ -20,6 +20,7 @@ from tritongemm.kernels.dispatch.tuned import TunedGemm
 from tritongemm.kernels.emulation import norms, recombine, residues
 from tritongemm.ops.dense import emulation_panels
 from tritongemm.ops.dense.emulation_panels import Panel
+from tritongemm.runtime import recording
 
 Buffers = Sequence[torch.Tensor]
 Found = TypeVar("Found")
@@ -96,7 +97,7 @@ class Emulation:
     """Stands in for a native `TunedGemm`, and runs that wherever emulation cannot do better."""
 
     def __init__(self, native: TunedGemm, most_moduli: int) -> None:
-        problem = native.problem
+        problem = symbolic.specialized(native.problem)
         assert problem
         self.problem, self.choice, self.most_moduli = problem, native.choice, most_moduli
         self._native = native
@@ -105,6 +106,7 @@ class Emulation:
         self._multiplier = functools.cache(functools.partial(_multiplier, problem))
 
     def run(self, call: Arguments) -> None:
+        recording.refuse()  # the operands' values decide what is launched
         if is_capturing() or not self._emulate(call):
             self._native.run(call)
 
@@ -126,6 +128,6 @@ def emulating(native: TunedGemm) -> TunedGemm | Emulation:
 
     Batch-invariant mode stays native, since every row has a say in the count of moduli.
     """
-    problem = native.problem
+    problem = symbolic.specialized(native.problem)
     most = cost_model.most_moduli(problem) if problem and not problem.invariant else 0
     return Emulation(native, most) if most >= moduli.FEWEST else native

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tritongemm.core.bundles import maker
 from tritongemm.core.hardware import Gpu
 from tritongemm.core.invariance import is_batch_invariant
 from tritongemm.core.layout import Quantization
@@ -13,23 +12,20 @@ from tritongemm.core.packing import PackedDtype, Packing
 from tritongemm.core.problem import (
     Arguments,
     EpilogueInputs,
-    IndexInputs,
-    OperandTensors,
     Problem,
     max_split_length,
 )
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.device.epilogue.activations import needs_floats
-from tritongemm.formats.tensor import cast_and_pack, data_and_sums, from_words
+from tritongemm.formats.tensor import cast_and_pack
 from tritongemm.kernels.dispatch.tuned import TunedGemm
 from tritongemm.ops.common import checks, graph_capture, shapes, tensor_info, type_rules
-from tritongemm.ops.common.aliasing import OutGuard
-from tritongemm.ops.common.plan import CallPlan
+from tritongemm.ops.common.plan import CallPlan, operand
 from tritongemm.ops.common.plan_cache import fields_except, gemm_key
 from tritongemm.ops.common.tensor_info import Dtype, TensorInfo
 from tritongemm.ops.dense import complex_gemm
 from tritongemm.ops.dense.emulation import emulating
-from tritongemm.runtime.launch import allocate, run_on
+from tritongemm.runtime.recording import allocate, in_torch
 
 
 class Tensors(NamedTuple):
@@ -58,9 +54,6 @@ class Options(NamedTuple):
 
 
 _fixed_options = fields_except(Options, "alpha", "beta")
-_NO_EPILOGUE_INPUTS: EpilogueInputs[torch.Tensor] = EpilogueInputs()
-_NO_INDICES: IndexInputs[torch.Tensor] = IndexInputs()
-_arguments, _operand, _epilogue = maker(Arguments), maker(OperandTensors), maker(EpilogueInputs)
 
 
 def check_options(options: Options) -> None:
@@ -98,18 +91,15 @@ class DensePlan(CallPlan):
         self.shape = shapes.result_shape(inputs["a"], inputs["b"])
         self.in_integers, self.is_complex = not has_floats, inputs["a"].dtype.is_complex
         self.has_c = "c" in inputs
-        self._has_packed_operand = bool(inputs["a"].packing or inputs["b"].packing)
-        self._has_epilogue_inputs = len(inputs) > 2
         self.packing = Packing.of(self.dtype) if isinstance(self.dtype, PackedDtype) else None
-        needs_grad = any(getattr(tensor, "requires_grad", False) for tensor in tensors)
-        self.requires_grad = needs_grad and (self.dtype.is_floating_point or self.is_complex)
+        self.is_differentiable = self.dtype.is_floating_point or self.is_complex
 
         # What a new result allocates.
         self.stored_shape, self.stored_dtype = shapes.stored(self.shape, self.dtype)
         self._uncast = type_rules.epilogue_dtype(inputs, self.dtype, has_floats, False)
-        self.strides = shapes.contiguous_strides(self.stored_shape)
+        strides = shapes.contiguous_strides(self.stored_shape)
         result = out or TensorInfo(
-            self.shape, self.strides, self.stored_dtype, self.device, True, False, self.packing
+            self.shape, strides, self.stored_dtype, self.device, True, False, self.packing
         )
         self.staged = self._staging.needed_by({**inputs, "out": result})
         if self.packing and len(inputs["b"].shape) == 1:  # no kernel packs along M
@@ -117,13 +107,7 @@ class DensePlan(CallPlan):
         groups = shapes.lay_out_groups(inputs, options.group_size)
         whole = {name: info for name, info in inputs.items() if name not in groups}
         batch, layouts = shapes.lay_out({**whole, "out": result})
-        if out:
-            stored = {
-                name: tensor_info.describe(name, data)
-                for name in inputs
-                for data, _ in [data_and_sums(getattr(tensors, name))]
-            }
-            self.out_guard = OutGuard(out, stored, layouts.get("c") == layouts["out"])
+        self.c_may_be_out = layouts.get("c") == layouts["out"]
         if self.is_complex:
             self.staged, self.staged_form = ["one operand"], "a real matrix of twice its bytes"
         if 0 in self.shape or self.is_meta or self.is_complex:
@@ -161,24 +145,15 @@ class DensePlan(CallPlan):
     def options_key(tensors: Tensors, options: Options) -> Hashable:
         return _fixed_options(options), gemm_key(tensors.a, options)
 
-    def run(self, tensors: Tensors, options: Options) -> Any:
+    def launch(self, tensors: Tensors, alpha: Any, beta: Any) -> Any:
         a, b, a_scale, b_scale, bias, c, b_zero, out = tensors
-        a_sums = b_sums = None
-        if self._has_packed_operand:
-            (a, a_sums), (b, b_sums) = data_and_sums(a), data_and_sums(b)
+        a, b = operand(a), operand(b)._replace(scale=b_scale, zero=b_zero)
         if b_scale is not None:
-            graph_capture.note(b_scale)
+            in_torch(graph_capture.note, b_scale)
         if out is None:
-            out = allocate(self.stored_shape, self.strides, self.stored_dtype, self.device)
-        epilogue = _NO_EPILOGUE_INPUTS
-        if self._has_epilogue_inputs:
-            epilogue = _epilogue((a_scale, b_scale, bias, c, None))
-        a = _operand((a, a_sums, None, None))
-        b = _operand((b, b_sums, b_scale, b_zero))
-        alpha, beta = float(options.alpha), float(options.beta) if self.has_c else 0.0
-        arguments = _arguments((a, b, out, epilogue, alpha, beta, _NO_INDICES))
-        run_on(self.device, self.gemm.run, arguments)
-        return from_words(out, self.packing.dtype, self.shape[-1]) if self.packing else out
+            out = allocate(a.data, self.stored_shape, self.stored_dtype)
+        self.gemm.run(Arguments(a, b, out, EpilogueInputs(a_scale, b_scale, bias, c), alpha, beta))
+        return out
 
     def stage(self, tensors: Tensors, options: Options) -> tuple[Tensors, Options]:
         if self.is_complex:  # `complex_gemm.finish` adds the epilogue
@@ -193,7 +168,8 @@ class DensePlan(CallPlan):
         if tensors.b_scale is not None:
             graph_capture.note(tensors.b_scale)
         if (out := tensors.out) is None:
-            out = allocate(self.stored_shape, self.strides, self.stored_dtype, self.device)
+            shape, dtype = shapes.stored(shapes.result_shape(tensors.a, tensors.b), self.dtype)
+            out = torch.empty(shape, dtype=dtype, device=self.device)
         staged, staged_options = self.stage(tensors, options)
         if self.is_complex:
             beta = options.beta if self.has_c else 0

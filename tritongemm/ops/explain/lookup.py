@@ -12,7 +12,6 @@ from tritongemm.kernels.dispatch.tuned import TunedGemm
 from tritongemm.ops.binary import api as binary
 from tritongemm.ops.binary.plan import BinaryPlan
 from tritongemm.ops.common.plan import CallPlan
-from tritongemm.ops.common.plan_cache import cached_plan
 from tritongemm.ops.common.tensor_info import Operand
 from tritongemm.ops.conv import api as conv
 from tritongemm.ops.conv.plan import ConvPlan
@@ -36,10 +35,8 @@ def _final_gemm(
     kind: type[CallPlan], tensors: Any, options: Any, arch: str | None
 ) -> tuple[TunedGemm | Emulation, list[str]]:
     """Follows any staging to the plan that launches. Also gives the copies on the way."""
-    if arch is None:
-        plan = cached_plan(kind, tensors, options)
-    else:
-        plan = kind(tensors, options, gpu_named(arch))
+    plan = kind(tensors, options, None if arch is None else gpu_named(arch))
+    plan.out_guard(tensors)
     if plan.is_meta:
         raise ValueError("a is on meta, which names no GPU; pass arch, such as 'sm_90' or 'native'")
     if not plan.staged:

@@ -1,6 +1,6 @@
 """Plans a gather-scatter call: checks it, and reduces it to a `Problem` with indices."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -19,17 +19,17 @@ from tritongemm.core.problem import (
     Runner,
     max_split_length,
 )
+from tritongemm.core.symbolic import as_inputs
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.kernels.dispatch.tuned import TunedGemm
 from tritongemm.kernels.gather_scatter import scatter
 from tritongemm.kernels.gather_scatter.finalize import Destinations
 from tritongemm.ops.common import checks, shapes, tensor_info, type_rules
-from tritongemm.ops.common.aliasing import OutGuard
 from tritongemm.ops.common.plan import CallPlan
 from tritongemm.ops.common.plan_cache import fields_except, gemm_key
 from tritongemm.ops.common.tensor_info import TensorInfo
 from tritongemm.ops.gather_scatter import index_checks, layouts
-from tritongemm.runtime.launch import run_on
+from tritongemm.runtime.recording import allocate
 
 INDICES = ("a_rows", "b_cols", "a_cols", "b_rows", "offsets", "out_rows", "out_cols")
 
@@ -72,7 +72,7 @@ class Options(NamedTuple):
     check_indices: bool = False
 
 
-_fixed_options = fields_except(Options, "alpha", "beta", "check_indices")
+_fixed_options = fields_except(Options, "alpha", "beta", "check_indices", "out_shape")
 
 
 def check_plain_types(a: tensor_info.Dtype, b: tensor_info.Dtype, out_dtype: Any) -> None:
@@ -102,8 +102,6 @@ def result_type(infos: dict[str, TensorInfo], options: Options) -> tuple[torch.d
 class GatherScatterPlan(CallPlan):
     """Making one checks everything but the indices' values."""
 
-    checks_values = True
-
     def __init__(self, tensors: Tensors, options: Options, gpu: Gpu | None = None) -> None:
         checks.check_options(None, options.out_dtype, options.precision, options.config)
         infos = tensor_info.describe_all(tensors._asdict())
@@ -115,12 +113,13 @@ class GatherScatterPlan(CallPlan):
         dtype = infos["a"].dtype
         precision = type_rules.check_precision(dtype, options.precision)
         self.in_integers, self.has_c = not has_floats, "c" in inputs
-        needs_grad = any(getattr(tensor, "requires_grad", False) for tensor in tensors)
-        self.requires_grad = needs_grad and self.dtype.is_floating_point
+        self.is_differentiable, self._along_k = self.dtype.is_floating_point, options.along_k
         if options.along_k:
             operands = layouts.gather_k(infos)
         else:
-            operands = layouts.gather_scatter(infos, options.out_shape)
+            operands = layouts.gather_scatter(
+                infos, options.out_shape and as_inputs(options.out_shape)
+            )
         batch, a, b, epilogue, indices, self.shape = operands
         self.limits = _limits(infos, operands, options.along_k)
 
@@ -128,8 +127,7 @@ class GatherScatterPlan(CallPlan):
         result = out or TensorInfo(self.shape, strides, self.dtype, self.device, True, False)
         self.staged = self._staging.needed_by({**inputs, "out": result})
         whole = shapes.spread(result, (*batch, *self.shape[-2:]))
-        if out:
-            self.out_guard = OutGuard(out, inputs, epilogue.c == whole)
+        self.c_may_be_out = epilogue.c == whole
         self._launch: Runner = self.gemm.run
         if 0 in self.shape or self.is_meta:
             return
@@ -175,25 +173,30 @@ class GatherScatterPlan(CallPlan):
             max_split_length=max_split_length(a, b, a.columns, indices.k_weights),
             invariant=is_batch_invariant(),
         )
-        self.gemm = gemm = TunedGemm(scatter.gemm_problem(problem, target), options.config)
-        # `gemm.run` is replaced after the first launch, so it is looked up at each call.
-        self._launch = scatter.prepare(problem, target, lambda arguments: gemm.run(arguments))
+        self.gemm = TunedGemm(scatter.gemm_problem(problem, target), options.config)
+        self._launch = scatter.prepare(problem, target, self.gemm.run)
 
     @staticmethod
     def options_key(tensors: Tensors, options: Options) -> Hashable:
         return _fixed_options(options), gemm_key(tensors.a, options), tensors.in_place
 
-    def check_values(self, tensors: Tensors, options: Options) -> Options:
+    @staticmethod
+    def option_sizes(options: Options) -> tuple[int, ...] | None:
+        return options.out_shape
+
+    def check_values(
+        self, tensors: Tensors, options: Options, limits: Mapping[str, int]
+    ) -> Options:
         if not options.check_indices:
             return options
         if not is_capturing():
-            indices = {name: getattr(tensors, name) for name in self.limits}
-            index_checks.check_values(indices, self.limits)
+            indices = {name: getattr(tensors, name) for name in limits}
+            index_checks.check_values(indices, limits)
         return options._replace(check_indices=False)
 
-    def run(self, tensors: Tensors, options: Options) -> torch.Tensor:
+    def launch(self, tensors: Tensors, alpha: Any, beta: Any) -> Any:
         if (out := tensors.out) is None:
-            out = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+            out = allocate(tensors.a, self.shape, self.dtype)
         arguments = Arguments(
             a=OperandTensors(tensors.a),
             b=OperandTensors(tensors.b),
@@ -201,18 +204,18 @@ class GatherScatterPlan(CallPlan):
             epilogue=EpilogueInputs(
                 bias=tensors.bias, c=tensors.c, row_weights=tensors.row_weights
             ),
-            alpha=float(options.alpha),
-            beta=float(options.beta),
+            alpha=alpha,
+            beta=beta,
             indices=IndexInputs(
-                a=tensors.a_cols if options.along_k else tensors.a_rows,
-                b=tensors.b_rows if options.along_k else tensors.b_cols,
+                a=tensors.a_cols if self._along_k else tensors.a_rows,
+                b=tensors.b_rows if self._along_k else tensors.b_cols,
                 offsets=tensors.offsets,
                 k_weights=tensors.k_weights,
                 out_rows=tensors.out_rows,
                 out_columns=tensors.out_cols,
             ),
         )
-        run_on(self.device, self._launch, arguments)
+        self._launch(arguments)
         return out
 
     def run_staged(self, run: Callable[[Any, Any], Any], tensors: Tensors, options: Options) -> Any:

@@ -17,7 +17,7 @@ from tritongemm.kernels.common.binding import bind_view, index_dtype, triton_dty
 from tritongemm.kernels.convert.repack import repays_copy
 from tritongemm.kernels.gemm import tiling, tl_dot
 from tritongemm.kernels.gemm.spec import KernelSpec, bind_gemm, block_k_of, common_traits, tile_from
-from tritongemm.runtime.triton_internals import Binder
+from tritongemm.runtime.parameters import Binder
 
 _DEEPEST = 1024
 _MANY_RESULTS = 2**23  # with fewer, a copy's launch costs what the copy saves

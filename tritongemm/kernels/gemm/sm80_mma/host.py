@@ -33,7 +33,7 @@ from tritongemm.kernels.common.binding import as_elements, bind_view, reinterpre
 from tritongemm.kernels.gemm import integer_mma, tiling
 from tritongemm.kernels.gemm.spec import KernelSpec, bind_gemm, block_k_of, common_traits, tile_from
 from tritongemm.kernels.gemm.tl_dot import MOST_FMAS, uses_fma
-from tritongemm.runtime.triton_internals import Binder
+from tritongemm.runtime.parameters import Binder
 
 _SUBTILE = 32
 _FMA = Instruction(FMA.name, *fma.WARP_SHAPE, k_bytes=WORD_BYTES)
@@ -218,5 +218,6 @@ SPEC = KernelSpec(
     size_config=_size_config,
     resource_needs=_resource_needs,
     prepare=_prepare,
+    sums_in_order=True,
     widens=("nibbles",),
 )

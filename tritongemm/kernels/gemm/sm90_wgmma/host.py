@@ -10,6 +10,7 @@ import triton
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from tritongemm.core import symbolic
 from tritongemm.core.hardware import WARP_THREADS, WGMMA
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import Arguments, Problem, Runner
@@ -32,7 +33,7 @@ from tritongemm.kernels.gemm.sm90_wgmma.pipeline import (
     WgmmaTraits,
 )
 from tritongemm.kernels.gemm.spec import KernelSpec, bind_gemm, block_k_of, tile_from
-from tritongemm.runtime.triton_internals import Binder
+from tritongemm.runtime.parameters import Binder
 
 # The producer of a, and two warps that only pad its warpgroup and join `cluster_sync`.
 _LAST_WARPS = (1, 2)
@@ -133,7 +134,7 @@ def _operand(
         tf32=problem.precision == "tf32",
     )
     lines = slice_k if transposed else rows // boxes
-    edge_lines = lines if transposed else layout.rows % lines or lines
+    edge_lines = lines if transposed else (layout.rows - 1) % lines + 1
     # An epilogue that combines columns needs the zeros, and groups start their tiles anywhere.
     stops_at_edge = not (problem.reduces if is_b else problem.row_groups)
     return _Operand(
@@ -235,7 +236,7 @@ def _sizes(problem: Problem, tile: TileConfig, splits: int) -> TileSizes:
     down, raster_group = ceil_div(problem.m, height), ceil_div(RASTER_GROUP_ROWS.value, height)
     # A large b that is read in one pass would only push a and the result out of L2.
     a_bytes, b_bytes = (x.count_bytes(problem.batch) for x in (problem.a, problem.b))
-    is_large = b_bytes > max(2 * a_bytes, problem.gpu.l2_bytes // 8)
+    is_large = b_bytes > problem.gpu.l2_bytes // 8 and b_bytes > 2 * a_bytes
     return TileSizes(
         mma_n=tile.mma_n,
         stages=tile.num_stages,
@@ -244,7 +245,7 @@ def _sizes(problem: Problem, tile: TileConfig, splits: int) -> TileSizes:
         splits=splits,
         clusters_down=down,
         clusters_across=ceil_div(problem.n, width),
-        raster_group=min(down, raster_group),
+        raster_group=symbolic.apply(min, down, raster_group),
         first_row=sum(1 << across * tile.cluster for across in range(tile.cluster_n)),
         streams_b=is_large and down <= raster_group and problem.is_plain,
     )
@@ -335,4 +336,6 @@ SPEC = KernelSpec(
     compiled_as=resources.compiled_as,
     sums_splits=resources.sums_splits,
     rank=tile_space.rank,
+    sums_in_order=True,
+    quick_tile=tile_space.quick_tile,
 )

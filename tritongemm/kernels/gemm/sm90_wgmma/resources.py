@@ -4,13 +4,11 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from triton import next_power_of_2
-
 from tritongemm.autotune.rules import MAX_STAGES, ResourceNeeds
 from tritongemm.core.hardware import TRITON_RELEASE, WGMMA
 from tritongemm.core.layout import VECTOR_BYTES, Layout
 from tritongemm.core.problem import Problem
-from tritongemm.core.rounding import ceil_div, round_up
+from tritongemm.core.rounding import ceil_div, next_power_of_2, round_up
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.kernels.common.tensor_map import tma_can_store
 from tritongemm.kernels.gemm import integer_mma, tiling

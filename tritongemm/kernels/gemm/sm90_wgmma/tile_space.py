@@ -137,3 +137,12 @@ def rank(sizes: Sequence[Problem], configs: Sequence[triton.Config]) -> Estimate
     return {
         _tile(problem, Tiles(*row)): float(clocks[i]) for row, i in zip(rows, best, strict=True)
     }
+
+
+def quick_tile(problem: Problem, tile: TileConfig) -> TileConfig:
+    """A kernel holds the MMAs of every width up to its own, so a narrow one compiles fastest."""
+    if not problem.is_plain or tile.split_k > 1 or (tile.mma_n <= 64 and tile.mma_m <= 128):
+        return tile
+    block_k = resources.SWIZZLE_BYTES // problem.a.dtype.itemsize
+    sides = (64, 128) if tile.swap else (128, 64)
+    return tile_of(*sides, block_k, num_warps=8, num_stages=8, loop="wgmma", swap=tile.swap)

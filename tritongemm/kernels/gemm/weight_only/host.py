@@ -20,7 +20,7 @@ from tritongemm.kernels.common.tensor_map import Buffer
 from tritongemm.kernels.gemm import tiling
 from tritongemm.kernels.gemm.spec import bind_gemm, common_traits, tile_from
 from tritongemm.kernels.gemm.weight_only.mainloop import WeightOnlyTraits
-from tritongemm.runtime.triton_internals import Binder
+from tritongemm.runtime.parameters import Binder
 
 REQUIREMENTS = (
     "float activations and quantized weights, in groups of 32 or of a multiple of 64 (128 for "

@@ -1,0 +1,85 @@
+"""`warm_up`, which compiles and plans for a model's layers ahead of their first calls."""
+
+from concurrent.futures import as_completed
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+
+from tritongemm.autotune import keys
+from tritongemm.core.argument_checks import as_int, is_size
+from tritongemm.kernels.dispatch import precompile
+from tritongemm.nn.linear import Linear
+from tritongemm.nn.quant_linear import QuantLinear
+
+Layer = Linear | QuantLinear
+
+
+def _kind(layer: Layer) -> tuple[Any, ...]:
+    """Equal for layers that run the same kernels."""
+    tensors = {**dict(layer.named_parameters()), **dict(layer.named_buffers())}
+    described = [
+        (name, x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
+        for name, x in tensors.items()
+    ]
+    return type(layer), layer.extra_repr(), tuple(described)
+
+
+def _run(layer: Layer, rows: int, backward: bool) -> None:
+    """Calls no hook, and leaves every `grad` as it is."""
+    like = layer.scale if isinstance(layer, QuantLinear) else layer.weight
+    forward: Any = QuantLinear.forward if isinstance(layer, QuantLinear) else Linear.forward
+    x = torch.zeros(rows, layer.in_features, dtype=like.dtype, device=like.device)
+    with torch.no_grad():
+        forward(layer, x)
+    if backward:
+        # On this thread, so that a dry run covers it.
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            y = forward(layer, x.requires_grad_())
+            trained = [each for each in layer.parameters() if each.requires_grad]
+            torch.autograd.grad(y, [x, *trained], torch.zeros_like(y), allow_unused=True)
+
+
+def _distinct_layers(model: torch.nn.Module) -> list[Layer]:
+    layers = (each for each in model.modules() if isinstance(each, Linear | QuantLinear))
+    return list({_kind(layer): layer for layer in layers}.values())
+
+
+def warm_up(model: torch.nn.Module, tokens: int, *, backward: bool = False) -> None:
+    """Compiles what the model's `Linear` and `QuantLinear` layers need, on all cores.
+
+    It does not run the model. Each kind of layer multiplies zeros, which plans its calls too.
+    Call it under the autocast, precision and batch invariance that the model will run with.
+
+    Args:
+        tokens: the most rows that a layer's input will have. Every count from 1 is covered.
+        backward: also for the gradients.
+
+    Example:
+        >>> tg.nn.warm_up(tg.nn.Linear(16, 16, device="cuda"), 4)
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    if not is_size(tokens):
+        raise TypeError(f"tokens must be an int, got {tokens!r}")
+    if tokens < 1:
+        raise ValueError(f"tokens is {tokens}; it must be at least 1")
+    if not (layers := _distinct_layers(model)):
+        raise ValueError(
+            "model has no tritongemm.nn.Linear or QuantLinear; replace_linears converts a model"
+        )
+    # The largest come first, since their kernels take longest to compile.
+    calls = [(layer, rows) for rows in keys.row_counts(as_int(tokens))[::-1] for layer in layers]
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        compiles = set()
+        for layer, rows in progress.track(calls, description="choosing tiles"):
+            with precompile.collecting() as jobs:
+                _run(layer, rows, backward)
+            compiles |= {precompile.request(*job) for job in jobs}
+        futures = [future for future in compiles if future]
+        for _ in progress.track(as_completed(futures), len(futures), description="compiling"):
+            pass
+        for layer, rows in progress.track(calls, description="planning"):
+            _run(layer, rows, backward)

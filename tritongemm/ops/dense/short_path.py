@@ -1,0 +1,153 @@
+"""Dense calls on the short path: a product with any bias and activation, and its gradients."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tritongemm.core.dtypes import FLOAT_DTYPES
+from tritongemm.ops.common.plan_cache import cached_plan
+from tritongemm.ops.common.short_path import Shortcut, short_call
+from tritongemm.ops.dense.operation import GEMM
+from tritongemm.ops.dense.plan import DensePlan, Options, Tensors
+from tritongemm.runtime.recording import Replay
+from tritongemm.runtime.torch_internals import is_legacy_batched
+
+Tensor = torch.Tensor
+
+
+class Form(NamedTuple):
+    """What a short call's tensors leave unsaid."""
+
+    has_bias: bool = False
+    is_weight: bool = False  # b is `[N, K]`, as a layer has it
+    activation: str | None = None
+    out_dtype: Any = None
+
+
+PLAIN = Form()
+
+
+def shortcut(tensors: Tensors, options: Options, rows: Sequence[int] | None = None) -> Shortcut:
+    """For a call with no `out`, `c`, alpha or beta. It records no gradients.
+
+    `rows` is the shape that the result's rows take, if a is a matrix that stands for a batch.
+    """
+    a, b, bias = tensors.a, tensors.b, tensors.bias
+    if a.ndim > 2 and len(b.shape) == 2 and a.is_contiguous() and (bias is None or bias.ndim < 2):
+        # As one matrix, all batches with this many rows share a plan.
+        rows, tensors = a.shape[:-1], tensors._replace(a=a.flatten(0, -2))
+    sized = cached_plan(DensePlan, tensors, options)
+    if (program := sized.program) is None or not isinstance(sized.plan.dtype, torch.dtype):
+        return Shortcut(None, [sized])
+    if rows is None:
+        return Shortcut(sized.run, [sized])
+    return Shortcut(program.replay(program.reshaped(sized.entries, (*rows, b.shape[1]))), [sized])
+
+
+def needs_gradients(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])
+
+
+def prepare_product(form: Form, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Shortcut:
+    _, is_weight, activation, out_dtype = form
+    if records := needs_gradients(a, b, bias):
+        is_usual = (
+            a.ndim > 1 and b.ndim == 2 and (bias is None or bias.shape == (b.shape[not is_weight],))
+        )
+        if not (
+            is_usual and a.dtype == b.dtype in FLOAT_DTYPES and activation is out_dtype is None
+        ):
+            return Shortcut(None)
+    tensors = Tensors(a, b.T if is_weight else b, bias=bias)
+    run, plans = shortcut(tensors, Options(out_dtype=out_dtype, activation=activation))
+    if not (run and records):
+        return Shortcut(run, plans)
+    return Shortcut(
+        lambda given, addresses, *_: _Product.apply((run, addresses, is_weight), *given), plans
+    )
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Unlike the public function it ignores autocast, which the forward pass has applied."""
+    # Under `is_grads_batched`, no transform is active that a plain call could detect.
+    if is_legacy_batched(a) or is_legacy_batched(b):
+        return GEMM.call_operator(Tensors(a, b), Options())
+    if (result := short_call(prepare_product, PLAIN, a, b)) is not None:
+        return result
+    return GEMM.call(Tensors(a, b), Options())
+
+
+class _Product(torch.autograd.Function):
+    """`a @ b + bias`, for a matrix b. The general derivatives would take longer than its GEMMs."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, call: tuple[Replay, list[int], bool], a: Tensor, b: Tensor, *bias: Tensor
+    ) -> Tensor:
+        run, addresses, is_weight = call
+        needs = ctx.needs_input_grad
+        ctx.save_for_backward(a if needs[2] else None, b if needs[1] else None)
+        ctx.form = is_weight, b.stride(0) == 1, bias and bias[0].dtype
+        return run((a, b, *bias), addresses, 1.0, 0.0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (a, b), (is_weight, is_column_major, bias_dtype) = ctx.saved_tensors, ctx.form
+        a_grad = b_grad = None
+        if 0 in grad.stride():  # as a sum's is. Only the slowest kernel reads such an operand
+            grad = grad.contiguous()
+        if b is not None:
+            a_grad = _matmul(grad, b if is_weight else b.t())
+        rows = _as_rows(grad)
+        if a is not None:
+            # In b's own layout, or autograd would copy it.
+            left, right = (
+                (rows, _as_rows(a)) if is_weight != is_column_major else (_as_rows(a), rows)
+            )
+            b_grad = _matmul(left.t(), right)
+            b_grad = b_grad.t() if is_column_major else b_grad
+        if not bias_dtype:
+            return None, a_grad, b_grad
+        wider = bias_dtype if bias_dtype.itemsize > grad.itemsize else None
+        return None, a_grad, b_grad, rows.sum(0, dtype=wider) if ctx.needs_input_grad[3] else None
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
+
+
+def _for_operator(
+    a: Tensor, b: Tensor, group_size: Any, a_scale: Any, b_scale: Any, bias: Any, c: Any,
+    b_zero: Any, alpha: Any, beta: Any, activation: Any, out_dtype: Any, precision: Any, tile: Any,
+    a_sums: Any, b_sums: Any, *_: Any,
+) -> Tensor | None:  # fmt: skip
+    """The short path for the operator's arguments, which is how compiled code calls it."""
+    if (
+        group_size
+        is a_scale
+        is b_scale
+        is c
+        is b_zero
+        is precision
+        is tile
+        is a_sums
+        is b_sums
+        is None
+    ):
+        return product(a, b, bias, alpha, activation, out_dtype)
+    return None
+
+
+def product(
+    a: Any, b: Any, bias: Any, alpha: Any, activation: Any, out_dtype: Any
+) -> Tensor | None:
+    """`gemm` with only these arguments, or None if it must take the general path."""
+    if type(alpha) is not int or alpha != 1:
+        return None
+    if bias is None:
+        return short_call(prepare_product, (False, False, activation, out_dtype), a, b)
+    return short_call(prepare_product, (True, False, activation, out_dtype), a, b, bias)
+
+
+GEMM.serve_eagerly(_for_operator)
