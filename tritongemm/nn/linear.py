@@ -6,9 +6,8 @@ import torch
 
 from tritongemm.nn import conversion, nested
 from tritongemm.ops.common import autocast
-from tritongemm.ops.common.short_path import short_call
 from tritongemm.ops.dense.api import gemm
-from tritongemm.ops.dense.short_path import Form, prepare_product
+from tritongemm.ops.dense.short_path import Form, product
 
 _WITHOUT_BIAS, _WITH_BIAS = Form(is_weight=True), Form(has_bias=True, is_weight=True)
 
@@ -45,10 +44,7 @@ class Linear(torch.nn.Linear):
             return nested.over_rows(Linear.forward, self, input)
         # Autocast shares the casts of a parameter, and not those of its views.
         (x, weight), bias = autocast.operands(input, self.weight), self.bias
-        if bias is None:
-            y = short_call(prepare_product, _WITHOUT_BIAS, x, weight)
-        else:
-            y = short_call(prepare_product, _WITH_BIAS, x, weight, bias)
+        y = product(_WITHOUT_BIAS if bias is None else _WITH_BIAS, x, weight, bias)
         return gemm(x, weight.T, bias=bias) if y is None else y
 
 

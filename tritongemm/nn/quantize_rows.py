@@ -9,13 +9,22 @@ from tritongemm.core.dtypes import accumulator_of
 from tritongemm.core.hardware import Gpu
 from tritongemm.core.layout import Layout
 from tritongemm.kernels.convert import quantize
-from tritongemm.ops.common import tensor_info
 from tritongemm.ops.common.plan import CallPlan
-from tritongemm.ops.common.plan_cache import SizedPlan, cached_plan
+from tritongemm.ops.common.plan_cache import cached_plan
+from tritongemm.ops.common.tensor_info import TensorInfo, describe
 from tritongemm.runtime.operators import traceable
 from tritongemm.runtime.recording import allocate
 
 Tensor = torch.Tensor
+
+
+def launch(gpu: Gpu, described: TensorInfo, x: Any, bits: int) -> tuple[Any, Any]:
+    """Allocates the values and their scales, and launches the kernel."""
+    (m, n), (row_stride, column_stride) = described.shape, described.strides
+    layout = Layout(x.dtype, m, n, (), row_stride, column_stride, described.aligned)
+    results = allocate(x, (m, n), torch.int8), allocate(x, (m, 1), accumulator_of(x.dtype))
+    quantize.prepare(gpu, layout, bits)((x, *results))
+    return results
 
 
 class _Input(NamedTuple):
@@ -26,21 +35,12 @@ class _Plan(CallPlan):
     """Its options are the count of bits."""
 
     def __init__(self, tensors: _Input, options: int, gpu: Gpu | None = None) -> None:
-        infos = {"input": (x := tensor_info.describe("input", tensors.x))}
-        self._place(infos, gpu)
-        self.staged, self._shape = self._staging.needed_by(infos), x.shape
-        (m, n), (row_stride, column_stride) = x.shape, x.strides
-        layout = Layout(x.dtype, m, n, (), row_stride, column_stride, x.aligned)
-        self._launch = quantize.prepare(self._gpu, layout, options)
+        self._input, self._bits = describe("input", tensors.x), options
+        self._place({"input": self._input}, gpu)
+        self.staged = self._staging.needed_by({"input": self._input})
 
     def launch(self, tensors: _Input, alpha: Any, beta: Any) -> Any:
-        x, (rows, _) = tensors.x, self._shape
-        results = (
-            allocate(x, self._shape, torch.int8),
-            allocate(x, (rows, 1), accumulator_of(x.dtype)),
-        )
-        self._launch((x, *results))
-        return results
+        return launch(self._gpu, self._input, tensors.x, self._bits)
 
     def stage(self, tensors: _Input, options: int) -> tuple[_Input, int]:
         return _Input(self._staging.readable(tensors.x)), options
@@ -48,10 +48,6 @@ class _Plan(CallPlan):
     def run_staged(self, run: Callable[[Any, Any], Any], tensors: _Input, options: int) -> Any:
         (x,), bits = self.stage(tensors, options)
         return run(x, bits)
-
-
-def plan_for(x: Tensor, bits: int) -> SizedPlan:
-    return cached_plan(_Plan, _Input(x), bits)
 
 
 def blank_results(x: Tensor, bits: int) -> tuple[Tensor, Tensor]:
@@ -63,7 +59,7 @@ def _quantize_rows(x: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     if x.is_meta or not x.numel():
         values, scales = blank_results(x, bits)
         return values, scales.zero_()
-    sized = plan_for(x, bits)
+    sized = cached_plan(_Plan, _Input(x), bits)
     if sized.plan.staged:
         return sized.plan.run_staged(_quantize_rows, _Input(x), bits)
     return sized.run([x], [x.data_ptr()], 1.0, 0.0)

@@ -46,6 +46,15 @@ def define(name: str, real: Callable[..., Any], fake: Callable[..., Any], **opti
     return getattr(torch.ops.tritongemm, name).default
 
 
+def define_bare(name: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """`define` with no wrapper around `real`, for an operator that never meets a gradient."""
+    schema = torch.library.infer_schema(real, mutates_args=())
+    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tritongemm::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.tritongemm, name).default
+
+
 def serve_eagerly(operator: Any, real: Callable[..., Any], short: Callable[..., Any]) -> None:
     """Runs a plain call of the operator, as compiled code makes, at its first dispatch key.
 

@@ -16,7 +16,6 @@ from tritongemm.core.bounded import BoundedDict
 from tritongemm.core.invariance import is_batch_invariant
 from tritongemm.core.layout import VECTOR_BYTES
 from tritongemm.ops.common import plan_cache
-from tritongemm.ops.common.plan_cache import SizedPlan
 from tritongemm.ops.common.type_rules import torch_precision
 from tritongemm.runtime import binaries
 from tritongemm.runtime.operators import are_plain_tensors
@@ -29,7 +28,7 @@ _address_of = torch.Tensor.data_ptr
 
 class Shortcut(NamedTuple):
     run: Replay | None  # None if such calls must take the general path
-    plans: Sequence[SizedPlan] = ()  # that it was made from
+    is_provisional: bool = False  # as its plan is
 
 
 # Takes a call's options and tensors. If it raises, the general path names the fault.
@@ -76,10 +75,10 @@ def _add(
     try:
         if math.gcd(VECTOR_BYTES, *map(_address_of, tensors)) != VECTOR_BYTES:
             return None
-        run, plans = prepare(options, *tensors)
+        run, is_provisional = prepare(options, *tensors)
     except (RuntimeError, TypeError, ValueError):
         return None
-    if not any(plan.is_provisional for plan in plans):
+    if not is_provisional:
         precision = torch_precision() if tensors[0].dtype is torch.float32 else None
         entry = tensor_guard(*tensors), precision, run
         _known.put(key, [entry, *_known.get(key, ())][:_MAX_ALIKE])

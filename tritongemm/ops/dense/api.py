@@ -7,11 +7,10 @@ import torch
 from tritongemm.core.bundles import maker
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.ops.common import autocast
-from tritongemm.ops.common.short_path import short_call
 from tritongemm.ops.common.tensor_info import Dtype, Operand
 from tritongemm.ops.dense.operation import GEMM
 from tritongemm.ops.dense.plan import Options, Tensors
-from tritongemm.ops.dense.short_path import PLAIN, prepare_product, product
+from tritongemm.ops.dense.short_path import PLAIN, product
 
 _tensors, _options = maker(Tensors), maker(Options)
 
@@ -47,7 +46,7 @@ def matmul(
     """
     a, b = autocast.operands(a, b, out, precision)
     is_common = out is out_dtype is precision is config is None
-    if is_common and (result := short_call(prepare_product, PLAIN, a, b)) is not None:
+    if is_common and (result := product(PLAIN, a, b, None)) is not None:
         return result
     tensors = _tensors((a, b, None, None, None, None, None, out))
     return GEMM.call(tensors, _options((1, 1, precision, out_dtype, config, None, None, False)))
@@ -94,15 +93,11 @@ def gemm(
         [[0.0, 12.0], [5.0, 26.0]]
     """
     a, b = autocast.operands(a, b, out, precision)
-    is_common = (
-        c is a_scale is b_scale is b_zero is group_size is out is precision is config is None
-    )
-    if (
-        is_common
-        and type(beta) is int
-        and (result := product(a, b, bias, alpha, activation, out_dtype)) is not None
-    ):
-        return result
+    is_common = c is a_scale is b_scale is b_zero is group_size is precision is config is None
+    if is_common and out is None and type(alpha) is type(beta) is int and alpha == 1:
+        form = bias is not None, False, activation, out_dtype
+        if (result := product(form, a, b, bias)) is not None:
+            return result
     return GEMM.call(
         _tensors((a, b, a_scale, b_scale, bias, c, b_zero, out)),
         _options((alpha, beta, precision, out_dtype, config, activation, group_size, False)),

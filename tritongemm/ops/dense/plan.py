@@ -81,7 +81,7 @@ def result_type(infos: Mapping[str, TensorInfo], options: Options) -> tuple[Dtyp
 class DensePlan(CallPlan):
     def __init__(self, tensors: Tensors, options: Options, gpu: Gpu | None = None) -> None:
         check_options(options)
-        infos = tensor_info.describe_all(tensors._asdict())
+        infos = self._describe(tensors)
         inputs = {name: info for name, info in infos.items() if name != "out"}
         out, operands = infos.get("out"), inputs["a"].value_type
         self.dtype, has_floats = result_type(infos, options)
@@ -140,6 +140,9 @@ class DensePlan(CallPlan):
         )
         native = TunedGemm(problem, options.config)
         self.gemm = emulating(native) if options.precision == "emulated" else native
+
+    def _describe(self, tensors: Tensors) -> dict[str, TensorInfo]:
+        return tensor_info.describe_all(tensors._asdict())
 
     @staticmethod
     def options_key(tensors: Tensors, options: Options) -> Hashable:

@@ -1,17 +1,24 @@
 """Dense calls on the short path: a product with any bias and activation, and its gradients."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_compiling, is_exporting
+from torch.utils.flop_counter import register_flop_formula
 
 from tritongemm.core.dtypes import FLOAT_DTYPES
+from tritongemm.device.epilogue.activations import ACTIVATIONS
 from tritongemm.ops.common.plan_cache import cached_plan
 from tritongemm.ops.common.short_path import Shortcut, short_call
 from tritongemm.ops.dense.operation import GEMM
 from tritongemm.ops.dense.plan import DensePlan, Options, Tensors
+from tritongemm.runtime.operators import define_bare
 from tritongemm.runtime.recording import Replay
-from tritongemm.runtime.torch_internals import is_legacy_batched
+from tritongemm.runtime.torch_internals import (
+    carries_tangents,
+    functorch_is_active,
+    is_legacy_batched,
+)
 
 Tensor = torch.Tensor
 
@@ -28,21 +35,19 @@ class Form(NamedTuple):
 PLAIN = Form()
 
 
-def shortcut(tensors: Tensors, options: Options, rows: Sequence[int] | None = None) -> Shortcut:
-    """For a call with no `out`, `c`, alpha or beta. It records no gradients.
-
-    `rows` is the shape that the result's rows take, if a is a matrix that stands for a batch.
-    """
-    a, b, bias = tensors.a, tensors.b, tensors.bias
+def shortcut(tensors: Tensors, options: Options, kind: type[DensePlan] = DensePlan) -> Shortcut:
+    """For a call with no `out`, `c`, alpha or beta. It records no gradients."""
+    a, b, bias, rows = tensors.a, tensors.b, tensors.bias, None
     if a.ndim > 2 and len(b.shape) == 2 and a.is_contiguous() and (bias is None or bias.ndim < 2):
         # As one matrix, all batches with this many rows share a plan.
         rows, tensors = a.shape[:-1], tensors._replace(a=a.flatten(0, -2))
-    sized = cached_plan(DensePlan, tensors, options)
+    sized = cached_plan(kind, tensors, options)
     if (program := sized.program) is None or not isinstance(sized.plan.dtype, torch.dtype):
-        return Shortcut(None, [sized])
+        return Shortcut(None, sized.is_provisional)
     if rows is None:
-        return Shortcut(sized.run, [sized])
-    return Shortcut(program.replay(program.reshaped(sized.entries, (*rows, b.shape[1]))), [sized])
+        return Shortcut(sized.run, sized.is_provisional)
+    entries = program.reshaped(sized.entries, (*rows, b.shape[1]))
+    return Shortcut(program.replay(entries), sized.is_provisional)
 
 
 def needs_gradients(*tensors: Tensor | None) -> bool:
@@ -60,11 +65,12 @@ def prepare_product(form: Form, a: Tensor, b: Tensor, bias: Tensor | None = None
         ):
             return Shortcut(None)
     tensors = Tensors(a, b.T if is_weight else b, bias=bias)
-    run, plans = shortcut(tensors, Options(out_dtype=out_dtype, activation=activation))
+    run, is_provisional = shortcut(tensors, Options(out_dtype=out_dtype, activation=activation))
     if not (run and records):
-        return Shortcut(run, plans)
+        return Shortcut(run, is_provisional)
     return Shortcut(
-        lambda given, addresses, *_: _Product.apply((run, addresses, is_weight), *given), plans
+        lambda given, addresses, *_: _Product.apply((run, addresses, is_weight), *given),
+        is_provisional,
     )
 
 
@@ -117,37 +123,70 @@ def _as_rows(x: Tensor) -> Tensor:
     return x if x.ndim == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 
+def product(form: Any, a: Any, b: Any, bias: Any) -> Tensor | None:
+    """The result of a call of this `Form`, or None if it must take the general path."""
+    if is_compiling():
+        return _traced(form, a, b, bias)
+    if bias is None:
+        return short_call(prepare_product, form, a, b)
+    return short_call(prepare_product, form, a, b, bias)
+
+
+def _traced(form: Any, a: Any, b: Any, bias: Any) -> Tensor | None:
+    """Each call of compiled code checks all the Python that Dynamo traced, so this is short."""
+    _, is_weight, activation, out_dtype = form
+    tensors = (a, b) if bias is None else (a, b, bias)
+    if any(type(x) not in (torch.Tensor, torch.nn.Parameter) for x in tensors) or is_exporting():
+        return None
+    is_usual = a.dtype == b.dtype and a.dtype in FLOAT_DTYPES and out_dtype is None
+    if not is_usual or (activation and activation not in ACTIVATIONS):
+        return None
+    if carries_tangents() or functorch_is_active():
+        return None
+    b = b.T if is_weight else b
+    if needs_gradients(*tensors):
+        return _GEMM(a, b, None, None, None, bias, None, None, 1, 1, activation, *[None] * 8, 0)
+    return _PRODUCT(a, b, bias, activation)
+
+
 def _for_operator(
     a: Tensor, b: Tensor, group_size: Any, a_scale: Any, b_scale: Any, bias: Any, c: Any,
     b_zero: Any, alpha: Any, beta: Any, activation: Any, out_dtype: Any, precision: Any, tile: Any,
     a_sums: Any, b_sums: Any, *_: Any,
 ) -> Tensor | None:  # fmt: skip
     """The short path for the operator's arguments, which is how compiled code calls it."""
-    if (
-        group_size
-        is a_scale
-        is b_scale
-        is c
-        is b_zero
-        is precision
-        is tile
-        is a_sums
-        is b_sums
-        is None
-    ):
-        return product(a, b, bias, alpha, activation, out_dtype)
-    return None
-
-
-def product(
-    a: Any, b: Any, bias: Any, alpha: Any, activation: Any, out_dtype: Any
-) -> Tensor | None:
-    """`gemm` with only these arguments, or None if it must take the general path."""
-    if type(alpha) is not int or alpha != 1:
+    is_common = group_size is a_scale is b_scale is c is b_zero is precision is tile is None
+    if not (is_common and a_sums is b_sums is None and type(alpha) is int and alpha == 1):
         return None
     if bias is None:
         return short_call(prepare_product, (False, False, activation, out_dtype), a, b)
     return short_call(prepare_product, (True, False, activation, out_dtype), a, b, bias)
 
 
+@torch.compiler.disable
+def _in_general(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+    return GEMM.run(Tensors(a, b, bias=bias), Options(activation=activation))
+
+
+def _product_kernel(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+    if bias is None:
+        result = short_call(prepare_product, (False, False, activation, None), a, b)
+    else:
+        result = short_call(prepare_product, (True, False, activation, None), a, b, bias)
+    return _in_general(a, b, bias, activation) if result is None else result
+
+
+def _fake_product(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+    ((shape, _),) = GEMM.results(Tensors(a, b, bias=bias), Options(activation=activation))
+    return a.new_empty(shape)
+
+
 GEMM.serve_eagerly(_for_operator)
+_GEMM = GEMM.operator
+# The dispatcher takes as long over `gemm`'s twenty arguments as a launch does.
+_PRODUCT = define_bare("product", _product_kernel, _fake_product)
+
+
+@register_flop_formula(_PRODUCT.overloadpacket, get_raw=True)
+def _flops(a: Tensor, b: Tensor, *_: Any, out_val: Any) -> int:
+    return 2 * GEMM.multiply_adds(Tensors(a, b), Options())

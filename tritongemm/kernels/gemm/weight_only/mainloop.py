@@ -38,6 +38,7 @@ class WeightOnlyTraits(GemmTraits):
     subtile_m: int
     store_layout: gl.BlockedLayout | None  # if results change layout, to be stored in vectors
     # These are for the warp-specialised kernel.
+    descriptors: tuple[str, ...] = ()
     stage_bytes: int = 0
     worker_warps: tuple[int, ...] = ()
     worker_registers: tuple[int, ...] = ()

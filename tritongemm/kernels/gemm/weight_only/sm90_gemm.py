@@ -11,6 +11,7 @@ from tritongemm.device.gluon_compat import barrier
 from tritongemm.device.loaders import copy_tma
 from tritongemm.device.mainloop_inputs import MainloopInputs
 from tritongemm.device.pipeline import Barriers, advance, make_barriers
+from tritongemm.device.ptx.async_copies import prefetch_descriptors
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.scheduler import Schedule, count_work, locate
 from tritongemm.device.views import DescriptorOrView, MatrixStrides, TmaView
@@ -72,6 +73,7 @@ def _specialize_warps(
     stages: Stages, a: TmaView, b: TmaView, scale_and_zero: gl.tuple, out: Output,
     schedule: Schedule, TRAITS: gl.constexpr,
 ) -> None:  # fmt: skip
+    prefetch_descriptors(TRAITS.descriptors)
     barriers = make_barriers(TRAITS.stages, 1, TRAITS.consumers)
     gl.warp_specialize(
         [

@@ -11,7 +11,7 @@ from tritongemm.core.problem import Problem, Runner
 from tritongemm.core.rounding import ceil_div
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.device.views import MatrixStrides
-from tritongemm.kernels.common.tensor_map import TensorMap
+from tritongemm.kernels.common.tensor_map import TensorMap, descriptor_names
 from tritongemm.kernels.gemm.spec import KernelSpec
 from tritongemm.kernels.gemm.weight_only import host
 
@@ -82,6 +82,7 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
         tile,
         consumers,
         _uses_wgmma(tile),
+        descriptors=descriptor_names(kernel, len(binders)),
         stage_bytes=host.stage_bytes(problem, tile, consumers),
         # The first consumer is Gluon's default partition, and the producer comes last.
         worker_warps=(WGMMA.warps,) * (consumers - 1) + (1,),
