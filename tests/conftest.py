@@ -1,5 +1,7 @@
+import multiprocessing
 import os
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -100,3 +102,16 @@ def timings(monkeypatch, cold_cache):
 
     monkeypatch.setattr(SELECTOR, "timer", counted)
     return seen
+
+
+@pytest.fixture(scope="session")
+def compiler(tmp_path_factory):
+    """A process without the interpreter, for the tests that compile offline."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("TRITON_INTERPRET", raising=False)
+            # The worker outlives each test's own tune cache, and must not read the user's.
+            patch.setenv("TRITONGEMM_CACHE_DIR", str(tmp_path_factory.mktemp("tiles")))
+            patch.delenv("TRITONGEMM_TUNE", raising=False)
+            pool.submit(int).result()  # starts the worker
+        yield pool

@@ -1,22 +1,7 @@
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-
 import pytest
 
 from tests.kernels import offline
 from tritongemm.core.hardware import GPUS
-
-
-@pytest.fixture(scope="session")
-def compiler(tmp_path_factory):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.delenv("TRITON_INTERPRET", raising=False)
-            # The worker outlives each test's own tune cache, and must not read the user's.
-            patch.setenv("TRITONGEMM_CACHE_DIR", str(tmp_path_factory.mktemp("tiles")))
-            patch.delenv("TRITONGEMM_TUNE", raising=False)
-            pool.submit(int).result()  # starts the worker
-        yield pool
 
 
 @pytest.fixture

@@ -79,7 +79,7 @@ def _empty(dtype, rows, columns, letter):
     return _blank(dtype, columns, rows).T if letter == "t" else _blank(dtype, rows, columns)
 
 
-def _use(capability):
+def use(capability):
     tensor_info.INTERPRETED = True  # admits CPU tensors, whose memory is never touched
     for module in (call, on_device):
         module.gpu_of = lambda device: GPUS[capability]
@@ -87,11 +87,15 @@ def _use(capability):
     SELECTOR.timer = None
 
 
-def _product(capability, case, config=None, terms=(), **options):
-    _use(capability)
+def operands(case):
     a_type, b_type = case.dtypes
     a = _empty(a_type, case.m, case.k, case.layout[0])
-    b = _empty(b_type, case.k, case.n, case.layout[1])
+    return a, _empty(b_type, case.k, case.n, case.layout[1])
+
+
+def _product(capability, case, config=None, terms=(), **options):
+    use(capability)
+    a, b = operands(case)
     shapes = {"a_scale": [case.m], "b_scale": [case.n], "bias": [case.n], "c": [case.m, case.n]}
     options.update({name: torch.empty(shapes[name]) for name in terms})
     options = {"out_dtype": case.out_type and case.out_dtype, **options}
@@ -106,7 +110,7 @@ def binaries(*arguments, **options):
 
 
 def gather_scatter_binaries(capability, operation, arguments, holds=False, in_order=False):
-    _use(capability)
+    use(capability)
     torch.use_deterministic_algorithms(in_order)
     with pytest.MonkeyPatch.context() as patch, dry_run() as compiled:
         patch.setattr(cost_model, "materializing_pays", lambda *_: holds)
@@ -115,18 +119,18 @@ def gather_scatter_binaries(capability, operation, arguments, holds=False, in_or
     return _inspect_all(compiled)
 
 
-def call_binaries(capability, operation, *operands, **options):
+def call_binaries(capability, operation, *described, **options):
     """Each operand, and any residual, is a type and then its sizes."""
-    _use(capability)
+    use(capability)
     if "residual" in options:
         options["residual"] = _blank(*options["residual"])
     with dry_run() as compiled:
-        operation(*(_blank(*operand) for operand in operands), **options)
+        operation(*(_blank(*operand) for operand in described), **options)
     return _inspect_all(compiled)
 
 
 def weights_only_binaries(capability, m, a_type, b_type, group_size, config=None):
-    _use(capability)
+    use(capability)
     a, b = _empty(a_type, m, 4096, "n"), _empty(b_type, 4096, 4096, "t")
     scale = torch.empty(-(-4096 // (group_size or 4096)), 4096, dtype=a_type)
     terms = {"b_scale": scale, "b_zero": torch.empty_like(scale, dtype=torch.uint8)}
@@ -136,7 +140,7 @@ def weights_only_binaries(capability, m, a_type, b_type, group_size, config=None
 
 
 def emulated_binaries(capability, layout, k, count):
-    _use(capability)
+    use(capability)
     a, b = _empty(torch.float64, 2000, k, layout[0]), _empty(torch.float64, k, 2000, layout[1])
     with pytest.MonkeyPatch.context() as patch, dry_run() as compiled:
         patch.setattr(emulation, "is_capturing", bool)
@@ -147,7 +151,7 @@ def emulated_binaries(capability, layout, k, count):
 
 
 def quantizing_binaries(capability, bits):
-    _use(capability)
+    use(capability)
     x = torch.empty(300, 4096, dtype=torch.bfloat16)
     with dry_run() as compiled:
         quantize.prepare(GPUS[capability], Layout.of(x), bits)((x, *blank_results(x, bits)))
@@ -156,7 +160,7 @@ def quantizing_binaries(capability, bits):
 
 def packing_binaries(capability, dtype):
     """All that pack, to_bytes, from_bytes and unpack launch."""
-    _use(capability)
+    use(capability)
     with pytest.MonkeyPatch.context() as patch, dry_run() as compiled:
         patch.setattr(conversions, "_worker", lambda _: on_device)
         packed = tg.pack(torch.empty(70, 333, dtype=torch.int64), dtype)
@@ -169,8 +173,8 @@ def kernels_for_rows(capability, case, most=512):
     timed = set()
     with dry_run() as kernels:
         for m in (*range(1, 513), *range(520, most + 1, 56)):
-            operands = case._replace(m=m).operands("meta")
-            problem = problem_of(*operands, arch=f"sm_{capability}", **case.options)
+            a, b = case._replace(m=m).operands("meta")
+            problem = problem_of(a, b, arch=f"sm_{capability}", **case.options)
             if SELECTOR.key(problem) not in timed:
                 timed.add(SELECTOR.key(problem))
                 tiles = shortlist(SELECTOR.space, problem, estimate_all(SELECTOR.space, problem))

@@ -143,8 +143,8 @@ class Layout(NamedTuple):
     @property
     def rows_vectorized(self) -> bool:
         """Each row is a whole number of aligned vectors."""
-        whole = self.zero_padded or self.columns % self.vector == 0
-        return self.rows_aligned and self.column_stride == 1 and whole
+        is_aligned = self.column_stride == 1 and self.rows_aligned
+        return is_aligned and (self.zero_padded or self.columns % self.vector == 0)
 
     @property
     def run(self) -> int:

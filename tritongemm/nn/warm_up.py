@@ -12,8 +12,14 @@ from tritongemm.core.argument_checks import as_int, is_size
 from tritongemm.kernels.dispatch import precompile
 from tritongemm.nn.linear import Linear
 from tritongemm.nn.quant_linear import QuantLinear
+from tritongemm.runtime.operators import PLAIN_TYPES
 
 Layer = Linear | QuantLinear
+
+
+def _floats_of(layer: Layer) -> torch.Tensor:
+    """A tensor with the dtype and device that the layer's input should have."""
+    return layer.scale if isinstance(layer, QuantLinear) else layer.weight
 
 
 def _kind(layer: Layer) -> tuple[Any, ...]:
@@ -28,7 +34,7 @@ def _kind(layer: Layer) -> tuple[Any, ...]:
 
 def _run(layer: Layer, rows: int, backward: bool) -> None:
     """Calls no hook, and leaves every `grad` as it is."""
-    like = layer.scale if isinstance(layer, QuantLinear) else layer.weight
+    like = _floats_of(layer)
     forward: Any = QuantLinear.forward if isinstance(layer, QuantLinear) else Linear.forward
     x = torch.zeros(rows, layer.in_features, dtype=like.dtype, device=like.device)
     with torch.no_grad():
@@ -42,8 +48,16 @@ def _run(layer: Layer, rows: int, backward: bool) -> None:
 
 
 def _distinct_layers(model: torch.nn.Module) -> list[Layer]:
-    layers = (each for each in model.modules() if isinstance(each, Linear | QuantLinear))
-    return list({_kind(layer): layer for layer in layers}.values())
+    layers = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, Linear | QuantLinear):
+            if (weight := _floats_of(layer)).is_meta or type(weight) not in PLAIN_TYPES:
+                raise ValueError(
+                    f"layer {name!r} has weights that are on meta or of a tensor subclass; warm_up "
+                    "needs plain tensors on their GPU"
+                )
+            layers[_kind(layer)] = layer
+    return list(layers.values())
 
 
 def warm_up(model: torch.nn.Module, tokens: int, *, backward: bool = False) -> None:
@@ -82,4 +96,7 @@ def warm_up(model: torch.nn.Module, tokens: int, *, backward: bool = False) -> N
         for _ in progress.track(as_completed(futures), len(futures), description="compiling"):
             pass
         for layer, rows in progress.track(calls, description="planning"):
-            _run(layer, rows, backward)
+            # A call that times tiles is not recorded, and one whose rows equal another of its
+            # sizes has a plan of its own. A second call makes up for both.
+            for count in (rows, max(1, rows - 1)):
+                _run(layer, count, backward)

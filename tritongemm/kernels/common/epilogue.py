@@ -30,6 +30,8 @@ BoundStep = tuple[Step, Reader | None]
 def _tensor_step(problem: Problem, name: str, apply: Any, prefetch: Any) -> Iterator[BoundStep]:
     """A step that reads the field `name` of `EpilogueInputs`, if the problem has that."""
     if layout := getattr(problem.epilogue, name):
+        if not layout.column_stride:  # in vectors, it would need a kernel for each alignment of M
+            layout = layout._replace(indexed_rows=True)
         bind, tensor_of = bind_view(layout, broadcast=True), operator.attrgetter(f"epilogue.{name}")
         yield Step(apply=apply, prefetch=prefetch), lambda arguments: bind(tensor_of(arguments))
 

@@ -24,7 +24,7 @@ from tritongemm.runtime import binaries, recording
 from tritongemm.runtime.recording import Program, Replay
 from tritongemm.runtime.torch_internals import is_deterministic
 
-_MAX_VARIANTS = 8  # in one bucket. They differ in guards, such as whether rows are aligned
+_MAX_VARIANTS = 16  # in one bucket. They differ in guards, such as whether rows are aligned
 
 
 class SizedPlan(NamedTuple):
