@@ -13,10 +13,9 @@ from tritongemm.runtime.torch_internals import (
     carries_tangents,
     dispatch_modes,
     functorch_is_active,
+    has_own_memory,
     is_jit_tracing,
 )
-
-_LIBRARY = torch.library.Library("tritongemm", "FRAGMENT")
 
 # Types with memory of their own, and no behaviour that a kernel would bypass.
 PLAIN_TYPES: set[type] = {type(None), torch.Tensor, torch.nn.Parameter}
@@ -34,8 +33,10 @@ def is_plain(tensors: Iterable[Any]) -> bool:
 
 
 def are_plain_tensors(tensors: Sequence[Any]) -> bool:
-    """`is_plain`, where None and packed tensors do not count."""
-    return is_plain(tensors) and all([isinstance(x, torch.Tensor) for x in tensors])
+    """`is_plain` for tensors that a kernel is to read as they are."""
+    return is_plain(tensors) and all(
+        [isinstance(x, torch.Tensor) and has_own_memory(x) for x in tensors]
+    )
 
 
 def define(name: str, real: Callable[..., Any], fake: Callable[..., Any], **options: Any) -> Any:
@@ -44,39 +45,6 @@ def define(name: str, real: Callable[..., Any], fake: Callable[..., Any], **opti
     operator = torch.library.custom_op(f"tritongemm::{name}", real, **options)
     operator.register_fake(fake)
     return getattr(torch.ops.tritongemm, name).default
-
-
-def define_bare(name: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """`define` with no wrapper around `real`, for an operator that never meets a gradient."""
-    schema = torch.library.infer_schema(real, mutates_args=())
-    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"tritongemm::{name}", fake, lib=_LIBRARY)
-    return getattr(torch.ops.tritongemm, name).default
-
-
-def serve_eagerly(operator: Any, real: Callable[..., Any], short: Callable[..., Any]) -> None:
-    """Runs a plain call of the operator, as compiled code makes, at its first dispatch key.
-
-    That skips `custom_op`'s wrappers, which cost several times a launch. `short` is tried first,
-    and may give None. Both functions record their own gradients.
-    """
-    real = torch.compiler.disable(real)
-
-    def register(key: str) -> None:
-        wrapped = torch.library.get_kernel(operator, key)
-
-        def kernel(keys: Any, *arguments: Any) -> Any:
-            if (result := short(*arguments)) is not None:
-                return result
-            if is_plain([x for x in arguments if isinstance(x, torch.Tensor)]):
-                return real(*arguments)
-            return wrapped.call_boxed(keys, *arguments)
-
-        _LIBRARY.impl(operator, kernel, key, with_keyset=True)
-
-    for key in ("AutogradCUDA", "AutogradCPU", "CUDA"):  # inference mode skips autograd's
-        register(key)
 
 
 def traceable(

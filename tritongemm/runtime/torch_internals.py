@@ -57,6 +57,15 @@ any_autocast_enabled = _private(
 )
 
 
+_has_storage = _private("torch._C:_has_storage", lambda _: False)
+_is_functional = _private("torch:_is_functional_tensor", lambda _: True)
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    """False on meta, and for the wrappers that torch passes to operators as plain tensors."""
+    return _has_storage(tensor) and not (tensor.is_meta or _is_functional(tensor))
+
+
 def carries_tangents() -> bool:
     """Whether forward-mode AD is on."""
     return getattr(forward_ad, "_current_level", 0) >= 0
@@ -75,6 +84,15 @@ def tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
     if _TensorGuards is None:
         return lambda *_: False
     return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def intercept(operator: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Makes Python's calls of an operator run `wrap(dispatch)`, where they would run `dispatch`.
+
+    Compiled code calls operators that way. If torch drops this attribute, calls are only slower.
+    """
+    if hasattr(operator, "_op"):
+        operator._op = wrap(operator._op)
 
 
 def keeping_saved_tensors() -> contextlib.AbstractContextManager[Any]:

@@ -51,7 +51,7 @@ def test_random_sizes_addresses_and_alignments(seed, traces):
 def test_any_size_may_move(moving, traces):
     for step in (34, 38, 42, 46):
         sizes = {"batch": 3, "m": 20, "n": 24, "k": 28, moving: step}
-        sizes["batch"] = 29 + (step - 34) // 4 if moving == "batch" else 3
+        sizes["batch"] = 33 + (step - 34) // 4 * 2 if moving == "batch" else 3
         batch, m, n, k = sizes.values()
         a, b = random(batch, m, k), random(batch, k, n)
         assert accuracy.error_ratio(tg.matmul(a, b), a, b) <= 1

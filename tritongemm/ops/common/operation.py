@@ -20,8 +20,13 @@ from tritongemm.ops.common.autograd import Autograd, Derivatives
 from tritongemm.ops.common.plan import CallPlan
 from tritongemm.ops.common.plan_cache import cached_plan, stored_tensors
 from tritongemm.ops.common.tensor_info import Dtype
-from tritongemm.runtime.operators import define, is_plain, serve_eagerly
-from tritongemm.runtime.torch_internals import carries_tangents, functorch_is_active
+from tritongemm.runtime.operators import are_plain_tensors, define, is_plain
+from tritongemm.runtime.torch_internals import (
+    any_autocast_enabled,
+    carries_tangents,
+    functorch_is_active,
+    intercept,
+)
 
 address_of = torch.Tensor.data_ptr
 
@@ -187,9 +192,27 @@ class Operation(abc.ABC):
             result = content_of(result)
         return _returned(list(result) if isinstance(result, tuple) else [result], returns)
 
-    def serve_eagerly(self, short: Callable[..., Any] = lambda *_: None) -> None:
-        """Spares a plain call of the operator a second trip through the dispatcher."""
-        serve_eagerly(self.operator, functools.partial(self._kernel, self.returns), short)
+    def bypass_dispatcher(self, short: Callable[..., Any] = lambda *_: None) -> None:
+        """Runs a plain call of the operator as a plain call of the function runs.
+
+        The dispatcher and `custom_op`'s wrappers would cost compiled code five times a launch.
+        `short` takes the operator's arguments, and gives the result or None.
+        """
+        kernel = torch.compiler.disable(functools.partial(self._kernel, self.returns))
+        count = len(self.argument_names)
+
+        def wrap(dispatch: Callable[..., Any]) -> Callable[..., Any]:
+            def call(*arguments: Any, **named: Any) -> Any:
+                if len(arguments) == count and not (named or any_autocast_enabled()):
+                    if (result := short(*arguments)) is not None:
+                        return result
+                    if are_plain_tensors([x for x in arguments if isinstance(x, torch.Tensor)]):
+                        return kernel(*arguments)
+                return dispatch(*arguments, **named)
+
+            return call
+
+        intercept(self.operator, wrap)
 
     def run_as_operator(self, tensors: Any, options: Any) -> Any:
         """The operator's kernel, which may write to no argument."""

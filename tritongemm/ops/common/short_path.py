@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import is_grad_enabled
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from tritongemm.core.bounded import BoundedDict
 from tritongemm.core.invariance import is_batch_invariant
@@ -43,7 +43,7 @@ def short_call(prepare: Prepare, options: Hashable, *tensors: Any) -> Any:
 
     `options` has all else that the call depends on, including which tensors it has.
     """
-    if is_compiling() or carries_tangents():
+    if is_dynamo_compiling() or carries_tangents():
         return None
     try:
         key = (

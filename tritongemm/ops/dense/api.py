@@ -6,7 +6,7 @@ import torch
 
 from tritongemm.core.bundles import maker
 from tritongemm.core.tile_config import TileConfig
-from tritongemm.ops.common import autocast
+from tritongemm.ops.common.autocast import operands
 from tritongemm.ops.common.tensor_info import Dtype, Operand
 from tritongemm.ops.dense.operation import GEMM
 from tritongemm.ops.dense.plan import Options, Tensors
@@ -44,7 +44,7 @@ def matmul(
         >>> tg.matmul(a, a.T).tolist()
         [[5.0, 11.0], [11.0, 25.0]]
     """
-    a, b = autocast.operands(a, b, out, precision)
+    a, b = operands(a, b, out, precision)
     is_common = out is out_dtype is precision is config is None
     if is_common and (result := product(PLAIN, a, b, None)) is not None:
         return result
@@ -92,7 +92,7 @@ def gemm(
         >>> tg.gemm(a, a.T, bias=bias, activation="relu").tolist()
         [[0.0, 12.0], [5.0, 26.0]]
     """
-    a, b = autocast.operands(a, b, out, precision)
+    a, b = operands(a, b, out, precision)
     is_common = c is a_scale is b_scale is b_zero is group_size is precision is config is None
     if is_common and out is None and type(alpha) is type(beta) is int and alpha == 1:
         form = bias is not None, False, activation, out_dtype

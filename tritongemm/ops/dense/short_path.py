@@ -3,8 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch.compiler import is_compiling, is_exporting
-from torch.utils.flop_counter import register_flop_formula
+from torch.compiler import is_dynamo_compiling
 
 from tritongemm.core.dtypes import FLOAT_DTYPES
 from tritongemm.device.epilogue.activations import ACTIVATIONS
@@ -12,7 +11,6 @@ from tritongemm.ops.common.plan_cache import cached_plan
 from tritongemm.ops.common.short_path import Shortcut, short_call
 from tritongemm.ops.dense.operation import GEMM
 from tritongemm.ops.dense.plan import DensePlan, Options, Tensors
-from tritongemm.runtime.operators import define_bare
 from tritongemm.runtime.recording import Replay
 from tritongemm.runtime.torch_internals import (
     carries_tangents,
@@ -125,7 +123,7 @@ def _as_rows(x: Tensor) -> Tensor:
 
 def product(form: Any, a: Any, b: Any, bias: Any) -> Tensor | None:
     """The result of a call of this `Form`, or None if it must take the general path."""
-    if is_compiling():
+    if is_dynamo_compiling():
         return _traced(form, a, b, bias)
     if bias is None:
         return short_call(prepare_product, form, a, b)
@@ -135,18 +133,15 @@ def product(form: Any, a: Any, b: Any, bias: Any) -> Tensor | None:
 def _traced(form: Any, a: Any, b: Any, bias: Any) -> Tensor | None:
     """Each call of compiled code checks all the Python that Dynamo traced, so this is short."""
     _, is_weight, activation, out_dtype = form
-    tensors = (a, b) if bias is None else (a, b, bias)
-    if any(type(x) not in (torch.Tensor, torch.nn.Parameter) for x in tensors) or is_exporting():
+    if not all(isinstance(x, torch.Tensor) for x in (a, b, a if bias is None else bias)):
         return None
-    is_usual = a.dtype == b.dtype and a.dtype in FLOAT_DTYPES and out_dtype is None
-    if not is_usual or (activation and activation not in ACTIVATIONS):
+    is_usual = a.dtype == b.dtype and a.is_floating_point() and a.element_size() > 1
+    if not (is_usual and out_dtype is None and (activation is None or activation in ACTIVATIONS)):
         return None
     if carries_tangents() or functorch_is_active():
         return None
     b = b.T if is_weight else b
-    if needs_gradients(*tensors):
-        return _GEMM(a, b, None, None, None, bias, None, None, 1, 1, activation, *[None] * 8, 0)
-    return _PRODUCT(a, b, bias, activation)
+    return _OPERATOR(a, b, None, None, None, bias, None, None, 1, 1, activation, *[None] * 8, 0)
 
 
 def _for_operator(
@@ -163,30 +158,5 @@ def _for_operator(
     return short_call(prepare_product, (True, False, activation, out_dtype), a, b, bias)
 
 
-@torch.compiler.disable
-def _in_general(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-    return GEMM.run(Tensors(a, b, bias=bias), Options(activation=activation))
-
-
-def _product_kernel(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-    if bias is None:
-        result = short_call(prepare_product, (False, False, activation, None), a, b)
-    else:
-        result = short_call(prepare_product, (True, False, activation, None), a, b, bias)
-    return _in_general(a, b, bias, activation) if result is None else result
-
-
-def _fake_product(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-    ((shape, _),) = GEMM.results(Tensors(a, b, bias=bias), Options(activation=activation))
-    return a.new_empty(shape)
-
-
-GEMM.serve_eagerly(_for_operator)
-_GEMM = GEMM.operator
-# The dispatcher takes as long over `gemm`'s twenty arguments as a launch does.
-_PRODUCT = define_bare("product", _product_kernel, _fake_product)
-
-
-@register_flop_formula(_PRODUCT.overloadpacket, get_raw=True)
-def _flops(a: Tensor, b: Tensor, *_: Any, out_val: Any) -> int:
-    return 2 * GEMM.multiply_adds(Tensors(a, b), Options())
+GEMM.bypass_dispatcher(_for_operator)
+_OPERATOR = GEMM.operator

@@ -55,4 +55,4 @@ class GatherScatter(Operation):
 
 
 GATHER_SCATTER = GatherScatter()
-GATHER_SCATTER.serve_eagerly()
+GATHER_SCATTER.bypass_dispatcher()
