@@ -52,6 +52,7 @@ def _negated_extremes(ptx):
 
 
 def _inspect(kernel):
+    assert not kernel.metadata.global_scratch_size  # a launch gives it none
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()

@@ -225,7 +225,9 @@ def clocks(problem: Problem, read: Problem, tile: TileConfig, needs: ResourceNee
 
     moved = sum(x.count_bytes(problem.batch) for x in (read.a, read.b, problem.out))
     total = LAUNCH + _soft_max(on_chip, moved / gpu.memory_bytes_per_clock)
-    if tile.split_k > 1:
+    if needs.sums_in_cluster:
+        total += _CLUSTER
+    elif tile.split_k > 1:
         total += _SUM_LAUNCH + _PARTIAL_TRIPS * tiles * stored / gpu.memory_bytes_per_clock
     a_sums, _ = read.sums
     if read.conv and a_sums:

@@ -153,3 +153,14 @@ def test_quantized_weights(tile):
     m, n, k = 3 * tile.height - 3, 5 * tile.width, (tile.num_stages + 1) * tile.block_k
     a, b = random(m, k, dtype=torch.float16), quantized.weights(tg.int4, n, k)
     quantized.check(a, b, tile, **quantized.by_group(k, n, 128))
+
+
+@cases(
+    "tile",
+    "weights 16x64x128 s3 split 2 via widen",
+    "weights_tma 32x128x128 w8 s3 split 2 via widen",
+)
+def test_quantized_weights_summed_in_a_cluster(tile):
+    m, n, k = tile.height - 3, tile.width, 8 * tile.block_k
+    a, b = random(m, k, dtype=torch.float16), quantized.weights(tg.int4, n, k)
+    quantized.check(a, b, tile, **quantized.by_group(k, n, 128))

@@ -49,6 +49,13 @@ def test_a_pair_of_weights_takes_two_fmas(build, loop):
     assert 2 * pairs <= main.sass.count("HFMA2") + main.sass.count("HADD2") < 2.25 * pairs
 
 
+@pytest.mark.each_triton
+@pytest.mark.parametrize("loop", WEIGHT_ONLY_KERNELS)
+def test_a_cluster_sums_the_splits_of_a_few_rows(build, loop):
+    (main,) = binaries(build, 90, 1, torch.bfloat16, tg.int4, 128, f"{loop} 16x64x512 s2 split 2")
+    assert "STAS" in main.sass
+
+
 def large_product(capability):
     return problem_on(f"sm_{capability}", Case("uint4-fp16", 4096, 4096, 4096, "nt"))
 

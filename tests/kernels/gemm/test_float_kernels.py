@@ -25,7 +25,6 @@ from tritongemm.kernels.dispatch.candidates import kernel_tiles
 from tritongemm.kernels.dispatch.registry import SPECS
 from tritongemm.kernels.gemm.tiling import launch_chunks
 from tritongemm.ops.explain import lookup
-from tritongemm.runtime import triton_internals
 
 Tile = tg.TileConfig
 
@@ -164,9 +163,8 @@ def test_split_k_runs_the_epilogue_once_and_leaves_nothing_behind(kind, loop):
 
 @pytest.mark.parametrize("loop", [name for kind, name in SERVED if kind == "fp16"])
 @pytest.mark.parametrize("split_k", [1, 2])
-def test_a_repeated_call_follows_its_tensors(loop, split_k, monkeypatch):
+def test_a_repeated_call_follows_its_tensors(loop, split_k):
     """Operands come at new addresses and at known ones, and none is kept alive."""
-    monkeypatch.setattr(triton_internals, "_MAX_ADDRESSES", 3)
     tile = Tile(64, 64, 32, loop=loop, split_k=split_k)
     sets = [(*Case("fp16", 64, 64, 64).operands(DEVICE), random(64)) for _ in range(4)]
     for turn, (a, b, bias) in enumerate(sets[:2] * 2 + sets):

@@ -85,3 +85,15 @@ def test_later_calls_read_their_own_terms(loop):
     a, b = random(4, 512, dtype=torch.float16), weights(tg.uint4, 128, 512)
     for terms in [by_group(512, 128, 128) for _ in range(3)]:
         check(a, b, tg.TileConfig(16, 64, 256, loop=loop), **terms)
+
+
+@pytest.mark.parametrize("loop", KERNELS)
+@pytest.mark.parametrize("splits", [2, 3, 8])
+@pytest.mark.parametrize(("batch", "m", "k"), [((), 1, 4096), ((), 40, 600), ((3,), 13, 2064)])
+def test_k_splits_that_a_cluster_sums(batch, m, k, splits, loop):
+    """With a K of 600, the last splits are empty."""
+    a, b = support.draw(Random(0), (*batch, m, k), torch.float16) / 8, weights(tg.uint4, 200, k)
+    terms = {**by_group(k, 200, 128), "bias": random(200), "activation": "relu"}
+    for height, width, warps in [(16, 64, 4), (16, 128, 4), (32, 128, 8)]:
+        tile = tg.TileConfig(height, width, 256, loop=loop, num_warps=warps, split_k=splits)
+        check(a, b, tile, **terms)

@@ -111,3 +111,24 @@ def address_in(rank: tl.tensor, address: tl.tensor) -> tl.tensor:
 def expect_bytes(barrier: tl.tensor, count: tl.tensor) -> None:
     """The warp arrives once, and tells the barrier how many bytes TMA will deliver."""
     run_asm(ONE_LANE + "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", (barrier, count))
+
+
+@triton.jit
+def cluster_arrive() -> None:
+    """The first half of `cluster_sync`."""
+    run_asm("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;", ())
+
+
+@triton.jit
+def cluster_wait() -> None:
+    run_asm("barrier.cluster.wait.aligned;", ())
+
+
+@triton.jit
+def cluster_size() -> tl.tensor:
+    return tl.inline_asm_elementwise("mov.u32 $0, %cluster_nctarank;", "=r", [], tl.int32, True, 1)
+
+
+@triton.jit
+def is_first_warp() -> tl.tensor:
+    return tl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], tl.int32, True, 1) < 32

@@ -11,17 +11,10 @@ from tritongemm.core.layout import Layout
 from tritongemm.kernels.common.binding import triton_dtype
 from tritongemm.runtime.parameters import Binder, Descriptor
 
-_DESCRIPTOR_PARAMETERS = 7  # in PTX: the tensor map, three sizes and three strides
-
 
 def tma_can_store(layout: Layout) -> bool:
     # TMA stores whole vectors, even past the end of a ragged row.
     return layout.rows_vectorized
-
-
-def descriptor_names(kernel: Any, count: int) -> tuple[str, ...]:
-    """The names in PTX of the descriptors that a kernel's parameters begin with."""
-    return tuple(f"{kernel.__name__}_param_{i * _DESCRIPTOR_PARAMETERS}" for i in range(count))
 
 
 def shared_layout(dtype: torch.dtype, length: int, swizzled: bool = True) -> gl.NVMMASharedLayout:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.overrides import has_torch_function_unary
 from torch.utils.flop_counter import register_flop_formula
 
 from tritongemm.core.packing import PackedDtype
@@ -203,7 +204,10 @@ class Operation(abc.ABC):
 
         def wrap(dispatch: Callable[..., Any]) -> Callable[..., Any]:
             def call(*arguments: Any, **named: Any) -> Any:
-                if len(arguments) == count and not (named or any_autocast_enabled()):
+                is_whole = len(arguments) == count and not named
+                if is_whole and not (
+                    any_autocast_enabled() or has_torch_function_unary(arguments[0])
+                ):
                     if (result := short(*arguments)) is not None:
                         return result
                     if are_plain_tensors([x for x in arguments if isinstance(x, torch.Tensor)]):

@@ -21,7 +21,7 @@ from tritongemm.device.ptx.wgmma import SharedOperand, Wgmma
 from tritongemm.device.scheduler import RASTER_GROUP_ROWS
 from tritongemm.device.views import MatrixStrides, encode_size
 from tritongemm.kernels.common.binding import bind_optional, bind_view, triton_dtype
-from tritongemm.kernels.common.tensor_map import TensorMap, descriptor_names, shared_layout
+from tritongemm.kernels.common.tensor_map import TensorMap, shared_layout
 from tritongemm.kernels.convert.repack import aligned_layout
 from tritongemm.kernels.gemm import integer_mma, tiling
 from tritongemm.kernels.gemm.sm90_wgmma import resources, tile_space
@@ -37,6 +37,7 @@ from tritongemm.runtime.parameters import Binder
 
 # The producer of a, and two warps that only pad its warpgroup and join `cluster_sync`.
 _LAST_WARPS = (1, 2)
+_DESCRIPTOR_PARAMETERS = 7  # in PTX: the tensor map, three sizes and three strides
 _FLOAT_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "tf32"}
 _LANES_IN_A_ROW = 8  # 128 bytes. With more, a thread would keep the addresses of more rows
 
@@ -262,7 +263,7 @@ def _b_first(arguments: Arguments) -> Sequence[torch.Tensor]:
 
 def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
     gathers_a, gathers_b = resources.gathered(problem)
-    names = descriptor_names(kernel, 6)
+    names = tuple(f"{kernel.__name__}_param_{i * _DESCRIPTOR_PARAMETERS}" for i in range(6))
     first, second = names[:2], names[2:4]
     a = _operand(problem, tile, False, first)
     b = _operand(problem, tile, True, first if gathers_a else second)

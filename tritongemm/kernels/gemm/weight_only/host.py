@@ -1,7 +1,7 @@
 """What the two weight-only kernels share on the host: formats, buffers, limits and the launch."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +13,15 @@ from tritongemm.core.hardware import INTERPRETER, MMA_SYNC, WARP_THREADS, WGMMA
 from tritongemm.core.layout import VECTOR_BYTES, Layout
 from tritongemm.core.packing import WORD_BITS
 from tritongemm.core.problem import Arguments, Problem, Runner
+from tritongemm.core.rounding import round_up
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.device.subbyte.dequantize_half2 import CHUNK, WeightFormat
 from tritongemm.kernels.common.binding import as_elements, bind_optional, bind_view, reinterpreting
 from tritongemm.kernels.common.tensor_map import Buffer
 from tritongemm.kernels.gemm import tiling
+from tritongemm.kernels.gemm.sm90_wgmma.resources import MAX_CLUSTER
 from tritongemm.kernels.gemm.spec import bind_gemm, common_traits, tile_from
+from tritongemm.kernels.gemm.weight_only.cluster_split_k import BARRIER_BYTES
 from tritongemm.kernels.gemm.weight_only.mainloop import WeightOnlyTraits
 from tritongemm.runtime.parameters import Binder
 
@@ -30,6 +33,7 @@ _SUBTILE = 16  # rows of the result that go through the epilogue together
 _BLOCK_ALIGNMENT = 128  # that TMA needs in shared memory
 _BOOKKEEPING_BYTES = 2048  # barriers, the other warps' arguments, and what the driver keeps
 _MOST_STAGES = 8
+_MOST_PARTS_BYTES = 28 * 1024  # with more, one program would take too long over the sum
 
 
 class StageBlock(NamedTuple):
@@ -154,6 +158,41 @@ def resource_needs(
         shared_bytes=stages + _other_bytes(problem, tile),
         accumulator_bytes=problem.accumulator.itemsize,
     )
+
+
+def _parts_bytes(problem: Problem, tile: TileConfig) -> int:
+    """The shared memory in which a cluster's first program receives the other K splits."""
+    return (tile.split_k - 1) * as_run(problem, tile).height * tile.width * 4
+
+
+def with_cluster_sum(
+    problem: Problem,
+    tile: TileConfig,
+    needs: ResourceNeeds,
+    occupancy: Callable[[ResourceNeeds], int],
+) -> ResourceNeeds:
+    """Has a cluster sum the K splits, if all programs then still fit the GPU at once.
+
+    That depends on M, so batch-invariant mode leaves them to the second kernel.
+    """
+    gpu, splits, parts = problem.gpu, tile.split_k, _parts_bytes(problem, tile)
+    is_whole = gpu.wgmma and problem.splits == 1 and not problem.invariant
+    summing = needs._replace(shared_bytes=needs.shared_bytes + parts, sums_in_cluster=True)
+    if not (is_whole and 1 < splits <= MAX_CLUSTER and parts <= _MOST_PARTS_BYTES):
+        return needs
+    room = occupancy(summing) * gpu.sms_in_clusters(splits)
+    fits = problem.count_tiles(tile.height, tile.width) * splits <= room
+    return summing if fits and summing.shared_bytes <= gpu.shared_bytes else needs
+
+
+def cluster_launch(problem: Problem, tile: TileConfig) -> dict[str, Any]:
+    """`Launch`'s keywords where a cluster sums the K splits."""
+    more = _parts_bytes(problem, tile) + BARRIER_BYTES.value
+    return {
+        "programs": problem.count_tiles(tile.height, tile.width) * tile.split_k,
+        "cluster": tile.split_k,
+        "shared_bytes": lambda tritons: round_up(tritons, VECTOR_BYTES) + more,
+    }
 
 
 def traits(

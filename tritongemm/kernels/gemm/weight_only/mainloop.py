@@ -37,8 +37,9 @@ class WeightOnlyTraits(GemmTraits):
     mma_layout: gl.NVMMADistributedLayout  # the accumulator's, which picks the instruction
     subtile_m: int
     store_layout: gl.BlockedLayout | None  # if results change layout, to be stored in vectors
+    sums_splits: bool = False  # a cluster sums the K splits
     # These are for the warp-specialised kernel.
-    descriptors: tuple[str, ...] = ()
+    roles: int = 0
     stage_bytes: int = 0
     worker_warps: tuple[int, ...] = ()
     worker_registers: tuple[int, ...] = ()

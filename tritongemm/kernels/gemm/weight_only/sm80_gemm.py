@@ -18,6 +18,11 @@ from tritongemm.device.scheduler import Schedule, Tile, locate
 from tritongemm.device.views import DescriptorOrView, View, as_matrix
 from tritongemm.kernels.gemm.spec import SIZES, gemm_kernel
 from tritongemm.kernels.gemm.weight_only import configs, sm80_host
+from tritongemm.kernels.gemm.weight_only.cluster_split_k import (
+    prepare_to_receive,
+    splits_as_cluster,
+    sum_and_store,
+)
 from tritongemm.kernels.gemm.weight_only.mainloop import (
     Stages,
     allocate_stages,
@@ -53,6 +58,8 @@ def _compute_tile(
 ) -> None:  # fmt: skip
     STAGES: gl.constexpr = TRAITS.stages
     WARPS: gl.constexpr = TRAITS.mma_layout.warps_per_cta[0]
+    if TRAITS.sums_splits:
+        prepare_to_receive(TRAITS)
     pdl_wait(TRAITS.pdl)
     for first in gl.static_range(STAGES - 1):
         fill_stage(stages, first, a, b, scale_and_zero, tile, first, _copy_block, WARPS, TRAITS)
@@ -72,7 +79,10 @@ def _compute_tile(
     barrier()  # the epilogue may reuse stages that other warps were still filling with zeros
 
     pdl_launch_dependents(TRAITS.pdl)
-    store_tile(acc, out, tile, 0, TRAITS)
+    if TRAITS.sums_splits:
+        sum_and_store(acc, out, tile, 0, TRAITS)
+    else:
+        store_tile(acc, out, tile, 0, TRAITS)
 
 
 @triton.autotune(configs.SM80, key=["key"], prune_configs_by=PRUNE, do_bench=do_bench)
@@ -102,6 +112,7 @@ def weights_gemm(
             Schedule(
                 batch=batch, m=m, n=n, k=k, split_k_tiles=split_k_tiles,
                 block_m=TRAITS.block_m, block_n=TRAITS.block_n, block_k=TRAITS.block_k,
+                cluster=splits_as_cluster(m, n, TRAITS) if TRAITS.sums_splits else None,
             ),
             gl.program_id(0),
         ),

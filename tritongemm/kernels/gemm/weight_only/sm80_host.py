@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+from tritongemm.autotune import cost_model
+from tritongemm.autotune.rules import ResourceNeeds
 from tritongemm.core.problem import Problem, Runner
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.kernels.common.binding import bind_view
@@ -10,16 +12,27 @@ from tritongemm.kernels.gemm.spec import KernelSpec
 from tritongemm.kernels.gemm.weight_only import host
 
 
+def _resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
+    needs = host.resource_needs(problem, tile, consumers=1, wgmma=False)
+    occupancy = functools.partial(cost_model.residents, problem.gpu, tile)
+    return host.with_cluster_sum(problem, tile, needs, occupancy)
+
+
+def _sums_splits(problem: Problem, tile: TileConfig) -> bool:
+    return _resource_needs(problem, tile).sums_in_cluster
+
+
 def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
-    tile = host.as_run(problem, tile)
+    sums_splits, tile = _sums_splits(problem, tile), host.as_run(problem, tile)
     blocks = host.stage_blocks(problem, tile, consumers=1)
+    grid = {"programs": problem.count_tiles(tile.height, tile.width)}
     return host.bind_weight_only(
         kernel,
         problem,
         tile,
         {name: bind_view(block.layout) for name, block in blocks.items()},
-        TRAITS=host.traits(problem, tile, consumers=1, wgmma=False),
-        programs=problem.count_tiles(tile.height, tile.width),
+        TRAITS=host.traits(problem, tile, consumers=1, wgmma=False, sums_splits=sums_splits),
+        **host.cluster_launch(problem, tile) if sums_splits else grid,
         num_warps=tile.num_warps,
     )
 
@@ -30,9 +43,10 @@ SPEC = KernelSpec(
     requirements=f"a GPU, {host.REQUIREMENTS}",
     can_read=host.can_read,
     size_config=functools.partial(host.size_config, consumers=1),
-    resource_needs=functools.partial(host.resource_needs, consumers=1, wgmma=False),
+    resource_needs=_resource_needs,
     prepare=_prepare,
-    compiled_as=host.compiled_as,
+    compiled_as=lambda *each: (host.compiled_as(*each), _sums_splits(*each)),
+    sums_splits=_sums_splits,
     widens=("planes", "nibbles"),
     stages_scales=True,
 )

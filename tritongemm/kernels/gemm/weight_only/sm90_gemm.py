@@ -11,12 +11,16 @@ from tritongemm.device.gluon_compat import barrier
 from tritongemm.device.loaders import copy_tma
 from tritongemm.device.mainloop_inputs import MainloopInputs
 from tritongemm.device.pipeline import Barriers, advance, make_barriers
-from tritongemm.device.ptx.async_copies import prefetch_descriptors
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.scheduler import Schedule, count_work, locate
 from tritongemm.device.views import DescriptorOrView, MatrixStrides, TmaView
 from tritongemm.kernels.gemm.spec import SIZES, gemm_kernel
 from tritongemm.kernels.gemm.weight_only import configs, sm90_host
+from tritongemm.kernels.gemm.weight_only.cluster_split_k import (
+    prepare_to_receive,
+    splits_as_cluster,
+    sum_and_store,
+)
 from tritongemm.kernels.gemm.weight_only.mainloop import (
     Stages,
     allocate_stages,
@@ -43,7 +47,8 @@ def _run_role(
 ) -> None:  # fmt: skip
     PRODUCER: gl.constexpr = TRAITS.consumers == ROLE
     stage, phase = 0, 1 if PRODUCER else 0
-    for work in range(gl.program_id(0), count_work(schedule), gl.num_programs(0)):
+    count = gl.num_programs(0) if TRAITS.sums_splits else count_work(schedule)
+    for work in range(gl.program_id(0), count, gl.num_programs(0)):
         tile = locate(schedule, work)
         pdl_wait(TRAITS.pdl)
         if PRODUCER:
@@ -63,9 +68,24 @@ def _run_role(
                 barrier()  # one thread releases the stage for all four warps
                 mbarrier.arrive(barriers.empty.index(stage))
                 stage, phase = advance(stage, phase, TRAITS.stages)
-            store_tile(acc, out, tile, ROLE, TRAITS)
+            if TRAITS.sums_splits:
+                sum_and_store(acc, out, tile, ROLE, TRAITS)
+            else:
+                store_tile(acc, out, tile, ROLE, TRAITS)
     if PRODUCER:
         pdl_launch_dependents(TRAITS.pdl)
+
+
+@gluon.jit
+def _start_role(
+    stages: Stages, barriers: Barriers, a: TmaView, b: TmaView, scale_and_zero: gl.tuple,
+    out: Output, schedule: Schedule, TRAITS: gl.constexpr, ROLE: gl.constexpr,
+) -> None:  # fmt: skip
+    """The roles are the consumers, the producer, and any spares that a cluster awaits."""
+    if TRAITS.sums_splits:
+        prepare_to_receive(TRAITS)
+    if TRAITS.consumers >= ROLE:
+        _run_role(stages, barriers, a, b, scale_and_zero, out, schedule, TRAITS, ROLE)
 
 
 @gluon.jit
@@ -73,12 +93,11 @@ def _specialize_warps(
     stages: Stages, a: TmaView, b: TmaView, scale_and_zero: gl.tuple, out: Output,
     schedule: Schedule, TRAITS: gl.constexpr,
 ) -> None:  # fmt: skip
-    prefetch_descriptors(TRAITS.descriptors)
     barriers = make_barriers(TRAITS.stages, 1, TRAITS.consumers)
     gl.warp_specialize(
         [
-            (_run_role, (stages, barriers, a, b, scale_and_zero, out, schedule, TRAITS, role))
-            for role in (0, 1, 2, 3, 4)[: TRAITS.consumers + 1]
+            (_start_role, (stages, barriers, a, b, scale_and_zero, out, schedule, TRAITS, role))
+            for role in (0, 1, 2, 3, 4, 5, 6)[: TRAITS.roles]
         ],
         TRAITS.worker_warps,
         TRAITS.worker_registers,
@@ -113,6 +132,7 @@ def weights_tma_gemm(
         Schedule(
             batch=batch, m=m, n=n, k=k, split_k_tiles=split_k_tiles,
             block_m=TRAITS.block_m, block_n=TRAITS.block_n, block_k=TRAITS.block_k,
+            cluster=splits_as_cluster(m, n, TRAITS) if TRAITS.sums_splits else None,
         ),
         TRAITS,
     )  # fmt: skip

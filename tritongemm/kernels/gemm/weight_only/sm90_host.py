@@ -11,13 +11,14 @@ from tritongemm.core.problem import Problem, Runner
 from tritongemm.core.rounding import ceil_div
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.device.views import MatrixStrides
-from tritongemm.kernels.common.tensor_map import TensorMap, descriptor_names
+from tritongemm.kernels.common.tensor_map import TensorMap
 from tritongemm.kernels.gemm.spec import KernelSpec
 from tritongemm.kernels.gemm.weight_only import host
 
 _WARPGROUP_THREADS = WGMMA.warps * WARP_THREADS
 _PRODUCER_REGISTERS = 32
 _MOST_REGISTERS = 232
+_WITH_SPARE_WARPS = (1, 1, 2)  # the producer, and the rest of its warpgroup
 _MOST_PROGRAMS = 4  # on an SM
 
 
@@ -52,6 +53,9 @@ def _count_programs(problem: Problem, tile: TileConfig, shared_bytes: int) -> in
 
 def _resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
     found = host.resource_needs(problem, tile, _count_consumers(tile.num_warps), _uses_wgmma(tile))
+    found = host.with_cluster_sum(
+        problem, tile, found, lambda needs: _count_programs(problem, tile, needs.shared_bytes)
+    )
     (least_warps, most_warps), (_, widest) = found.num_warps, found.block_n
     return found._replace(
         block_n=(WGMMA.m, widest),
@@ -60,15 +64,18 @@ def _resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
     )
 
 
+def _sums_splits(problem: Problem, tile: TileConfig) -> bool:
+    return _resource_needs(problem, tile).sums_in_cluster
+
+
 def _size_config(problem: Problem, config: triton.Config) -> TileConfig:
     return host.size_config(problem, config, _count_consumers(config.num_warps))
 
 
 def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
-    consumers, residents = (
-        _count_consumers(tile.num_warps),
-        _resource_needs(problem, tile).residents,
-    )
+    consumers, needs = _count_consumers(tile.num_warps), _resource_needs(problem, tile)
+    residents, sums_splits = needs.residents, needs.sums_in_cluster
+    helpers = _WITH_SPARE_WARPS if sums_splits else (1,)
     at_launch, registers = _registers(problem, consumers, residents)
     tiles, tile = problem.count_tiles(tile.height, tile.width), host.as_run(problem, tile)
     binders, strides = {}, {}
@@ -82,12 +89,14 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
         tile,
         consumers,
         _uses_wgmma(tile),
-        descriptors=descriptor_names(kernel, len(binders)),
+        sums_splits=sums_splits,
+        roles=consumers + len(helpers),
         stage_bytes=host.stage_bytes(problem, tile, consumers),
-        # The first consumer is Gluon's default partition, and the producer comes last.
-        worker_warps=(WGMMA.warps,) * (consumers - 1) + (1,),
-        worker_registers=(registers,) * (consumers - 1) + (_PRODUCER_REGISTERS,),
+        # The first consumer is Gluon's default partition, and the producer follows the others.
+        worker_warps=(WGMMA.warps,) * (consumers - 1) + helpers,
+        worker_registers=(registers,) * (consumers - 1) + (_PRODUCER_REGISTERS,) * len(helpers),
     )
+    grid = {"programs": min(tiles, residents * problem.gpu.sm_count)}
     return host.bind_weight_only(
         kernel,
         problem,
@@ -95,7 +104,7 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
         binders,
         strides=MatrixStrides(**strides),
         TRAITS=traits,
-        programs=min(tiles, residents * problem.gpu.sm_count),
+        **host.cluster_launch(problem, tile) if sums_splits else grid,
         num_warps=WGMMA.warps,
         **({"maxnreg": at_launch} if at_launch < THREAD_REGISTERS else {}),
     )
@@ -109,7 +118,8 @@ SPEC = KernelSpec(
     size_config=_size_config,
     resource_needs=_resource_needs,
     prepare=_prepare,
-    compiled_as=host.compiled_as,
+    compiled_as=lambda *each: (host.compiled_as(*each), _sums_splits(*each)),
+    sums_splits=_sums_splits,
     widens=("planes", "nibbles"),
     stages_scales=True,
 )
