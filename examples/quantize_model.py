@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import os
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -61,6 +62,7 @@ def main() -> None:
     add("--tokens", type=int, default=4096, help="of the text, at most")
     add("--generate", type=int, default=64, help="tokens to time")
     arguments = parser.parse_args()
+    os.environ["TRITONGEMM_BACKGROUND_COMPILE"] = "0"  # so that the best kernels are timed
 
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float16).to(DEVICE)
     text = arguments.text.read_text() if arguments.text else topics["execmodel"]

@@ -6,6 +6,7 @@
 import argparse
 import functools
 import json
+import os
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -97,6 +98,7 @@ def draw(report: dict[str, Any], picture: Path) -> None:
 
 
 if __name__ == "__main__":
+    os.environ["TRITONGEMM_BACKGROUND_COMPILE"] = "0"  # so that the best kernels are timed
     parser = argparse.ArgumentParser(description=__doc__)
     steps = parser.add_subparsers(dest="step", required=True)
     steps.add_parser("measure").add_argument("results", type=Path, help="a JSON file to write")
