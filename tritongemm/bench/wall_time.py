@@ -16,6 +16,7 @@ from tritongemm.bench import programs
 from tritongemm.bench.measurement import Measurement
 from tritongemm.bench.programs import Program, Run
 from tritongemm.core.packing import PACKED_DTYPES
+from tritongemm.runtime import workers
 
 
 class ProgramCase(NamedTuple):
@@ -103,7 +104,9 @@ def _once(program: Program) -> tuple[float, float, float]:
 def _first_run(make: Callable[[], Program], folder: str, in_background: bool) -> tuple[float, ...]:
     os.environ.update(TRITON_CACHE_DIR=folder, TRITONGEMM_CACHE_DIR=folder)
     os.environ["TRITONGEMM_BACKGROUND_COMPILE"] = str(int(in_background))
-    return _once(make())
+    figures = _once(make())
+    workers.cancel()  # they would slow the next case
+    return figures
 
 
 def _in_a_new_process(case: ProgramCase) -> tuple[float, ...]:

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from tritongemm.cli import bench, demo, explain, tune
+from tritongemm.runtime import workers
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,4 +19,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return arguments.run(arguments)
     except KeyboardInterrupt:
+        workers.cancel()
         return 130

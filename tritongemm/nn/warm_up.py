@@ -24,7 +24,7 @@ def _floats_of(layer: Layer) -> torch.Tensor:
 
 def _kind(layer: Layer) -> tuple[Any, ...]:
     """Equal for layers that run the same kernels."""
-    tensors = {**dict(layer.named_parameters()), **dict(layer.named_buffers())}
+    tensors = dict(layer.named_parameters()) | dict(layer.named_buffers())
     described = [
         (name, x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
         for name, x in tensors.items()

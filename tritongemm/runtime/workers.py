@@ -16,7 +16,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from multiprocessing.connection import Connection
 
 from triton import knobs
@@ -36,24 +36,25 @@ def _run(folder: str, job: Job) -> None:
 
 
 def serve(descriptor: int) -> None:
-    """Runs jobs until the program ends, or has had none for a while."""
-    connection, lock, unfinished = Connection(descriptor), threading.Lock(), set[int]()
+    """Runs jobs until the program has ended, or has had none for a while."""
+    connection, lock, futures = Connection(descriptor), threading.Lock(), list[Future[None]]()
 
     def report(number: int, _: object) -> None:
-        with lock:
+        with lock, contextlib.suppress(OSError):
             connection.send(number)
-        unfinished.remove(number)
 
     try:
         os.nice(_NICENESS)
         hash_sources()  # once, for all workers
         count = min(_MOST_WORKERS, len(os.sched_getaffinity(0)))
         pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), connection.close)
-        while (has_job := connection.poll(_IDLE_SECONDS)) or unfinished:
+        while (has_job := connection.poll(_IDLE_SECONDS)) or wait(futures, 0).not_done:
             if has_job:
                 number, folder, job = connection.recv()
-                unfinished.add(number)
-                pool.submit(_run, folder, job).add_done_callback(functools.partial(report, number))
+                futures.append(pool.submit(_run, folder, job))
+                futures[-1].add_done_callback(functools.partial(report, number))
+    except (EOFError, OSError):
+        wait(futures, _IDLE_SECONDS)  # or a short program would never get its best kernels
     finally:
         # This process leads a group of its own, which has only the workers and their ptxas.
         os.killpg(os.getpid(), signal.SIGKILL)
@@ -68,6 +69,7 @@ class _Server:
         self._outbox = queue.SimpleQueue[tuple[int, str, Job] | None]()
         self.has_ended = False
         environment = {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
+        environment["TRITON_INTERPRET"] = "0"
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-Pc", f"from {__name__} import serve; serve({theirs.fileno()})"],
@@ -82,6 +84,10 @@ class _Server:
         future = self._futures[number := next(self._numbers)] = Future()
         self._outbox.put((number, knobs.cache.dir, job))
         return future
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
 
     def _send(self) -> None:
         with contextlib.suppress(OSError):
@@ -102,6 +108,13 @@ class _Server:
 
 _lock = threading.Lock()
 _servers: dict[int, _Server] = {}  # by our process id, since a forked child needs its own
+
+
+def cancel() -> None:
+    """Ends every job now."""
+    with _lock:
+        if (server := _servers.pop(os.getpid(), None)) and not server.has_ended:
+            server.kill()
 
 
 def submit(job: Job) -> Future[None]:

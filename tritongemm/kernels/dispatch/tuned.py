@@ -42,7 +42,7 @@ class TunedGemm:
         self.problem, self._is_forced = problem, config is not None
         self._deterministic = torch.are_deterministic_algorithms_enabled()
         self._fixed: Choice | None = None
-        self._bound: tuple[Runner, Expiry | None] | None = None
+        self._bound: tuple[Runner | None, Expiry | None] = None, None
         if problem is None:
             return
         self._example = example = _example(problem, self._deterministic)
@@ -56,18 +56,19 @@ class TunedGemm:
         return self._fixed or SELECTOR.choose(self._example, self._deterministic)
 
     def run(self, arguments: Arguments) -> None:
-        if self._bound:
-            runner, has_expired = self._bound
-            if not (has_expired and has_expired()):
-                return runner(arguments)
-        if self.problem is None:
-            return None
-        if (jobs := precompile.collected()) is not None:
+        runner, has_expired = self._bound
+        if runner and not (has_expired and has_expired()):
+            runner(arguments)
+        elif self.problem and (jobs := precompile.collected()) is not None:
             tile, _, to_time = self.choice()
-            return jobs.extend((self._example, each) for each in to_time or [tile])
+            jobs += [(self._example, each) for each in to_time or [tile]]
+        elif self.problem:
+            self._bind_and_run(self.problem, arguments)
+
+    def _bind_and_run(self, problem: Problem, arguments: Arguments) -> None:
         tile, has_expired = self._pick(arguments)
-        is_legal(self.problem, tile)  # for its guards
-        runner = whole_gemm.prepare(self.problem, tile)
+        is_legal(problem, tile)  # so that a plan serves only sizes that keep the rules
+        runner = whole_gemm.prepare(problem, tile)
         try:
             runner(arguments)
         except triton.OutOfResources as error:  # the rules can only estimate what Triton allocates
@@ -81,9 +82,9 @@ class TunedGemm:
             active.expiries += filter(None, [has_expired])
         else:
             self._bound = runner, has_expired
-        return None
 
     def _pick(self, arguments: Arguments) -> tuple[TileConfig, Expiry | None]:
+        """The tile to run now. It asks the workers for missing kernels, or times what is due."""
         problem, choice = self._example, self.choice()
         if self._is_forced or binaries.dry_run_list() is not None:
             return choice.tile, None

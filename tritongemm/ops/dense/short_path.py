@@ -55,12 +55,10 @@ def needs_gradients(*tensors: Tensor | None) -> bool:
 def prepare_product(form: Form, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Shortcut:
     _, is_weight, activation, out_dtype = form
     if records := needs_gradients(a, b, bias):
-        is_usual = (
-            a.ndim > 1 and b.ndim == 2 and (bias is None or bias.shape == (b.shape[not is_weight],))
-        )
-        if not (
-            is_usual and a.dtype == b.dtype in FLOAT_DTYPES and activation is out_dtype is None
-        ):
+        is_linear = activation is out_dtype is None and a.dtype == b.dtype in FLOAT_DTYPES
+        if not (is_linear and a.ndim > 1 and b.ndim == 2):
+            return Shortcut(None)
+        if bias is not None and bias.shape != (b.shape[0 if is_weight else 1],):
             return Shortcut(None)
     tensors = Tensors(a, b.T if is_weight else b, bias=bias)
     run, is_provisional = shortcut(tensors, Options(out_dtype=out_dtype, activation=activation))
@@ -106,9 +104,7 @@ class _Product(torch.autograd.Function):
         rows = _as_rows(grad)
         if a is not None:
             # In b's own layout, or autograd would copy it.
-            left, right = (
-                (rows, _as_rows(a)) if is_weight != is_column_major else (_as_rows(a), rows)
-            )
+            left, right = (_as_rows(a), rows)[:: 1 if is_weight == is_column_major else -1]
             b_grad = _matmul(left.t(), right)
             b_grad = b_grad.t() if is_column_major else b_grad
         if not bias_dtype:
