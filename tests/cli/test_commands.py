@@ -24,7 +24,7 @@ def test_the_demo_restarts_in_the_interpreter_without_a_gpu():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("huge", "unknown suite 'huge'; choose from random"),
+        ("huge", "unknown suite 'huge'; choose from programs"),
         ("--shape 0 1 1", "0 must be at least 1"),
         ("--shape 8 8 8 --dtype fp4", "invalid choice: 'fp4'"),
         ("--shape 8 8 8 --dtype w9a2", "uint1 to uint7, int1 to int7, uint8, w1a1 to w7a8"),

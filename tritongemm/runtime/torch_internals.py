@@ -7,6 +7,7 @@ so a change to one of those breaks its own feature and never the import.
 
 import contextlib
 import copy
+import functools
 import pkgutil
 import weakref
 from collections.abc import Callable
@@ -86,13 +87,21 @@ def tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
     return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+class _Wrapped(functools.partial[Any]):
+    wrapped: Any
+
+    def __hash__(self) -> int:
+        return hash(self.wrapped)  # an operator hashes as this does, and torch's tables hold it
+
+
 def intercept(operator: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Makes Python's calls of an operator run `wrap(dispatch)`, where they would run `dispatch`.
 
     Compiled code calls operators that way. If torch drops this attribute, calls are only slower.
     """
-    if hasattr(operator, "_op"):
-        operator._op = wrap(operator._op)
+    if dispatch := getattr(operator, "_op", None):
+        wrapper = _Wrapped(wrap(dispatch))
+        wrapper.wrapped, operator._op = dispatch, wrapper
 
 
 def keeping_saved_tensors() -> contextlib.AbstractContextManager[Any]:
