@@ -22,7 +22,7 @@ from tritongemm.kernels.gemm.sm90_wgmma.pipeline import Pipeline, partials_barri
 
 
 @gluon.jit
-def _offsets(subtile: gl.tensor) -> gl.tensor:
+def fragment_offsets(subtile: gl.tensor) -> gl.tensor:
     """Where each 16 bytes of a subtile go. A thread holds that much of every 16x8 block."""
     rows, columns = positions(0, 0, subtile)
     block = columns // 8 * (subtile.shape[0] // 16) + rows // 16
@@ -38,7 +38,7 @@ def sum_and_write(
     BYTES: gl.constexpr = 4 * acc[0].numel
     PITCH: gl.constexpr = BYTES * TRAITS.warpgroups  # from one split's subtile to the next
     down, across, split = place_in_cluster(cluster)
-    splits, offsets = cluster[2], _offsets(acc[0])
+    splits, offsets = cluster[2], fragment_offsets(acc[0])
     count = (gl.maximum(width, 0) + (SUBTILE - 1)) // SUBTILE
     start = (pipeline.b.start if TRAITS.swap else pipeline.a.start) + CONSUMER * BYTES
     received, drained = partials_barriers(pipeline, CONSUMER)

@@ -21,7 +21,7 @@ from tritongemm.device.ptx.barriers import (
     wait_barrier,
 )
 from tritongemm.device.scheduler import Cluster, Tile
-from tritongemm.kernels.gemm.sm90_wgmma.cluster_split_k import _offsets as fragment_offsets
+from tritongemm.kernels.gemm.sm90_wgmma.cluster_split_k import fragment_offsets
 from tritongemm.kernels.gemm.weight_only.mainloop import store_tile
 
 BARRIER_BYTES = gl.constexpr(16)  # which keeps the parts before it aligned
