@@ -114,17 +114,6 @@ def expect_bytes(barrier: tl.tensor, count: tl.tensor) -> None:
 
 
 @triton.jit
-def cluster_arrive() -> None:
-    """The first half of `cluster_sync`."""
-    run_asm("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;", ())
-
-
-@triton.jit
-def cluster_wait() -> None:
-    run_asm("barrier.cluster.wait.aligned;", ())
-
-
-@triton.jit
 def cluster_size() -> tl.tensor:
     return tl.inline_asm_elementwise("mov.u32 $0, %cluster_nctarank;", "=r", [], tl.int32, True, 1)
 

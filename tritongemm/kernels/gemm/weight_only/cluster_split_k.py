@@ -11,9 +11,8 @@ from tritongemm.device.epilogue.apply import Output
 from tritongemm.device.ptx.async_copies import load_vectors, send_vectors
 from tritongemm.device.ptx.barriers import (
     address_in,
-    cluster_arrive,
     cluster_size,
-    cluster_wait,
+    cluster_sync,
     expect_bytes,
     init_barrier,
     is_first_warp,
@@ -34,13 +33,11 @@ def splits_as_cluster(m: gl.tensor, n: gl.tensor, TRAITS: gl.constexpr) -> Clust
 
 
 @gluon.jit
-def prepare_to_receive(TRAITS: gl.constexpr) -> None:
+def prepare_to_receive() -> None:
     """Every warp of the program must call this, ahead of the main loop."""
-    received = shared_memory_end() - BARRIER_BYTES
     if is_first_warp():
-        init_barrier(received, 1)
-        expect_bytes(received, (cluster_size() - 1) * (4 * TRAITS.block_m * TRAITS.block_n))
-    cluster_arrive()
+        init_barrier(shared_memory_end() - BARRIER_BYTES, 1)
+    cluster_sync()
 
 
 @gluon.jit
@@ -50,12 +47,13 @@ def sum_and_store(
     TILE_BYTES: gl.constexpr = 4 * TRAITS.block_m * TRAITS.block_n
     received, split = shared_memory_end() - BARRIER_BYTES, gl.program_id(0) % cluster_size()
     offsets = CONSUMER * 4 * acc.numel + fragment_offsets(acc)
-    cluster_wait()
     if split > 0:
         first = gl.to_tensor(0)
         target = address_in(first, received - split * TILE_BYTES)
         send_vectors(acc, target + offsets, address_in(first, received))
     else:
+        if is_first_warp():
+            expect_bytes(received, (cluster_size() - 1) * TILE_BYTES)
         wait_barrier(received, 0)
         for other in range(1, cluster_size()):
             acc += load_vectors(received - other * TILE_BYTES + offsets, gl.float32)

@@ -59,7 +59,7 @@ def _compute_tile(
     STAGES: gl.constexpr = TRAITS.stages
     WARPS: gl.constexpr = TRAITS.mma_layout.warps_per_cta[0]
     if TRAITS.sums_splits:
-        prepare_to_receive(TRAITS)
+        prepare_to_receive()
     pdl_wait(TRAITS.pdl)
     for first in gl.static_range(STAGES - 1):
         fill_stage(stages, first, a, b, scale_and_zero, tile, first, _copy_block, WARPS, TRAITS)

@@ -83,7 +83,7 @@ def _start_role(
 ) -> None:  # fmt: skip
     """The roles are the consumers, the producer, and any spares that a cluster awaits."""
     if TRAITS.sums_splits:
-        prepare_to_receive(TRAITS)
+        prepare_to_receive()
     if TRAITS.consumers >= ROLE:
         _run_role(stages, barriers, a, b, scale_and_zero, out, schedule, TRAITS, ROLE)
 
