@@ -37,7 +37,7 @@ class ResourceNeeds(NamedTuple):
     stored_by_tma: Layout | None = None  # the result, if this tile has no other way to write it
     split_k: Bounds = (1, MAX_SPLITS)
     workspace_bytes: int = 0
-    sums_in_cluster: bool = False  # for the general cost model: no second kernel sums the splits
+    sums_in_cluster: bool = False  # a weight-only kernel sums its K splits itself
     teams: Bounds = (1, 1)
     cluster: Bounds = (1, 1)  # its size
     can_swap: bool = False

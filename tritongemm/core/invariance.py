@@ -1,19 +1,13 @@
 """The switch for batch-invariant mode. `kernels/dispatch/invariant.py` chooses its tiles."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Iterator
 
-
-def _from_environment() -> int:
-    if (given := os.environ.get("TRITONGEMM_BATCH_INVARIANT", "").strip()) not in ("", "0", "1"):
-        raise ValueError(f"TRITONGEMM_BATCH_INVARIANT is {given!r}; it can be 1, 0, or unset")
-    return int(given == "1")
-
+from tritongemm.core import environment
 
 # One count for the whole process, since autograd runs a backward pass on threads of its own.
-_depth = _from_environment()
+_depth = int(environment.is_on("TRITONGEMM_BATCH_INVARIANT", default=False))
 _lock = threading.Lock()
 
 

@@ -1,7 +1,7 @@
 """`Layout`: the strides, alignment, packing and quantization of a batch of matrices."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,13 @@ from tritongemm.core.rounding import ceil_div
 VECTOR_BYTES = 16  # the widest load, and TMA's unit of alignment
 CACHE_LINE_BYTES = 128
 WORD_BYTES = 4
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * (shape[axis] or 1)
+    return tuple(strides)
 
 
 class Quantization(NamedTuple):

@@ -1,8 +1,8 @@
 """Loads and launches compiled kernels through the CUDA driver's own API.
 
 A launch is one `struct` call that writes its parameters, and `cuLaunchKernelEx`. Triton's launcher
-takes twice as long, needs a C compiler, and knows nothing of the clusters, shared memory and TMA
-boxes that inline asm sets up for itself.
+needs a C compiler, and knows nothing of the clusters, shared memory and TMA boxes that inline asm
+sets up for itself.
 """
 
 import ctypes

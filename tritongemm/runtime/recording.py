@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from tritongemm.core import symbolic
-from tritongemm.core.layout import VECTOR_BYTES
+from tritongemm.core.layout import VECTOR_BYTES, contiguous_strides
 from tritongemm.runtime import torch_internals
 from tritongemm.runtime.torch_internals import current_device, current_raw_stream
 
@@ -133,10 +133,7 @@ class Recording:
 
 
 def _contiguous(*shape: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    strides = [1] * len(shape)
-    for axis in range(len(shape) - 1, 0, -1):
-        strides[axis - 1] = strides[axis] * (shape[axis] or 1)
-    return shape, tuple(strides)
+    return shape, contiguous_strides(shape)
 
 
 def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
@@ -150,6 +147,7 @@ def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
 
 # Takes a call's tensors, their addresses, alpha and beta, and gives its results.
 Replay = Callable[[Sequence[torch.Tensor], Sequence[int], float, float], Any]
+address_of = torch.Tensor.data_ptr
 
 
 @dataclasses.dataclass

@@ -43,9 +43,8 @@ def repays_copy(problem: Problem, operand: Layout) -> bool:
     A gather-scatter GEMM always reads its operands where they lie.
     """
     work_in_a_row = math.prod(problem.batch) * problem.n * problem.k
-    large = (
-        symbolic.apply(side_bucket, problem.m) * work_in_a_row >= 2**26
-    )  # alike for all M that share a tile
+    # By M's bucket, so that all M that share a tile agree.
+    large = symbolic.apply(side_bucket, problem.m) * work_in_a_row >= 2**26
     reused = problem.m * work_in_a_row > 64 * operand.count_elements(problem.batch)
     return large and reused and not operand.repeats and not problem.is_gather_scatter
 

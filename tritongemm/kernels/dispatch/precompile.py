@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import os
 from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import Future, as_completed
 from contextvars import ContextVar
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 
+from tritongemm.core import environment
 from tritongemm.core.hardware import INTERPRETED
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import (
@@ -34,9 +34,7 @@ _collected: ContextVar[list[Job] | None] = ContextVar("collected", default=None)
 
 def is_enabled() -> bool:
     """Whether calls may leave compiles to the background."""
-    if (given := os.environ.get("TRITONGEMM_BACKGROUND_COMPILE", "").strip()) not in ("", "0", "1"):
-        raise ValueError(f"TRITONGEMM_BACKGROUND_COMPILE is {given!r}; it can be 1, 0, or unset")
-    return given != "0" and not INTERPRETED
+    return environment.is_on("TRITONGEMM_BACKGROUND_COMPILE", default=True) and not INTERPRETED
 
 
 def _blank(described: Layout | IndexLayout | None) -> Any:

@@ -99,8 +99,9 @@ def binary(problem: Problem, tile: TileConfig) -> Hashable:
     if quantization := inner.b.quantization:
         dtypes = [(name, layout.dtype) for name, layout in quantization.tensors.items()]
         layouts += [quantization.group_size, *dtypes]
-    splits = inner.splits
-    return SPECS[tile.loop].compiled_as(inner, tile), splits > 1, splits % 16 == 0, *layouts
+    spec, splits = SPECS[tile.loop], inner.splits
+    kernel = spec.compiled_as(inner, tile), spec.sums_splits(inner, tile)
+    return kernel, splits > 1, splits % 16 == 0, *layouts
 
 
 def have_same_bits(problem: Problem, first: TileConfig, second: TileConfig) -> bool:

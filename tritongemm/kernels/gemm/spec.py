@@ -45,7 +45,7 @@ class KernelSpec(NamedTuple):
     size_config: Callable[[Problem, triton.Config], TileConfig]  # for this problem's types
     resource_needs: Callable[[Problem, TileConfig], ResourceNeeds]
     prepare: Callable[[Any, Problem, TileConfig], Runner]  # binds the jitted function
-    # Equal for the tiles that share a compiled kernel, on problems with the same layouts.
+    # Equal for the tiles that share a compiled kernel, given the same layouts and `sums_splits`.
     compiled_as: Callable[[Problem, TileConfig], Hashable] = _without_splits
     # Whether this tile, or with None some tile, also reads the operand if that is the MMA's A.
     can_transpose: Callable[[Problem, Layout, TileConfig | None], bool] = lambda *_: False
@@ -53,9 +53,8 @@ class KernelSpec(NamedTuple):
     rank: Callable[[Sequence[Problem], Sequence[triton.Config]], Estimates] | None = None
     # Whether it sums this tile's K splits itself. Otherwise `split_k.py` does.
     sums_splits: Callable[[Problem, TileConfig], bool] = lambda *_: False
-    sums_in_order: bool = (
-        False  # every tile adds K's steps in one order, and so gives the same bits
-    )
+    # Every tile adds K's steps in one order, and so gives the same bits.
+    sums_in_order: bool = False
     # A tile to run while this one compiles, since its own kernel compiles much faster.
     quick_tile: Callable[[Problem, TileConfig], TileConfig] = lambda _, tile: tile
     widens: tuple[Order, ...] = ()  # the packings that it can unpack in registers

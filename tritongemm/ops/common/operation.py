@@ -22,14 +22,13 @@ from tritongemm.ops.common.plan import CallPlan
 from tritongemm.ops.common.plan_cache import cached_plan, stored_tensors
 from tritongemm.ops.common.tensor_info import Dtype
 from tritongemm.runtime.operators import are_plain_tensors, define, is_plain
+from tritongemm.runtime.recording import address_of
 from tritongemm.runtime.torch_internals import (
     any_autocast_enabled,
     carries_tangents,
     functorch_is_active,
     intercept,
 )
-
-address_of = torch.Tensor.data_ptr
 
 
 class Result(NamedTuple):
@@ -196,7 +195,7 @@ class Operation(abc.ABC):
     def bypass_dispatcher(self, short: Callable[..., Any] = lambda *_: None) -> None:
         """Runs a plain call of the operator as a plain call of the function runs.
 
-        The dispatcher and `custom_op`'s wrappers would cost compiled code five times a launch.
+        The dispatcher and `custom_op`'s wrappers would cost compiled code more than the launch.
         `short` takes the operator's arguments, and gives the result or None.
         """
         kernel = torch.compiler.disable(functools.partial(self._kernel, self.returns))

@@ -1,6 +1,5 @@
 """`torch.matmul`'s shape rules, and the simplest batch of matrices that they come to."""
 
-import math
 from collections.abc import Mapping
 from typing import NoReturn
 
@@ -173,7 +172,3 @@ def simplify(batch: Shape, layouts: Layouts) -> tuple[Shape, Layouts]:
         if name != "b":
             simple[name] = simple[name]._replace(rows=rows, row_stride=row_strides[i])
     return tuple(size for size, _ in outer), simple
-
-
-def contiguous_strides(shape: Shape) -> Shape:
-    return tuple(math.prod(n or 1 for n in shape[axis + 1 :]) for axis in range(len(shape)))

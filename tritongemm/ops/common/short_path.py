@@ -19,11 +19,10 @@ from tritongemm.ops.common import plan_cache
 from tritongemm.ops.common.type_rules import torch_precision
 from tritongemm.runtime import binaries
 from tritongemm.runtime.operators import are_plain_tensors
-from tritongemm.runtime.recording import Replay
+from tritongemm.runtime.recording import Replay, address_of
 from tritongemm.runtime.torch_internals import carries_tangents, is_deterministic, tensor_guard
 
 _MAX_ALIKE = 8  # calls with one key
-_address_of = torch.Tensor.data_ptr
 
 
 class Shortcut(NamedTuple):
@@ -60,7 +59,7 @@ def short_call(prepare: Prepare, options: Hashable, *tensors: Any) -> Any:
         run = _add(key, prepare, options, tensors)
     if run is None:
         return None
-    addresses = [*map(_address_of, tensors)]
+    addresses = [*map(address_of, tensors)]
     if math.gcd(VECTOR_BYTES, *addresses) != VECTOR_BYTES:
         return None
     return run(tensors, addresses, 1.0, 0.0)
@@ -73,7 +72,7 @@ def _add(
     if is_repeated or not are_plain_tensors(tensors) or binaries.dry_run_list() is not None:
         return None
     try:
-        if math.gcd(VECTOR_BYTES, *map(_address_of, tensors)) != VECTOR_BYTES:
+        if math.gcd(VECTOR_BYTES, *map(address_of, tensors)) != VECTOR_BYTES:
             return None
         run, is_provisional = prepare(options, *tensors)
     except (RuntimeError, TypeError, ValueError):

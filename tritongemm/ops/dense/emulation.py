@@ -96,9 +96,7 @@ def _multiplier(problem: Problem, panel: Panel, count: int) -> Pass[None]:
 class Emulation:
     """Stands in for a native `TunedGemm`, and runs that wherever emulation cannot do better."""
 
-    def __init__(self, native: TunedGemm, most_moduli: int) -> None:
-        problem = symbolic.specialized(native.problem)
-        assert problem
+    def __init__(self, native: TunedGemm, problem: Problem, most_moduli: int) -> None:
         self.problem, self.choice, self.most_moduli = problem, native.choice, most_moduli
         self._native = native
         self._a_norms, self._b_norms = (norms.prepare(problem, x) for x in (problem.a, problem.b))
@@ -129,5 +127,7 @@ def emulating(native: TunedGemm) -> TunedGemm | Emulation:
     Batch-invariant mode stays native, since every row has a say in the count of moduli.
     """
     problem = symbolic.specialized(native.problem)
-    most = cost_model.most_moduli(problem) if problem and not problem.invariant else 0
-    return Emulation(native, most) if most >= moduli.FEWEST else native
+    if not problem or problem.invariant:
+        return native
+    most = cost_model.most_moduli(problem)
+    return Emulation(native, problem, most) if most >= moduli.FEWEST else native

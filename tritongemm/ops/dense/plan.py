@@ -7,7 +7,7 @@ import torch
 
 from tritongemm.core.hardware import Gpu
 from tritongemm.core.invariance import is_batch_invariant
-from tritongemm.core.layout import Quantization
+from tritongemm.core.layout import Quantization, contiguous_strides
 from tritongemm.core.packing import PackedDtype, Packing
 from tritongemm.core.problem import (
     Arguments,
@@ -97,7 +97,7 @@ class DensePlan(CallPlan):
         # What a new result allocates.
         self.stored_shape, self.stored_dtype = shapes.stored(self.shape, self.dtype)
         self._uncast = type_rules.epilogue_dtype(inputs, self.dtype, has_floats, False)
-        strides = shapes.contiguous_strides(self.stored_shape)
+        strides = contiguous_strides(self.stored_shape)
         result = out or TensorInfo(
             self.shape, strides, self.stored_dtype, self.device, True, False, self.packing
         )

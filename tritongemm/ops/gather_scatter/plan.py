@@ -9,7 +9,7 @@ from tritongemm.autotune.selector import is_capturing
 from tritongemm.core.dtypes import FLOAT_DTYPES
 from tritongemm.core.hardware import Gpu
 from tritongemm.core.invariance import is_batch_invariant
-from tritongemm.core.layout import Layout
+from tritongemm.core.layout import Layout, contiguous_strides
 from tritongemm.core.problem import (
     Arguments,
     EpilogueInputs,
@@ -123,7 +123,7 @@ class GatherScatterPlan(CallPlan):
         batch, a, b, epilogue, indices, self.shape = operands
         self.limits = _limits(infos, operands, options.along_k)
 
-        strides = shapes.contiguous_strides(self.shape)
+        strides = contiguous_strides(self.shape)
         result = out or TensorInfo(self.shape, strides, self.dtype, self.device, True, False)
         self.staged = self._staging.needed_by({**inputs, "out": result})
         whole = shapes.spread(result, (*batch, *self.shape[-2:]))

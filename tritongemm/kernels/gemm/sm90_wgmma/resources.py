@@ -242,7 +242,7 @@ def compiled_as(problem: Problem, tile: TileConfig) -> Hashable:
     swizzle = not flexible.stored.rows_aligned and math.gcd(tile.mma_n, 64)
     width = tile.mma_n if gathered(problem)[not tile.swap] else max_n(problem, tile)
     shape = tile.mma_m, width, tile.block_k
-    epilogue = subtile(problem, tile), count_buffers(problem, tile), sums_splits(problem, tile)
+    epilogue = subtile(problem, tile), count_buffers(problem, tile)
     return "wgmma", shape, tile.num_warps, tile.teams, tile.swap, tile.path, swizzle, epilogue
 
 

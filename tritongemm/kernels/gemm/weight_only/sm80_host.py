@@ -45,7 +45,7 @@ SPEC = KernelSpec(
     size_config=functools.partial(host.size_config, consumers=1),
     resource_needs=_resource_needs,
     prepare=_prepare,
-    compiled_as=lambda *each: (host.compiled_as(*each), _sums_splits(*each)),
+    compiled_as=host.compiled_as,
     sums_splits=_sums_splits,
     widens=("planes", "nibbles"),
     stages_scales=True,
