@@ -7,6 +7,7 @@ from tritongemm.core.invariance import batch_invariant
 from tritongemm.core.packing import PACKED_DTYPES as _PACKED_DTYPES
 from tritongemm.core.packing import PackedDtype
 from tritongemm.core.tile_config import TileConfig
+from tritongemm.device.epilogue.activation import Activation
 from tritongemm.formats.pickled_names import publish as _publish
 from tritongemm.formats.tensor import PackedTensor, pack
 from tritongemm.ops.binary.api import binary_scores, binary_topk
@@ -14,15 +15,16 @@ from tritongemm.ops.conv.api import conv2d
 from tritongemm.ops.dense.api import gemm, matmul
 from tritongemm.ops.explain.api import Plan, explain, tile_configs
 from tritongemm.ops.gather_scatter.api import gather_k_gemm, gather_scatter_gemm, sort_groups
+from tritongemm.ops.moe.api import moe
 
 uint1, uint2, uint3, uint4, uint5, uint6, uint7 = (_PACKED_DTYPES[f"uint{n}"] for n in range(1, 8))
 int1, int2, int3, int4, int5, int6, int7 = (_PACKED_DTYPES[f"int{n}"] for n in range(1, 8))
 
 __all__ = [
-    "PackedDtype", "PackedTensor", "Plan", "TileConfig", "batch_invariant", "binary_scores",
+    "Activation", "PackedDtype", "PackedTensor", "Plan", "TileConfig", "batch_invariant", "binary_scores",
     "binary_topk", "conv2d", "explain", "gather_k_gemm", "gather_scatter_gemm", "gemm",
     "int1", "int2", "int3", "int4", "int5", "int6", "int7",
-    "integrations", "matmul", "nn", "pack", "sort_groups", "tile_configs",
+    "integrations", "matmul", "moe", "nn", "pack", "sort_groups", "tile_configs",
     "uint1", "uint2", "uint3", "uint4", "uint5", "uint6", "uint7",
 ]  # fmt: skip
 

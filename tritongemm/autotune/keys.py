@@ -8,7 +8,7 @@ from tritongemm.core.hardware import MMA_SYNC
 from tritongemm.core.layout import CACHE_LINE_BYTES, VECTOR_BYTES, Layout
 from tritongemm.core.problem import Problem
 from tritongemm.core.rounding import next_power_of_2, round_up
-from tritongemm.core.symbolic import bucket
+from tritongemm.core.symbolic import bucket, hint, specialized
 
 
 def side_bucket(size: int) -> int:
@@ -38,12 +38,20 @@ def _index_bucket(length: int) -> int:
 def resized(problem: Problem, m: int, n: int, k: int) -> Problem:
     """For cost models. The strides stay as they are."""
     a, b = problem.a._replace(rows=m, columns=k), problem.b._replace(rows=n, columns=k)
-    return problem._replace(a=a, b=b, out=problem.out._replace(rows=m, columns=n))
+    out = problem.out._replace(rows=m, columns=n // 2 if problem.gated else n)
+    return problem._replace(a=a, b=b, out=out)
 
 
 def largest_in_bucket(problem: Problem) -> Problem:
     """The dense problem with the largest M and N that share this one's key."""
     return resized(problem, side_bucket(problem.m), side_bucket(problem.n), problem.k)
+
+
+def with_rounded_groups(problem: Problem) -> Problem:
+    """A grouped problem, with the axis that offsets cut rounded up as in its key."""
+    m = bucket(_index_bucket, problem.m) if problem.row_groups else int(problem.m)
+    k = bucket(_index_bucket, problem.k) if problem.k_groups and problem.k else int(problem.k)
+    return resized(hint(problem._replace(batch=specialized(problem.batch))), m, int(problem.n), k)
 
 
 def modelled_sizes(problem: Problem) -> tuple[int, int, int]:
@@ -76,6 +84,10 @@ def _operand_words(problem: Problem) -> list[str]:
     words = [f"{name}={layout_word(layout)}" for name, layout in layouts.items()]
     if problem.precision != "ieee":
         words.append(problem.precision)
+    if problem.gated:
+        words.append(problem.gated)
+    if problem.epilogue.pre_activation:
+        words.append("derivative" if problem.derivative else "keeps")
     if quantization := problem.b.quantization:
         words += [f"group={quantization.group_size}"] * bool(quantization.group_size)
         words += ["zero"] * bool(quantization.zero)

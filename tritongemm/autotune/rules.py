@@ -73,7 +73,10 @@ def _instruction_shape(_: Gpu, tile: TileConfig, needs: ResourceNeeds) -> Iterat
         for fault in _within(name, value, *getattr(needs, name)):
             yield f"{fault} for {needs.instruction}"
     if tile.swap and not needs.can_swap:
-        yield "swap needs the wgmma kernel, and no convolution, top-k or packed result"
+        yield (
+            "swap needs the wgmma kernel, and no convolution, top-k, packed result, gate in halves "
+            "or activation with gradients"
+        )
 
 
 def _shared_memory(gpu: Gpu, tile: TileConfig, needs: ResourceNeeds) -> Iterator[str]:

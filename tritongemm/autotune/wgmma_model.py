@@ -134,6 +134,7 @@ def covers(problem: Problem) -> bool:
     gpu, fitted = problem.gpu, GPUS[90]
     is_known = (gpu.capability, gpu.sm_count) == (fitted.capability, fitted.sm_count)
     is_plain = problem.is_plain and problem.batch == (1,) and problem.out.rows_vectorized
+    is_plain &= not problem.has_unaligned_halves
     is_huge = problem.needs_int64 or problem.max_split_length
     k_bytes = problem.k * problem.a.dtype.itemsize
     is_large = problem.n >= 512 and k_bytes >= 512 and problem.n * k_bytes >= 2**20

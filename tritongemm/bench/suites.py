@@ -15,6 +15,7 @@ from tritongemm.bench.dense import measure
 from tritongemm.bench.gather_scatter import measure_gather_scatter
 from tritongemm.bench.gather_scatter_cases import GATHER_SCATTER_SUITES, GatherScatterCase
 from tritongemm.bench.measurement import AnyCase, Measurement
+from tritongemm.bench.moe import MOE_SUITE, MoeCase, measure_moe
 from tritongemm.bench.quantized import measure_quantizing, measure_weight_only
 from tritongemm.bench.random_cases import random_suite
 from tritongemm.bench.wall_time import PROGRAM_SUITE, ProgramCase, measure_program
@@ -98,6 +99,7 @@ Groups = Mapping[str, Sequence[AnyCase]]
 _MEASURES: dict[type, Callable[[Any, int], Measurement]] = {
     GatherScatterCase: measure_gather_scatter,
     Convolution: measure_convolution,
+    MoeCase: measure_moe,
     Search: measure_search,
     ProgramCase: measure_program,
 }
@@ -109,6 +111,7 @@ def suites(seed: int = 0) -> dict[str, Groups]:
         "random": random_suite(seed),
         **DENSE_SUITES,
         **GATHER_SCATTER_SUITES,
+        "moe": MOE_SUITE,
         **BINARY_SUITES,
     }
 

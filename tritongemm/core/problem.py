@@ -17,6 +17,7 @@ from tritongemm.core.layout import VECTOR_BYTES, WORD_BYTES, Layout
 from tritongemm.core.rounding import ceil_div, round_up
 
 GROUP_MULTIPLE = 32  # so that each quantization group starts on a packed word
+HALF_MULTIPLE = 16  # of N/2, for vectors along N to be aligned in both halves of a gated GEMM
 INT32_MAX = 2**31 - 1
 _MAX_SPLITS = 128  # of a long integer sum. Rounding to whole k-tiles can add a few more
 _INVARIANT_SPLIT_MULTIPLE = 256
@@ -24,13 +25,23 @@ T = TypeVar("T")
 
 
 class EpilogueInputs(NamedTuple, Generic[T]):
-    """The tensors that the epilogue reads, or their layouts broadcast to the result."""
+    """The tensors that the epilogue reads or also writes, or their layouts over the product."""
 
     a_scale: T | None = None
     b_scale: T | None = None
     bias: T | None = None
     c: T | None = None
     row_weights: T | None = None  # unlike `a_scale`, these multiply the bias too
+    pre_activation: T | None = None  # written for backward, and then read there
+    pre_activation_grad: T | None = None  # these two are written in backward
+    row_dots: T | None = None
+
+
+class Derivative(NamedTuple):
+    """Says that a product is the gradient of this activation's result."""
+
+    activation: str | None
+    gated: str | None
 
 
 class IndexLayout(NamedTuple):
@@ -70,6 +81,9 @@ class Problem(NamedTuple):
     epilogue: EpilogueInputs[Layout] = EpilogueInputs()
     has_alpha: bool = False  # alpha is not 1
     activation: str | None = None
+    gated: str | None = None  # "halves" or "interleaved". `out` then has N/2 columns
+    adds_c_last: bool = False  # after the activation, as a scatter does
+    derivative: Derivative | None = None  # see `device/epilogue/backward.py`
     splits: int = 1  # above 1, the last batch axis counts this many K splits
     path: str | None = None  # `TileConfig.path`, once the operands are in the form that it needs
     indices: IndexInputs[IndexLayout] = IndexInputs()
@@ -111,6 +125,14 @@ class Problem(NamedTuple):
     def reduces(self) -> bool:
         """Whether the epilogue combines several elements into one."""
         return bool(self.out.packing or self.best_of or (self.conv and self.conv.pool))
+
+    @property
+    def in_halves(self) -> bool:
+        return self.gated == "halves"
+
+    @property
+    def has_unaligned_halves(self) -> bool:
+        return self.in_halves and self.n // 2 % HALF_MULTIPLE != 0
 
     @property
     def accumulator(self) -> torch.dtype:

@@ -125,14 +125,14 @@ def coordinates(view: TmaView, batch: tl.tuple, row: tl.tensor, column: tl.tenso
 
 
 @triton.constexpr_function
-def _has_layout(block_type: tl.block_type) -> bool:
+def has_layout(block_type: tl.block_type) -> bool:
     return hasattr(block_type, "layout")
 
 
 @triton.jit
 def positions(row: tl.tensor, column: tl.tensor, like: tl.tensor) -> tl.tuple:
     """The rows and columns of a block with this corner. In Gluon they take the block's layout."""
-    if _has_layout(like.type):
+    if has_layout(like.type):
         rows = row + gl.arange(0, like.shape[0], gl.SliceLayout(1, like.type.layout))
         columns = column + gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))
     else:

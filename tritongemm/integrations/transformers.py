@@ -1,14 +1,26 @@
-"""The grouped GEMMs as an implementation of transformers' mixture-of-experts layers."""
+"""`moe` as an implementation of transformers' mixture-of-experts layers."""
 
 from typing import Any
 
 import torch
 from packaging.version import Version
 
+from tritongemm.integrations import gpt_oss
 from tritongemm.ops.common import autocast
 from tritongemm.ops.gather_scatter.api import gather_scatter_gemm, sort_groups
+from tritongemm.ops.moe.api import moe
 
 __all__ = ["register"]
+
+# By the names of transformers' classes, which have moved between its releases.
+_ACTIVATIONS = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "ReLU": "relu",
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+}
 
 
 def register() -> None:
@@ -32,7 +44,44 @@ def register() -> None:
     ExpertsInterface.register("tritongemm", _experts_forward)
 
 
+def _fused_gate(experts: Any) -> dict[str, Any] | None:
+    """`moe`'s options for these experts. None if they do something that only they know."""
+    if getattr(experts, "has_post_expert_norm", False):
+        return None
+    has_gate = getattr(experts, "has_gate", True)
+    gate = getattr(experts._apply_gate, "__qualname__", None) if has_gate else None
+    if gate == "GptOssExperts._apply_gate":
+        return {
+            "activation": gpt_oss.activation(experts.alpha, experts.limit),
+            "gated": "interleaved",
+        }
+    if has_gate and gate != "_default_apply_gate":
+        return None
+    name = _ACTIVATIONS.get(type(experts.act_fn).__name__)
+    return None if name is None else {"activation": name, "gated": "halves" if has_gate else None}
+
+
 def _experts_forward(
+    experts: Any,
+    hidden_states: torch.Tensor,
+    top_k_index: torch.Tensor,
+    top_k_weights: torch.Tensor,
+) -> torch.Tensor:
+    if (options := _fused_gate(experts)) is None:
+        return _in_separate_calls(experts, hidden_states, top_k_index, top_k_weights)
+    names = "gate_up_proj" if options["gated"] else "up_proj", "down_proj"
+    gate_up, down = (autocast.cast(getattr(experts, name)) for name in names)
+    if experts.is_transposed:
+        gate_up, down = gate_up.mT, down.mT
+    if experts.has_bias:
+        options["gate_up_bias"], options["down_bias"] = (
+            getattr(experts, f"{x}_bias") for x in names
+        )
+    x = hidden_states.to(gate_up.dtype)  # as transformers' own grouped product does
+    return moe(x, gate_up, down, top_k_index, top_k_weights, **options).to(hidden_states.dtype)
+
+
+def _in_separate_calls(
     experts: Any,
     hidden_states: torch.Tensor,
     top_k_index: torch.Tensor,

@@ -13,6 +13,7 @@ from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime import Autotuner
 from triton.runtime.cache import triton_key
+from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import create_function_from_signature
 
 from tritongemm.core.hardware import WARP_THREADS
@@ -101,8 +102,13 @@ def jit_functions() -> Iterator[JITFunction]:
                     yield function
 
 
-def source_hash(function: JITFunction) -> str:
-    return function.cache_key
+def is_jit_function(function: Any) -> bool:
+    return isinstance(function, JITFunction | InterpretedFunction)
+
+
+def source_hash(function: Any) -> str:
+    """It covers all that the function calls. The interpreter has none, and gets an identity."""
+    return function.cache_key if isinstance(function, JITFunction) else str(id(function))
 
 
 def wrapped_by(autotuner: Autotuner) -> Any:

@@ -9,8 +9,8 @@ import torch
 
 from tritongemm.core.packing import PackedDtype
 from tritongemm.device.epilogue.activations import ACTIVATIONS, needs_floats
-from tritongemm.ops.common.unfused import activate, as_matrices, pool2d
-from tritongemm.testing.reference import apply_quantization, conv2d, gemm, widen
+from tritongemm.ops.common.unfused import as_matrices, gate_and_up, joined, pool2d
+from tritongemm.testing.reference import activated, apply_quantization, conv2d, gemm, widen
 
 # Rounding errors allowed per element, in units of eps * (|A| @ |B|); reference BLAS's threshold.
 TOLERANCE = 16
@@ -30,6 +30,18 @@ def _is_float(term: Any) -> bool:
     return term.is_floating_point() if isinstance(term, torch.Tensor) else isinstance(term, float)
 
 
+def _spread(x: torch.Tensor, error: torch.Tensor, activation: Any, gated: str | None) -> Any:
+    """How far the result moves if each of its arguments is off by this much, either way."""
+    errors = [error]
+    if gated:
+        of_gate, of_up = gate_and_up(error, gated)
+        errors.append(joined(of_gate, -of_up, gated))
+    moved = [activated(x + sign * each, activation, gated) for each in errors for sign in (1, -1)]
+    farthest = (torch.stack(moved) - activated(x, activation, gated)).abs().amax(0)
+    # Near a built-in activation's zero or its minimum, its own error counts for more.
+    return farthest + (of_gate * gate_and_up(x, gated)[1].abs() if gated else 0)
+
+
 def judge(
     dtype: torch.dtype | PackedDtype,
     a: torch.Tensor,
@@ -37,7 +49,8 @@ def judge(
     c: torch.Tensor | None = None,
     *,
     operation: Callable[..., torch.Tensor] = gemm,
-    activation: str | None = None,
+    activation: Any = None,
+    gated: str | None = None,
     precision: str | None = None,
     pool: tuple[Any, ...] = (None,),
     **terms: Any,
@@ -45,11 +58,13 @@ def judge(
     """`error_ratio` for any number of results of this type, from one reference product.
 
     Operands and results are plain tensors, so unpack any that are packed. `pool` is for `pool2d`.
+    `activation` is as for `reference.activated`.
     """
     terms |= {} if c is None else {"c": c}
-    exact = activate(operation(a, b, **terms), activation)
+    product = operation(a, b, **terms)
+    exact = activated(product, activation, gated)
     values = {name: term for name, term in terms.items() if name not in _PLACEMENTS}
-    floats = needs_floats(activation) or any(map(_is_float, (a, *values.values())))
+    floats = needs_floats(activation, gated) or any(map(_is_float, (a, *values.values())))
     floats |= pool[0] == "avg" or a.is_complex()
     eps = torch.finfo(torch.float64 if a.real.dtype == torch.float64 else torch.float32).eps
     relative = floats * TOLERANCE * eps + (precision == "tf32") * _TF32_ERROR
@@ -61,8 +76,11 @@ def judge(
         matrices = apply_quantization(right, terms).abs()
         b = matrices.clamp(min=torch.finfo(a.dtype).smallest_normal)
     magnitudes = terms | {name: _magnitude(values[name]) for name in values.keys() & terms.keys()}
-    allowed = relative * operation(_magnitude(a), _magnitude(b), **magnitudes).abs().view_as(exact)
-    if activation:
+    allowed = relative * operation(_magnitude(a), _magnitude(b), **magnitudes).abs()
+    allowed = allowed.view_as(product)
+    if gated or callable(activation):
+        allowed = _spread(product, allowed, activation, gated) + TOLERANCE * eps * exact.abs()
+    elif activation:
         allowed *= ACTIVATIONS[activation].steepest_slope
     exact, allowed = pool2d(exact, *pool), pool2d(allowed, *pool)
 
@@ -133,3 +151,18 @@ def bound_ratios(got: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.T
     errors = abs(whole(got) * step - left @ right) * 2**53
     bounds = a.shape[-1] * (abs(left) @ abs(right) + step * 2**53)
     return torch.from_numpy((np.minimum(errors, bounds << 1000) / bounds).astype(float))
+
+
+def layer_error_ratio(got: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype) -> float:
+    """`error_ratio` for a chain of GEMMs in `dtype`, where no simple bound holds for each element.
+
+    Each may be off by four roundings of the largest element, and by `TOLERANCE` of its sums.
+    """
+    if got.shape != exact.shape:
+        raise ValueError(f"the result has shape {list(got.shape)}, not {list(exact.shape)}")
+    if not exact.numel():
+        return 0.0
+    sums = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+    allowed = (2 * torch.finfo(dtype).eps + TOLERANCE * sums) * exact.detach().abs().max()
+    worst = (got.detach().double() - exact.detach()).abs().max()
+    return torch.where(worst == 0, 0, worst / allowed).nan_to_num(torch.inf, torch.inf).item()

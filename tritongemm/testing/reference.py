@@ -7,7 +7,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from tritongemm.ops.common.unfused import as_matrices, dequantized, epilogue, places, take
+from tritongemm.ops.common.unfused import (
+    activate,
+    as_matrices,
+    dequantized,
+    epilogue,
+    gate_and_up,
+    places,
+    take,
+)
 
 
 def widen(x: torch.Tensor) -> torch.Tensor:
@@ -29,6 +37,13 @@ def gemm(
     left, right = as_matrices(widen(a), b)
     product = torch.matmul(left, apply_quantization(right, terms))
     return epilogue(product, (a.ndim == 1, b.ndim == 1), c, **terms)
+
+
+def activated(x: torch.Tensor, activation: Any, gated: str | None) -> torch.Tensor:
+    """`activation` is a built-in one's name, or a torch function of all that it takes."""
+    if not callable(activation):
+        return activate(x, activation, gated)
+    return activation(*gate_and_up(x, gated)) if gated else activation(x)
 
 
 def _spans(offsets: torch.Tensor | None, size: int) -> list[slice]:
@@ -53,6 +68,8 @@ def gather_scatter_gemm(
     beta: float = 1,
     out_shape: Sequence[int] | None = None,
     out: torch.Tensor | None = None,
+    activation: Any = None,
+    gated: str | None = None,
 ) -> torch.Tensor:
     """`tritongemm.gather_scatter_gemm` in float64, unchecked. `out` is only read."""
     left = take(a.double(), 0, None if a_rows is None else a_rows.flatten())
@@ -63,6 +80,8 @@ def gather_scatter_gemm(
     biases = (right.new_zeros(()) if bias is None else bias.double()).expand(len(right), n)
     parts = zip(_spans(offsets, m), right, biases, strict=True)
     product = torch.cat([left.new_zeros(0, n), *(alpha * left[s] @ x + y for s, x, y in parts)])
+    product = activated(product, activation, gated)
+    n = product.shape[1]
     if row_weights is not None:
         product = product * row_weights[: len(product), None].double()
 
@@ -98,6 +117,30 @@ def gather_k_gemm(
     if offsets is None:
         return products[0]
     return torch.stack(products) if products else left.new_zeros(0, len(left), right.shape[1])
+
+
+def moe(
+    x: torch.Tensor,
+    gate_up: torch.Tensor,
+    down: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    *,
+    gate_up_bias: torch.Tensor | None = None,
+    down_bias: torch.Tensor | None = None,
+    activation: Any = "silu",
+    gated: str | None = "halves",
+) -> torch.Tensor:
+    """`tritongemm.moe` in float64, as a loop over the experts."""
+    x, weights = x.double(), weights.double()
+    result = torch.zeros_like(x)
+    for expert, (first, second) in enumerate(zip(gate_up, down, strict=True)):
+        tokens, slots = torch.where(ids == expert)
+        pre = x[tokens] @ first.double().T + (0 if gate_up_bias is None else gate_up_bias[expert])
+        rows = activated(pre, activation, gated) @ second.double().T
+        rows = rows + (0 if down_bias is None else down_bias[expert])
+        result = result.index_add(0, tokens, weights[tokens, slots, None] * rows)
+    return result
 
 
 def conv2d(

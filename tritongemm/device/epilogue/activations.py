@@ -1,16 +1,19 @@
-"""The activations, each with its kernel, its torch form and its derivative.
+"""The built-in activations, each with its derivative and its torch form.
 
-To add one, write its `@triton.jit` function and give it a row in `ACTIVATIONS`.
+To add one, write its two `@triton.jit` functions and give it a row in `ACTIVATIONS`.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
+
+from tritongemm.device.epilogue.activation import Activation
+from tritongemm.device.ptx.scalar import RUNS_ASM, fast_sigmoid
 
 Tensor = torch.Tensor
 
@@ -40,19 +43,54 @@ def relu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def relu_slope(x: tl.tensor) -> tl.tensor:
+    return (x > 0).to(x.dtype)
+
+
+@triton.jit
 def gelu(x: tl.tensor) -> tl.tensor:
     return x * _normal_cdf(x)
 
 
 @triton.jit
-def gelu_tanh(x: tl.tensor) -> tl.tensor:
+def gelu_slope(x: tl.tensor) -> tl.tensor:
+    return _normal_cdf(x) + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    if RUNS_ASM and x.dtype == tl.float32:
+        return fast_sigmoid(x)
+    else:
+        return 1.0 / (1.0 + tl.exp(-x))
+
+
+@triton.jit
+def _tanh_cdf(x: tl.tensor) -> tl.tensor:
     # (1 + tanh(u)) / 2 is sigmoid(2u).
-    return x / (1.0 + tl.exp(x * (-1.5957691216057308 - 0.07135481627260025 * x * x)))
+    return sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+
+
+@triton.jit
+def gelu_tanh(x: tl.tensor) -> tl.tensor:
+    return x * _tanh_cdf(x)
+
+
+@triton.jit
+def gelu_tanh_slope(x: tl.tensor) -> tl.tensor:
+    cdf = _tanh_cdf(x)
+    return cdf + x * cdf * (1.0 - cdf) * (1.5957691216057308 + 0.21406444881780075 * x * x)
 
 
 @triton.jit
 def silu(x: tl.tensor) -> tl.tensor:
-    return x / (1.0 + tl.exp(-x))
+    return x * sigmoid(x)
+
+
+@triton.jit
+def silu_slope(x: tl.tensor) -> tl.tensor:
+    s = sigmoid(x)
+    return s + x * s * (1.0 - s)
 
 
 def _relu_backward(grad: Tensor, y: Tensor) -> Tensor:
@@ -65,30 +103,50 @@ def _gelu_backward(grad: Tensor, x: Tensor, approximate: str = "none") -> Tensor
 
 def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
     """Written out, because aten's own backward cannot be differentiated again."""
-    return grad * (sigmoid := x.sigmoid()) * (1 + x * (1 - sigmoid))
+    return grad * (s := x.sigmoid()) * (1 + x * (1 - s))
 
 
-class Activation(NamedTuple):
-    kernel: Any  # computes in the precision of its argument
-    in_torch: Callable[[Tensor], Tensor]
-    backward: Callable[[Tensor, Tensor], Tensor]  # of the gradient and the activation's input
-    steepest_slope: float  # by which it can magnify a rounding error
-    exact: bool = False  # it maps integers to integers, and so needs no float epilogue
-    backward_takes_output: bool = False  # which spares computing the input again
+class BuiltIn(Activation):
+    """An activation that torch has too, which gives it derivatives of every order."""
+
+    def __init__(
+        self, function: Any, derivative: Any, in_torch: Callable[[Tensor], Tensor],
+        backward: Callable[[Tensor, Tensor], Tensor], steepest_slope: float, exact: bool = False,
+        backward_takes_output: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__(function, derivative)
+        self.in_torch = in_torch
+        self.backward = backward  # of the gradient and the activation's input
+        self.steepest_slope = steepest_slope  # by which it can magnify a rounding error
+        self.exact = exact  # it maps integers to integers, and so needs no float epilogue
+        self.backward_takes_output = backward_takes_output  # which spares computing the input again
+
+    def _unique_name(self) -> str:
+        return self.function.__name__
 
 
 ACTIVATIONS = {
-    "relu": Activation(relu, F.relu, _relu_backward, 1, exact=True, backward_takes_output=True),
-    "gelu": Activation(gelu, F.gelu, _gelu_backward, 1.13),
-    "gelu_tanh": Activation(
-        gelu_tanh,
-        functools.partial(F.gelu, approximate="tanh"),
-        functools.partial(_gelu_backward, approximate="tanh"),
-        1.13,
-    ),
-    "silu": Activation(silu, F.silu, _silu_backward, 1.13),
+    each.name: each
+    for each in (
+        BuiltIn(relu, relu_slope, F.relu, _relu_backward, 1, True, backward_takes_output=True),
+        BuiltIn(gelu, gelu_slope, F.gelu, _gelu_backward, 1.13),
+        BuiltIn(
+            gelu_tanh,
+            gelu_tanh_slope,
+            functools.partial(F.gelu, approximate="tanh"),
+            functools.partial(_gelu_backward, approximate="tanh"),
+            1.13,
+        ),
+        BuiltIn(silu, silu_slope, F.silu, _silu_backward, 1.13),
+    )
 }
 
 
-def needs_floats(activation: str | None) -> bool:
+def is_users(activation: str | None) -> bool:
+    return activation is not None and activation not in ACTIVATIONS
+
+
+def needs_floats(activation: str | None, gated: str | None = None) -> bool:
+    if gated or is_users(activation):
+        return True
     return activation is not None and not ACTIVATIONS[activation].exact

@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 
 from tritongemm.core.packing import Packing
+from tritongemm.device.epilogue.gating import result_tile, split_pairs
 from tritongemm.device.im2col import Im2col
 from tritongemm.device.indexing import Index
-from tritongemm.device.scheduler import Tile
+from tritongemm.device.scheduler import Tile, resized
 from tritongemm.device.traits import Traits
 from tritongemm.device.views import DescriptorOrView
 
@@ -32,6 +33,8 @@ class EpilogueTraits(Traits):
     packing: Packing | None  # the result's
     atomic_add: bool
     keeps_best: bool  # only the least value in each row of a subtile is stored
+    gated: str | None  # see `gating.py`
+    gate_step: int  # if gated, the step that takes the gates and their partners
     pooled: bool  # a step pools 2x2 pixels, which leaves a quarter of the rows
 
 
@@ -88,17 +91,19 @@ def split_subtiles(values: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
 def prefetch_epilogue(epilogue: Epilogue, tile: Tile, rows: tl.tensor, columns: tl.tensor) -> None:
     """Prefetches scales, biases and sums into L1. Otherwise each subtile would wait for L2."""
     rows, columns = tl.minimum(rows, tile.m - 1), tl.minimum(columns, tile.n - 1)
+    if epilogue.traits.gated == "halves":
+        columns = columns // 2 + columns // 8 % 2 * epilogue.inputs[epilogue.traits.gate_step]
     for i in tl.static_range(epilogue.traits.count):
         if epilogue.traits.steps[i].prefetch is not None:
             epilogue.traits.steps[i].prefetch(epilogue.inputs[i], tile, rows, columns)
 
 
 @triton.jit
-def apply_epilogue(
-    values: tl.tensor, epilogue: Epilogue, scalars: Scalars, tile: Tile
-) -> tl.tensor:
-    """Turns one subtile of the accumulator, whose corner `tile` gives, into values to store."""
-    for i in tl.static_range(epilogue.traits.count):
+def _apply_steps(
+    values: tl.tensor, epilogue: Epilogue, scalars: Scalars, tile: Tile, FIRST: tl.constexpr,
+    END: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    for i in tl.static_range(FIRST, END):
         values = epilogue.traits.steps[i].apply(
             values,
             epilogue.inputs[i],
@@ -106,3 +111,26 @@ def apply_epilogue(
             epilogue.traits.steps[i].option,
         )
     return values
+
+
+@triton.jit
+def apply_epilogue(
+    values: tl.tensor, epilogue: Epilogue, scalars: Scalars, tile: Tile
+) -> tl.tensor:
+    """Turns one subtile of the accumulator, whose corner `tile` gives, into values to store."""
+    GATED: tl.constexpr = epilogue.traits.gated
+    GATE: tl.constexpr = epilogue.traits.gate_step
+    result = result_tile(tile, GATED)
+    if GATED is None:
+        blocks = values
+    elif GATED == "interleaved":
+        blocks = split_pairs(_apply_steps(values, epilogue, scalars, tile, 0, GATE), GATED)
+    else:
+        half = epilogue.inputs[GATE]
+        partners = resized(result, result.row, result.column + half, result.m, result.n + half)
+        gate, up = split_pairs(values, GATED)
+        blocks = (
+            _apply_steps(gate, epilogue, scalars, result, 0, GATE),
+            _apply_steps(up, epilogue, scalars, partners, 0, GATE),
+        )
+    return _apply_steps(blocks, epilogue, scalars, result, GATE, epilogue.traits.count)

@@ -9,9 +9,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tritongemm.device.epilogue.activation import activate
 from tritongemm.device.epilogue.apply import Context, Epilogue
 from tritongemm.device.epilogue.binary_metrics import WORST_KEY, score
 from tritongemm.device.epilogue.casts import cast, cast_to_packed
+from tritongemm.device.epilogue.layouts import in_whole_sectors
 from tritongemm.device.epilogue.packed_io import load_values
 from tritongemm.device.epilogue.store import destinations
 from tritongemm.device.im2col import Im2col, pixel_at, pool_rows, unpooled
@@ -142,8 +144,31 @@ def add_beta_c(values: tl.tensor, c: View, context: Context, OPTION: tl.constexp
 def elementwise(
     values: tl.tensor, _: tl.constexpr, context: Context, FUNCTION: tl.constexpr
 ) -> tl.tensor:
-    """Applies a `@triton.jit` function of the values alone, such as an activation."""
+    """Applies a `@triton.jit` function of the values alone."""
     return FUNCTION(values)
+
+
+@triton.jit
+def keep_for_backward(
+    values: tl.tensor, target: View, context: Context, OPTION: tl.constexpr
+) -> tl.tensor:
+    kept, tile = values.to(target.base.dtype.element_ty), context.tile
+    if kept.dtype.primitive_bitwidth == 16:
+        kept = in_whole_sectors(kept)
+    pointers, mask = addresses_from(target, tile.batch, tile.row, tile.column, kept, tile.m, tile.n)
+    tl.store(pointers, kept, mask)
+    return values
+
+
+@triton.jit
+def apply_activation(
+    values: tl.tensor, _: tl.tensor, context: Context, ACTIVATION: tl.constexpr
+) -> tl.tensor:
+    """If gated, `values` is the gates and their partners."""
+    if ACTIVATION.gated is None:
+        return activate((values,), ACTIVATION)
+    else:
+        return activate(values, ACTIVATION)
 
 
 @triton.jit

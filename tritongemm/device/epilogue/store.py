@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from tritongemm.device.epilogue.apply import Epilogue, Scalars, apply_epilogue, split_subtiles
+from tritongemm.device.epilogue.gating import result_tile
 from tritongemm.device.epilogue.packed_io import store_packed
 from tritongemm.device.im2col import count_pools
 from tritongemm.device.indexing import gather_index
@@ -35,6 +36,7 @@ def store_or_add(
 
 @triton.jit
 def store_subtile(values: tl.tensor, out: View, epilogue: Epilogue, tile: Tile) -> None:
+    tile = result_tile(tile, epilogue.traits.gated)
     if epilogue.traits.pooled:
         tile = resized(tile, tile.row // 4, tile.column, count_pools(epilogue.im2col), tile.n)
     if epilogue.traits.keeps_best:

@@ -36,6 +36,12 @@ def tma_load(
     run_asm(_load_text(DESCRIPTORS, MULTICAST), operands)
 
 
+@triton.jit
+def commit_no_store() -> None:
+    """Commits an empty group of TMA stores."""
+    run_asm("cp.async.bulk.commit_group;", ())
+
+
 @triton.constexpr_function
 def _prefetches(descriptors: tuple[str, ...]) -> str:
     return ".reg .b64 map; " + " ".join(

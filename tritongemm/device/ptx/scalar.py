@@ -32,6 +32,14 @@ def prefetch(pointers: tl.tensor) -> None:
 
 
 @triton.jit
+def prefetch_to_l2(pointers: tl.tensor) -> None:
+    if RUNS_ASM:
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1
+        )
+
+
+@triton.jit
 def count_ones(words: tl.tensor) -> tl.tensor:
     if RUNS_ASM:  # LLVM knows the idiom below, but loses it wherever some bits are known
         return tl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [words], tl.int32, True, 1)
@@ -64,6 +72,16 @@ def nearest_tf32(values: tl.tensor) -> tl.tensor:
     else:
         bits = values.to(tl.int32, bitcast=True) + 0x1000 & -0x2000
         return tl.where(values == values, bits.to(tl.float32, bitcast=True), values)
+
+
+@triton.jit
+def fast_sigmoid(x: tl.tensor) -> tl.tensor:
+    """In float32. Flushing subnormals spares the instructions that would scale around them."""
+    return tl.inline_asm_elementwise(
+        "mul.f32 $0, $1, 0fBFB8AA3B; ex2.approx.ftz.f32 $0, $0; add.f32 $0, $0, 1.0; "
+        "rcp.approx.ftz.f32 $0, $0;",
+        "=f,f", [x], tl.float32, True, 1,
+    )  # fmt: skip
 
 
 @triton.jit

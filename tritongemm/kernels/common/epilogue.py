@@ -7,9 +7,10 @@ from typing import Any
 import triton.language as tl
 
 from tritongemm.core.bundles import maker
-from tritongemm.core.problem import Arguments, Problem
-from tritongemm.device.epilogue import steps
-from tritongemm.device.epilogue.activations import ACTIVATIONS
+from tritongemm.core.layout import Layout
+from tritongemm.core.problem import Arguments, Derivative, Problem
+from tritongemm.device.epilogue import backward, steps
+from tritongemm.device.epilogue.activation import activation_traits
 from tritongemm.device.epilogue.apply import Epilogue, EpilogueTraits, Step
 from tritongemm.device.epilogue.binary_metrics import key_of
 from tritongemm.device.epilogue.steps import RowSums
@@ -32,7 +33,12 @@ def _tensor_step(problem: Problem, name: str, apply: Any, prefetch: Any) -> Iter
     if layout := getattr(problem.epilogue, name):
         if not layout.column_stride:  # in vectors, it would need a kernel for each alignment of M
             layout = layout._replace(indexed_rows=True)
-        bind, tensor_of = bind_view(layout, broadcast=True), operator.attrgetter(f"epilogue.{name}")
+        if problem.has_unaligned_halves:
+            layout = layout._replace(indexed_columns=True)
+        bind, tensor_of = (
+            bind_view(layout, broadcast=name != "pre_activation"),
+            operator.attrgetter(f"epilogue.{name}"),
+        )
         yield Step(apply=apply, prefetch=prefetch), lambda arguments: bind(tensor_of(arguments))
 
 
@@ -56,6 +62,42 @@ def _needs_activation(problem: Problem) -> bool:
     return not (problem.activation == "relu" and unsigned and not averages)
 
 
+def _derivative(problem: Problem, derivative: Derivative) -> BoundStep:
+    tensors_of = operator.attrgetter(
+        "pre_activation", "pre_activation_grad", "row_weights", "row_dots"
+    )
+    pre, pre_grad, weights, dots = tensors_of(problem.epilogue)
+    binders = (
+        *(bind_view(halves_apart(each, derivative.gated)) for each in (pre, pre_grad)),
+        bind_view(weights._replace(indexed_rows=True), broadcast=True),
+        bind_view(dots._replace(indexed_rows=True, indexed_columns=True)),
+    )
+    gated = constant(derivative.gated)
+
+    def read(arguments: Arguments) -> backward.BackwardInputs:
+        views = (bind(x) for bind, x in zip(binders, tensors_of(arguments.epilogue), strict=True))
+        return backward.BackwardInputs._make((*views, problem.n, gated))
+
+    option = activation_traits(*derivative)
+    return Step(
+        apply=backward.through_activation, prefetch=backward.prefetch_backward, option=option
+    ), read
+
+
+def halves_apart(layout: Layout, gated: str | None) -> Layout:
+    """The layout of a pre-activation, with no vectors that would run from one half into the next."""
+    is_unaligned = gated == "halves" and layout.columns // 2 % layout.vector
+    return layout._replace(indexed_columns=True) if is_unaligned else layout
+
+
+def _activation(problem: Problem) -> Iterator[BoundStep]:
+    yield from _tensor_step(problem, "pre_activation", steps.keep_for_backward, None)
+    if problem.gated or (problem.activation and _needs_activation(problem)):
+        option = activation_traits(problem.activation, problem.gated)
+        half = (lambda _: problem.n // 2) if problem.in_halves else None
+        yield Step(apply=steps.apply_activation, option=option), half
+
+
 def _steps(problem: Problem) -> Iterator[BoundStep]:
     """The steps in their order, each with the reader of any run-time inputs."""
     if any(problem.sums):
@@ -68,10 +110,17 @@ def _steps(problem: Problem) -> Iterator[BoundStep]:
     yield from _tensor_step(problem, "a_scale", steps.multiply_by_vector, steps.prefetch_vector)
     yield from _tensor_step(problem, "b_scale", steps.multiply_by_vector, steps.prefetch_vector)
     yield from _tensor_step(problem, "bias", steps.add_vector, steps.prefetch_vector)
-    yield from _tensor_step(problem, "row_weights", steps.multiply_by_vector, steps.prefetch_vector)
-    yield from _tensor_step(problem, "c", steps.add_beta_c, None)
-    if problem.activation and _needs_activation(problem):
-        yield Step(apply=steps.elementwise, option=ACTIVATIONS[problem.activation].kernel), None
+    if not problem.adds_c_last:
+        yield from _tensor_step(problem, "c", steps.add_beta_c, None)
+    if problem.derivative:
+        yield _derivative(problem, problem.derivative)
+    else:
+        yield from _activation(problem)
+        yield from _tensor_step(
+            problem, "row_weights", steps.multiply_by_vector, steps.prefetch_vector
+        )
+    if problem.adds_c_last:
+        yield from _tensor_step(problem, "c", steps.add_beta_c, None)
     if problem.conv and problem.conv.pool:
         yield Step(apply=steps.pool_2x2, option=problem.conv.pool), None
     if problem.best_of:
@@ -94,6 +143,8 @@ def bind_epilogue(problem: Problem) -> Callable[[Arguments], Epilogue]:
         packing=problem.out.packing,
         atomic_add=problem.atomic_add,
         keeps_best=problem.best_of > 0,
+        gated=problem.gated,
+        gate_step=[x.apply for x in listed].index(steps.apply_activation) if problem.gated else 0,
         pooled=bool(problem.conv and problem.conv.pool),
     )
     scattered = problem.indices.out_rows, problem.indices.out_columns

@@ -39,7 +39,13 @@ def _split_counts(problem: Problem, tile: TileConfig) -> list[int]:
     """No split, and the splits that fill the GPU while each still has two k-tiles."""
     picked = problem.out.indexed_rows or problem.out.indexed_columns
     in_order = problem.invariant and problem.accumulator.is_floating_point
-    if picked or in_order or not problem.can_split or tile.teams * tile.cluster > 1:
+    if (
+        picked
+        or in_order
+        or problem.derivative
+        or not problem.can_split
+        or tile.teams * tile.cluster > 1
+    ):
         return [1]
     k_tiles = problem.count_k_tiles(tile.block_k)
     tiles, counts = problem.count_tiles(tile.height, tile.width), {1}

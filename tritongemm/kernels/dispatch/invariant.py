@@ -9,8 +9,8 @@ from tritongemm.autotune.shortlist import estimate_all
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import EpilogueInputs, Problem
 from tritongemm.core.tile_config import Route, TileConfig
-from tritongemm.kernels.dispatch import candidates
-from tritongemm.kernels.dispatch.registry import SPECS, kernels_for
+from tritongemm.kernels.dispatch import candidates, whole_gemm
+from tritongemm.kernels.dispatch.registry import kernels_for
 from tritongemm.kernels.dispatch.spaces import SELECTOR
 from tritongemm.runtime.triton_internals import configs_of
 
@@ -31,7 +31,7 @@ def _typical(problem: Problem) -> Problem:
 
 
 def tile_for(problem: Problem) -> TileConfig:
-    if not problem.needs_path and SPECS["wgmma"].can_implement(problem):
+    if not whole_gemm.obstacle(problem, "wgmma", None):
         configs = configs_of(kernels_for(problem)["wgmma"])
         estimates = candidates.estimate(problem, Route("wgmma"), configs)
         return min(estimates, key=estimates.__getitem__)

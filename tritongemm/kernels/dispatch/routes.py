@@ -56,7 +56,8 @@ def choose_routes(problem: Problem) -> list[Route]:
     if problem.conv and not problem.k:  # there is nothing to copy
         return [Route("pointer", "widen" if problem.needs_path else None)]
     if not problem.has_packed_operand:
-        return [Route(name) for name in choose_kernels(problem)]
+        names = choose_kernels(problem)
+        return [Route(name) for name in names if not whole_gemm.obstacle(problem, name, None)]
     routes, rates = [], problem.gpu.rates
     if problem.gpu == INTERPRETER:
         routes += [Route("pointer", "planes")]

@@ -11,6 +11,7 @@ from tritongemm.autotune.selector import Choice, is_capturing, tune_mode
 from tritongemm.core import symbolic
 from tritongemm.core.problem import Arguments, Problem, Runner
 from tritongemm.core.tile_config import TileConfig
+from tritongemm.device.epilogue.activations import is_users
 from tritongemm.kernels.dispatch import invariant, precompile, stand_in, whole_gemm
 from tritongemm.kernels.dispatch.candidates import is_legal, with_route
 from tritongemm.kernels.dispatch.spaces import SELECTOR
@@ -22,6 +23,8 @@ Expiry = Callable[[], bool]  # whether a provisional tile should now be replaced
 def _example(problem: Problem, deterministic: bool) -> Problem:
     """The problem with real sizes. Symbolic ones are held to the bucket that shares its tile."""
     keys.guard_bucket(problem)
+    if deterministic and problem.indices.offsets:
+        return keys.with_rounded_groups(problem)
     # The general model's choice varies within a bucket, and so would depend on earlier calls.
     is_exact = deterministic and not wgmma_model.covers(problem)
     return symbolic.specialized(problem) if is_exact else symbolic.hint(problem)
@@ -35,12 +38,15 @@ def _once_compiled(futures: list[Future[None]]) -> Expiry:
 class TunedGemm:
     """`run` launches it. `problem` is None if there is nothing to multiply.
 
-    A `config` is checked at once, so that a bad one fails before anything is written.
+    A `config` is checked at once, so that a bad one fails before anything is written. A
+    `deterministic` GEMM times nothing, so that its bits are the same in every process.
     """
 
-    def __init__(self, problem: Problem | None, config: TileConfig | None) -> None:
+    def __init__(
+        self, problem: Problem | None, config: TileConfig | None, deterministic: bool = False
+    ) -> None:
         self.problem, self._is_forced = problem, config is not None
-        self._deterministic = torch.are_deterministic_algorithms_enabled()
+        self._deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
         self._fixed: Choice | None = None
         self._bound: tuple[Runner | None, Expiry | None] = None, None
         if problem is None:
@@ -92,6 +98,8 @@ class TunedGemm:
             return choice.tile, lambda: not is_capturing()
         wanted = choice.to_time or [choice.tile]
         may_defer = precompile.is_enabled() and tune_mode() != "full" and not is_capturing()
+        # The workers do not have a user's function.
+        may_defer &= not is_users((problem.derivative or problem).activation)
         unknown = [tile for tile in wanted if may_defer and not stand_in.has_run(problem, tile)]
         if missing := [tile for tile in unknown if precompile.missing_kernels(problem, tile)]:
             now = stand_in.find(problem, choice.tile) if choice.tile in missing else choice.tile

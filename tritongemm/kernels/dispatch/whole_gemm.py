@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 
 from tritongemm.autotune import keys, rules
 from tritongemm.core.hardware import INTERPRETER
-from tritongemm.core.problem import Problem, Runner
+from tritongemm.core.problem import HALF_MULTIPLE, Problem, Runner
 from tritongemm.core.tile_config import KERNEL_NAMES, PATH_NAMES, TileConfig
 from tritongemm.kernels.conv import patch_sums
 from tritongemm.kernels.convert import normalize_scales
@@ -26,8 +26,11 @@ def with_required_splits(problem: Problem, tile: TileConfig) -> TileConfig:
 
 
 def needs_reduction(problem: Problem, tile: TileConfig) -> bool:
-    """Whether a second kernel sums the K splits."""
-    return tile.split_k > 1 and not SPECS[tile.loop].sums_splits(problem, tile)
+    """Whether a second kernel runs the epilogue, after it has summed any K splits."""
+    spec = SPECS[tile.loop]
+    if problem.in_halves and not spec.pairs_halves(problem):
+        return True
+    return tile.split_k > 1 and not spec.sums_splits(problem, tile)
 
 
 def resource_needs(problem: Problem, tile: TileConfig) -> rules.ResourceNeeds:
@@ -63,6 +66,9 @@ def obstacle(problem: Problem, name: str | None, path: str | None) -> str | None
         return f"path: {path} would copy the database; a search takes planes or widen"
     if problem.best_of and path == "widen" and "planes" not in SPECS[name].widens:
         return f"path: in {name}, widen would copy the database; take planes"
+    has_own_epilogue = problem.is_gather_scatter or path == "planes"
+    if problem.in_halves and has_own_epilogue and not SPECS[name].pairs_halves(problem):
+        return f"loop: for these halves, {name} needs N/2 to be a multiple of {HALF_MULTIPLE}"
     if problem.sums_in_int64 and not SPECS[name].has_int64_accumulator:
         return "loop: this sum needs int64 accumulators, which only pointer has"
     if (
@@ -101,7 +107,7 @@ def binary(problem: Problem, tile: TileConfig) -> Hashable:
         layouts += [quantization.group_size, *dtypes]
     spec, splits = SPECS[tile.loop], inner.splits
     kernel = spec.compiled_as(inner, tile), spec.sums_splits(inner, tile)
-    return kernel, splits > 1, splits % 16 == 0, *layouts
+    return kernel, inner.gated, splits > 1, splits % 16 == 0, *layouts
 
 
 def have_same_bits(problem: Problem, first: TileConfig, second: TileConfig) -> bool:

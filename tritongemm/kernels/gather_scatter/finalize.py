@@ -170,7 +170,7 @@ def prepare(
     # Without marks, a miss is an empty sum.
     marked = indices if hits and (target.keeps or target.c) else IndexInputs()
     mark_rows = _marker(problem, marked.out_rows, marked.offsets, problem.m, out.rows)
-    mark_columns = _marker(problem, marked.out_columns, None, problem.n, out.columns)
+    mark_columns = _marker(problem, marked.out_columns, None, problem.out.columns, out.columns)
 
     block_m, block_n = _block_for(out)
     programs = ceil_div(out.rows, block_m) * ceil_div(out.columns, block_n)

@@ -49,9 +49,8 @@ def _materialized(problem: Problem, target: Destinations) -> Layout | None:
         may_materialize and cost_model.materializing_pays(_rounded(problem), dtype.itemsize)
     ):
         return None
-    return Layout(
-        dtype, problem.m, problem.n, (), problem.n, 1, indexed_rows=problem.row_groups > 0
-    )
+    n = problem.out.columns
+    return Layout(dtype, problem.m, n, (), n, 1, indexed_rows=problem.row_groups > 0)
 
 
 def _wide_sums(problem: Problem, target: Destinations) -> Layout | None:

@@ -53,6 +53,9 @@ class KernelSpec(NamedTuple):
     rank: Callable[[Sequence[Problem], Sequence[triton.Config]], Estimates] | None = None
     # Whether it sums this tile's K splits itself. Otherwise `split_k.py` does.
     sums_splits: Callable[[Problem, TileConfig], bool] = lambda *_: False
+    # For a gated GEMM in halves: whether it loads b from each in turn. Otherwise it stores the
+    # product, and split-K's second kernel pairs the columns.
+    pairs_halves: Callable[[Problem], bool] = lambda _: False
     # Every tile adds K's steps in one order, and so gives the same bits.
     sums_in_order: bool = False
     # A tile to run while this one compiles, since its own kernel compiles much faster.

@@ -16,6 +16,7 @@ from tritongemm.core.layout import Layout
 from tritongemm.core.problem import Arguments, Problem, Runner
 from tritongemm.core.rounding import ceil_div, next_power_of_2, round_up
 from tritongemm.device.epilogue.apply import Epilogue, make_scalars
+from tritongemm.device.epilogue.gating import rows_of_b
 from tritongemm.device.epilogue.packed_io import PACKED_SUBTILE_N
 from tritongemm.device.epilogue.store import apply_epilogue_and_store
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
@@ -39,7 +40,8 @@ def split_k_reduce(
     """
     tile = locate_block(batch, m, n, BLOCK_M, BLOCK_N, tl.program_id(0))
     rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
-    columns = tile.column + tl.arange(0, BLOCK_N)[None, :]
+    RUN: tl.constexpr = BLOCK_N // 2 if epilogue.traits.gated == "halves" else 0
+    columns = rows_of_b(tile, tl.arange(0, BLOCK_N)[None, :], RUN, partials.column_run)
     pointers, mask = addresses(partials, tile.batch, rows, columns, m, n)
     split = tl.arange(0, BLOCK_SPLITS)[:, None, None]
     pointers = pointers[None] + split * round_down(split_stride, partials.column_run)
@@ -94,7 +96,10 @@ def prepare(problem: Problem, splits: int, prepare_gemm: Callable[[Problem], Run
     inner = partials_problem(problem, splits)
     multiply = prepare_gemm(inner)
     *batch_strides, split_stride = inner.out.batch_strides
-    bind_partials = bind_view(inner.out._replace(batch_strides=tuple(batch_strides)))
+    is_unaligned = problem.has_unaligned_halves
+    bind_partials = bind_view(
+        inner.out._replace(batch_strides=tuple(batch_strides), indexed_columns=is_unaligned)
+    )
     binders, epilogue = (bind_partials, bind_view(problem.out)), bind_epilogue(problem)
 
     block_splits = next_power_of_2(splits)

@@ -32,7 +32,7 @@ def uses_fma(problem: Problem) -> bool:
 
 def can_be_thin(problem: Problem) -> bool:
     """Whether a tile may be a single row or column. It then multiplies with FMAs."""
-    return problem.is_plain and problem.a.dtype.is_floating_point
+    return problem.is_plain and problem.a.dtype.is_floating_point and not problem.gated
 
 
 def thin_resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:

@@ -58,7 +58,7 @@ def check(tensors: Tensors, options: Options) -> None:
         )
     if not isinstance(options.metric, str) or options.metric not in SCORE_TYPES:
         raise ValueError(f"metric must be one of {tuple(SCORE_TYPES)}, got {options.metric!r}")
-    checks.check_options(None, options.out_dtype, None, options.config)
+    checks.check_options(options.out_dtype, None, options.config)
     if isinstance(options.out_dtype, PackedDtype):
         raise TypeError(f"out_dtype is {options.out_dtype}; scores need a torch.dtype")
 

@@ -75,12 +75,13 @@ def operands(a: Any, b: Any, out: Any = None, precision: Any = None) -> tuple[An
     return cast(a), cast(b)
 
 
-def register(operator: Any, argument_names: Sequence[str]) -> None:
+def register(operator: Any, argument_names: Sequence[str], operand_names: Sequence[str]) -> None:
     """An exported program calls the operator directly, so the operator needs the rule as well."""
 
     def on(device: str, *arguments: Any) -> Any:
         named = dict(zip(argument_names, arguments, strict=True))
-        named["a"], named["b"] = operands(named["a"], named["b"], precision=named["precision"])
+        if named["precision"] is None:
+            named |= {name: cast(named[name]) for name in operand_names}
         with torch.autocast(device, enabled=False):
             return operator(*named.values())
 

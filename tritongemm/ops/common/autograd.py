@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tritongemm.formats.tensor import PackedTensor, content_of, snapshot
+from tritongemm.ops.common import checks
 from tritongemm.runtime.torch_internals import is_legacy_batched
 
 Tensor = torch.Tensor
@@ -32,6 +33,7 @@ class Recorded(NamedTuple):
     options: Any
     values: dict[str, Any]  # None for a tensor that it does not need; "out" is the result
     described: dict[str, Described]  # of every tensor that was given
+    kept: Tensor | None = None  # the pre-activation, if the call kept it. It has no gradient
 
 
 class Derivatives(NamedTuple):
@@ -48,11 +50,16 @@ class Autograd:
         self.names: tuple[str, ...] = operation.tensors_type._fields
         arguments = operation.argument_names
 
-        def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+        def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
             tensors, options = operation.parse(*inputs)
-            _save(ctx, _Call(self, options), tensors, output, _wanted(ctx, arguments))
+            checks.check_derivative(options.activation)
+            result, kept = output if isinstance(output, tuple) else (output, None)
+            if kept is not None:
+                ctx.mark_non_differentiable(kept)
+                ctx.set_materialize_grads(False)
+            _save(ctx, _Call(self, options), tensors, result, _wanted(ctx, arguments), kept)
 
-        def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        def backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
             return _backward(ctx, grad, arguments, operation.call)
 
         def transformed(*inputs: Any) -> Tensor:
@@ -60,10 +67,15 @@ class Autograd:
             return _Transformed.apply(_Call(self, options), *tensors)
 
         torch.library.register_autograd(operation.operator, backward, setup_context=setup_context)
+        if operation.can_keep:
+            torch.library.register_autograd(
+                operation.keeping_operator, backward, setup_context=setup_context
+            )
         self.transformed = torch.compiler.allow_in_graph(transformed)  # Dynamo refuses a `jvp`
 
     def record(self, tensors: Sequence[Any], options: Any) -> Tensor:
         """Runs a plain eager call, and records it for backward."""
+        checks.check_derivative(options.activation)
         return _Eager.apply(_Call(self, options), *tensors)
 
 
@@ -80,12 +92,15 @@ def _wanted(ctx: Any, arguments: Sequence[str]) -> list[str]:
 
 
 def _save(
-    ctx: Any, call: _Call, tensors: Sequence[Any], result: Tensor, wanted: Collection[str]
-) -> list[Tensor | None]:
+    ctx: Any, call: _Call, tensors: Sequence[Any], result: Tensor, wanted: Collection[str],
+    kept: Tensor | None = None,
+) -> list[Tensor | None]:  # fmt: skip
     """Saves only what backward needs, so that the rest may be freed or overwritten."""
     needed = call.autograd.derivatives.needed(call.options, wanted)
     described, packed, saved = {}, {}, []
-    named = dict(zip(call.autograd.names, tensors, strict=True)) | {"out": result}
+    named = dict(zip(call.autograd.names, tensors, strict=True))
+    if "out" in named:
+        named["out"] = result
     for name, x in named.items():
         if x is not None:
             is_tensor = isinstance(x, Tensor)
@@ -96,14 +111,16 @@ def _save(
                 words = content_of(packed[name]).words
                 x = None if words.is_inference() else words
         saved.append(x if name in needed else None)
+    saved.append(kept)
     ctx.call, ctx.described, ctx.packed = call, described, packed
     ctx.save_for_backward(*saved)
     return saved
 
 
 def _recorded(ctx: Any, multiply: Multiply) -> Recorded:
-    values = dict(zip(ctx.call.autograd.names, ctx.saved_tensors, strict=True))
-    return Recorded(multiply, ctx.call.options, values | ctx.packed, ctx.described)
+    *saved, kept = ctx.saved_tensors
+    values = dict(zip(ctx.call.autograd.names, saved, strict=True))
+    return Recorded(multiply, ctx.call.options, values | ctx.packed, ctx.described, kept)
 
 
 def _backward(
@@ -120,8 +137,12 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *tensors: Any) -> Tensor:
         operation = call.autograd.operation
-        result = operation.call(operation.tensors_type._make(tensors), call.options)
-        _save(ctx, call, tensors, result, _wanted(ctx, ("call", *call.autograd.names)))
+        named, kept = operation.tensors_type._make(tensors), None
+        if operation.keeps(call.options):
+            result, kept = operation.run(named, call.options._replace(keeps=True))
+        else:
+            result = operation.call(named, call.options)
+        _save(ctx, call, tensors, result, _wanted(ctx, ("call", *call.autograd.names)), kept)
         return result
 
     @staticmethod

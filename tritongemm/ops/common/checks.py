@@ -8,8 +8,10 @@ import torch
 from tritongemm.core.packing import PackedDtype
 from tritongemm.core.problem import GROUP_MULTIPLE
 from tritongemm.core.tile_config import TileConfig
+from tritongemm.device.epilogue.activation import Activation, activation_named
 from tritongemm.device.epilogue.activations import ACTIVATIONS
 
+GATED = (None, "halves", "interleaved")
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
 
@@ -41,9 +43,33 @@ def refuse_out_with_gradients() -> NoReturn:
     raise ValueError("out cannot record gradients; leave it out, or use torch.no_grad()")
 
 
-def check_options(activation: Any, out_dtype: Any, precision: Any, config: Any) -> None:
+def activation_name(activation: Any) -> str | None:
+    """The name by which options and operators know it."""
+    if isinstance(activation, Activation):
+        return activation.name
     if activation not in (known := (None, *ACTIVATIONS)):
-        raise ValueError(f"activation must be one of {known}, got {activation!r}")
+        raise ValueError(f"activation must be one of {known} or an Activation, got {activation!r}")
+    return activation
+
+
+def check_gate(activation: str | None, gated: Any) -> None:
+    if gated not in GATED:
+        raise ValueError(f"gated must be one of {GATED}, got {gated!r}")
+    if activation and activation_named(activation).blocks == 2 and not gated:
+        raise ValueError(
+            f"activation {activation!r} takes (gate, up); pass gated='halves' or 'interleaved'"
+        )
+
+
+def check_derivative(activation: str | None) -> None:
+    if activation and activation_named(activation).derivative is None:
+        raise ValueError(
+            f"activation {activation!r} has no derivative, and this call needs gradients; give "
+            "Activation one, or use torch.no_grad()"
+        )
+
+
+def check_options(out_dtype: Any, precision: Any, config: Any) -> None:
     if out_dtype is not None and not isinstance(out_dtype, (torch.dtype, PackedDtype)):
         raise TypeError(f"out_dtype must be a torch.dtype or a packed type, got {out_dtype!r}")
     if precision is not None and not isinstance(precision, str):

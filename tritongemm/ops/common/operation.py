@@ -42,6 +42,15 @@ def _returned(outputs: list[torch.Tensor], returns: str) -> Any:
     return outputs if returns == "Tensor[]" else tuple(outputs)
 
 
+def _will_record(tensors: Any) -> bool:
+    """Whether this is compiled code that needs gradients, with no DTensor."""
+    present = [x for x in tensors if isinstance(x, torch.Tensor)]
+    if not (torch.compiler.is_compiling() and torch.is_grad_enabled()):
+        return False
+    is_sharded = any([hasattr(x, "placements") for x in present])
+    return any([x.requires_grad for x in present]) and not is_sharded
+
+
 class Operation(abc.ABC):
     """A subclass describes one operation. Making its one instance registers the operator.
 
@@ -56,13 +65,22 @@ class Operation(abc.ABC):
     options_type: Any
     plan_type: type[CallPlan]
     derivatives: Derivatives | None = None
+    operands: tuple[str, ...] = ("a", "b")  # that autocast casts
+    # With the option `keeps`, a call also gives its pre-activation, which backward then need not
+    # compute again. A second operator does that.
+    can_keep = False
 
     def __init__(self) -> None:
         self.argument_names = tuple(each.split().pop() for each in self.arguments.split(","))
         self.operator = self.define(self.name, self.returns)
+        operators = [self.operator]
+        if self.can_keep:
+            self.keeping_operator = self.define(f"{self.name}_keeping", "(Tensor, Tensor)", True)
+            operators.append(self.keeping_operator)
         self.autograd = Autograd(self, self.derivatives) if self.derivatives else None
         if "precision" in self.argument_names:  # it takes float operands
-            autocast.register(self.operator, self.argument_names)
+            for operator in operators:
+                autocast.register(operator, self.argument_names, self.operands)
 
     def check(self, tensors: Any, options: Any) -> Any:
         """The checks that need no plan, for a call that is being traced. Gives its options."""
@@ -75,6 +93,9 @@ class Operation(abc.ABC):
     @abc.abstractmethod
     def multiply_adds(self, tensors: Any, options: Any) -> int:
         """For `FlopCounterMode`."""
+
+    def keeps(self, options: Any) -> bool:
+        return self.can_keep and bool(options.activation or options.gated)
 
     def packed_length(self, tensors: Any) -> int:
         """The length of the result's rows, for an operation that can pack them."""
@@ -131,12 +152,14 @@ class Operation(abc.ABC):
 
     def call_operator(self, tensors: Any, options: Any) -> Any:
         arguments = self.flatten(tensors, options)
-        if isinstance(options.out_dtype, PackedDtype):
+        if isinstance(getattr(options, "out_dtype", None), PackedDtype):
             words, sums = self.packing_operator(*arguments)
             return from_content(words, sums, options.out_dtype, self.packed_length(tensors))
         # An operator's own autograd drops tangents, and fails under `torch.func`.
         if self.autograd is not None and (carries_tangents() or functorch_is_active()):
             return self.autograd.transformed(*arguments)
+        if self.keeps(options) and _will_record(tensors):
+            return self.keeping_operator(*arguments)[0]
         if self.returns == "Tensor":
             return self.operator(*arguments)
         first, *others = self.operator(*arguments)
@@ -161,12 +184,16 @@ class Operation(abc.ABC):
         """Turns the operator's arguments back into a call."""
         return self.from_named(dict(zip(self.argument_names, arguments, strict=True)))
 
-    def define(self, name: str, returns: str) -> Any:
+    def define(self, name: str, returns: str, keeps: bool = False) -> Any:
         """Registers an operator with its kernel, its fake kernel and its count of FLOPs."""
+
+        def parse(*arguments: Any) -> tuple[Any, Any]:
+            tensors, options = self.parse(*arguments)
+            return tensors, options._replace(keeps=True) if keeps else options
 
         def fake(like: torch.Tensor, *arguments: Any) -> Any:
             outputs: list[torch.Tensor] = []
-            for shape, dtype in self.results(*self.parse(like, *arguments)):
+            for shape, dtype in self.results(*parse(like, *arguments)):
                 if isinstance(dtype, PackedDtype):
                     outputs += Content.empty(like, shape, dtype)
                 else:
@@ -175,7 +202,7 @@ class Operation(abc.ABC):
 
         defined = define(
             name,
-            functools.partial(self._kernel, returns),
+            functools.partial(self._kernel, returns, parse),
             fake,
             schema=f"({self.arguments}) -> {returns}",
         )
@@ -186,8 +213,8 @@ class Operation(abc.ABC):
 
         return defined
 
-    def _kernel(self, returns: str, *arguments: Any) -> Any:
-        result = self.run_as_operator(*self.parse(*arguments))
+    def _kernel(self, returns: str, parse: Callable[..., Any], *arguments: Any) -> Any:
+        result = self.run_as_operator(*parse(*arguments))
         if isinstance(result, PackedTensor):
             result = content_of(result)
         return _returned(list(result) if isinstance(result, tuple) else [result], returns)
@@ -198,7 +225,7 @@ class Operation(abc.ABC):
         The dispatcher and `custom_op`'s wrappers would cost compiled code more than the launch.
         `short` takes the operator's arguments, and gives the result or None.
         """
-        kernel = torch.compiler.disable(functools.partial(self._kernel, self.returns))
+        kernel = torch.compiler.disable(functools.partial(self._kernel, self.returns, self.parse))
         count = len(self.argument_names)
 
         def wrap(dispatch: Callable[..., Any]) -> Callable[..., Any]:

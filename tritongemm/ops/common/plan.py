@@ -4,6 +4,8 @@ import abc
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+import torch
+
 from tritongemm.autotune.selector import tune_mode
 from tritongemm.core.hardware import Gpu, gpu_of
 from tritongemm.core.problem import OperandTensors
@@ -88,3 +90,19 @@ class CallPlan(abc.ABC):
     @property
     def _gpu(self) -> Gpu:
         return self._named_gpu or gpu_of(self.device)
+
+
+class FloatPlan(CallPlan):
+    """For an operation on plain float tensors, with no `out`."""
+
+    def result_dtypes(self, options: Any) -> list[torch.dtype]:
+        return [self.dtype]
+
+    def stage(self, tensors: Any, options: Any) -> tuple[Any, Any]:
+        return type(tensors)._make(map(self._staging.readable, tensors)), options
+
+    def run_staged(self, run: Callable[[Any, Any], Any], tensors: Any, options: Any) -> Any:
+        results, dtypes = run(*self.stage(tensors, options)), self.result_dtypes(options)
+        if not isinstance(results, tuple):
+            return results.to(dtypes[0])
+        return tuple(x.to(dtype) for x, dtype in zip(results, dtypes, strict=True))

@@ -66,8 +66,8 @@ def to_named(tensors: Any, options: Any) -> dict[str, Any]:
     for name in ("alpha", "beta"):
         if name in named:
             named[name] = scalar(name, named[name])
-    named["tile"], named["out_type"] = tile_as_ints(options.config), None
-    if isinstance(options.out_dtype, PackedDtype):
+    named["tile"], named["out_type"] = tile_as_ints(named.get("config")), None
+    if isinstance(named.get("out_dtype"), PackedDtype):
         named["out_dtype"], named["out_type"] = None, options.out_dtype.name
     return named
 
@@ -82,6 +82,8 @@ def from_named(named: Mapping[str, Any], tensors_type: Any, options_type: Any) -
 
     options = {name: named[name] for name in options_type._fields if name in named}
     options |= {name: tuple(x) for name, x in options.items() if isinstance(x, list)}
-    options["config"] = tile_from_ints(named["tile"])
-    options["out_dtype"] = PACKED_DTYPES.get(named.get("out_type", ""), named["out_dtype"])
+    if "tile" in named:
+        options["config"] = tile_from_ints(named["tile"])
+    if named.get("out_type"):
+        options["out_dtype"] = PACKED_DTYPES[named["out_type"]]
     return tensors_type._make(map(tensor, tensors_type._fields)), options_type(**options)

@@ -84,11 +84,24 @@ def result_shape(a: TensorInfo, b: TensorInfo) -> Shape:
     return batch + (m,) * (len(a.shape) > 1) + (n,) * (len(b.shape) > 1)
 
 
-def lay_out(tensors: Mapping[str, TensorInfo]) -> tuple[Shape, Layouts]:
+def gated_shape(product: Shape, b: Shape, gated: str | None) -> Shape:
+    """The result's shape, from the product's."""
+    if not gated:
+        return product
+    if len(b) < 2 or product[-1] % 2:
+        raise ValueError(
+            f"b has shape {list(b)}; with gated it must give an even number of columns, a gate "
+            "and a partner for each of the result's"
+        )
+    return (*product[:-1], product[-1] // 2)
+
+
+def lay_out(tensors: Mapping[str, TensorInfo], gated: str | None = None) -> tuple[Shape, Layouts]:
     """Check every shape. Gives the batch, and each tensor as matrices over it (b as [N, K])."""
     a, b = tensors["a"], tensors["b"]
     batch, m, n, k = product_sizes(a, b)
-    result = result_shape(a, b)
+    product = result_shape(a, b)
+    result = gated_shape(product, b.shape, gated)
     if tensors["out"].shape != result:
         raise ValueError(f"out has shape {list(tensors['out'].shape)}; it must be {list(result)}")
 
@@ -98,8 +111,8 @@ def lay_out(tensors: Mapping[str, TensorInfo]) -> tuple[Shape, Layouts]:
     }
     for name, given in tensors.items():
         tensor = given
-        if name in ("out", "c"):
-            check_broadcast(name, tensor.shape, result, given.shape)
+        if name in ("out", "c", "pre_activation"):
+            check_broadcast(name, tensor.shape, result if name == "out" else product, given.shape)
             if len(b.shape) == 1:
                 tensor = _with_axis(tensor, 0)
             if len(a.shape) == 1:
@@ -112,7 +125,7 @@ def lay_out(tensors: Mapping[str, TensorInfo]) -> tuple[Shape, Layouts]:
             check_broadcast(name, tensor.shape, (*batch, 1, n), given.shape)
         else:
             continue
-        layouts[name] = spread(tensor, (*batch, m, n))
+        layouts[name] = spread(tensor, (*batch, m, n // 2 if gated and name == "out" else n))
     # One packed value still lies in a run of words.
     return batch, {
         name: x._replace(column_stride=1) if x.packing else x for name, x in layouts.items()

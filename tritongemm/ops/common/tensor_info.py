@@ -7,7 +7,7 @@ import torch
 
 from tritongemm.core.argument_checks import dense_tensor
 from tritongemm.core.hardware import INTERPRETED
-from tritongemm.core.layout import VECTOR_BYTES
+from tritongemm.core.layout import VECTOR_BYTES, contiguous_strides
 from tritongemm.core.packing import PackedDtype, Packing
 from tritongemm.core.symbolic import as_inputs
 from tritongemm.formats.tensor import PackedTensor, content_of, is_transposed
@@ -30,6 +30,18 @@ class TensorInfo(NamedTuple):
     @property
     def value_type(self) -> Dtype:
         return self.packing.dtype if self.packing else self.dtype
+
+    @property
+    def mT(self) -> "TensorInfo":
+        shape, strides = ((*x[:-2], x[-1], x[-2]) for x in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides)
+
+    @classmethod
+    def allocated(
+        cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    ) -> "TensorInfo":
+        """That of a tensor which the plan allocates."""
+        return cls(shape, contiguous_strides(shape), dtype, device, True, False)
 
 
 def check_tensors(tensors: Mapping[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Which dtypes may meet in a GEMM, and those of its epilogue and its result."""
 
+import functools
 import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -95,6 +96,12 @@ def epilogue_dtype(
     if not has_floats:
         return torch.int64 if may_overflow else torch.int32  # wide, so that the cast can saturate
     return widened(result, *(tensor.dtype for tensor in tensors.values()))
+
+
+def kept_dtype(operands: Dtype, result: Dtype) -> torch.dtype:
+    """That of a pre-activation which is kept for backward: the operands' or the result's."""
+    floats = [x for x in (operands, result) if x in FLOAT_DTYPES]
+    return functools.reduce(torch.promote_types, floats) if floats else torch.float32
 
 
 def dtype_of_out(dtype: torch.dtype, out_dtype: Dtype | None) -> torch.dtype:

@@ -11,7 +11,22 @@ import torch.nn.functional as F
 from tritongemm.device.epilogue.activations import ACTIVATIONS
 
 
-def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
+def gate_and_up(x: torch.Tensor, gated: str) -> tuple[torch.Tensor, ...]:
+    if gated == "halves":
+        return x.unflatten(-1, (2, x.shape[-1] // 2)).unbind(-2)
+    return x.unflatten(-1, (x.shape[-1] // 2, 2)).unbind(-1)
+
+
+def joined(gate: torch.Tensor, up: torch.Tensor, gated: str) -> torch.Tensor:
+    """The inverse of `gate_and_up`."""
+    return torch.stack([gate, up], -2 if gated == "halves" else -1).flatten(-2)
+
+
+def activate(x: torch.Tensor, activation: str | None, gated: str | None = None) -> torch.Tensor:
+    """For a built-in activation."""
+    if gated:
+        gate, up = gate_and_up(x, gated)
+        return activate(gate, activation) * up
     return x if activation is None else ACTIVATIONS[activation].in_torch(x)
 
 
@@ -34,6 +49,7 @@ def epilogue(
     b_scale: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
     activation: str | None = None,
+    gated: str | None = None,
 ) -> torch.Tensor:
     """`product` is `[..., M, N]`; `vectors` says which of a and b were 1-D and leave no axis."""
     values = product * alpha
@@ -46,7 +62,7 @@ def epilogue(
     values = without_vector_axes(values, vectors)
     if c is not None and beta != 0:
         values = values + beta * c.to(product.dtype)
-    return activate(values, activation)
+    return activate(values, activation, gated)
 
 
 def as_matrices(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -7,6 +7,8 @@ import torch
 from tritongemm.core.argument_checks import as_int, dense_tensor, is_size
 from tritongemm.core.conv_geometry import Pair
 from tritongemm.core.tile_config import TileConfig
+from tritongemm.device.epilogue.activation import Activation
+from tritongemm.device.epilogue.activations import is_users
 from tritongemm.formats.tensor import (
     PackedTensor,
     plain,
@@ -22,6 +24,8 @@ from tritongemm.ops.conv.plan import (
     epilogue_inputs,
     result_type,
 )
+from tritongemm.ops.dense import plan as dense
+from tritongemm.ops.dense.operation import GEMM
 from tritongemm.runtime.torch_internals import carries_tangents
 
 POOLS = (None, "max", "avg")
@@ -37,7 +41,7 @@ def conv2d(
     bias: torch.Tensor | None = None,
     residual: Operand | None = None,
     residual_scale: float = 1,
-    activation: str | None = None,
+    activation: str | Activation | None = None,
     pool: str | None = None,
     pool_size: int | Pair = 2,
     pool_stride: int | Pair = 2,
@@ -98,7 +102,7 @@ def call_of(
             tensor_info.check_packed_rows(name, tensor)
         elif tensor is not None or name in ("x", "w"):
             dense_tensor(name, tensor)
-    checks.check_options(activation, out_dtype, None, config)
+    checks.check_options(out_dtype, None, config)
     if pool not in POOLS:
         raise ValueError(f"pool must be one of {POOLS}, got {pool!r}")
     size, border = _pair("pool_size", pool_size, 1), _pair("pool_padding", pool_padding, 0)
@@ -111,7 +115,7 @@ def call_of(
         beta=schema.scalar("residual_scale", residual_scale),
         out_dtype=out_dtype,
         config=config,
-        activation=activation,
+        activation=checks.activation_name(activation),
         pool=pool,
         stride=_pair("stride", stride, 1),
         padding=_pair("padding", padding, 0),
@@ -130,6 +134,15 @@ def _needs_derivatives(tensors: Tensors) -> bool:
     return len(floats) > 0 and carries_tangents()
 
 
+def _activated(values: torch.Tensor, activation: str | None) -> torch.Tensor:
+    """Torch has no form of a user's activation, so for that `values` is the c of an empty GEMM."""
+    if not is_users(activation):
+        return unfused.activate(values, activation)
+    a, b = values.new_empty(*values.shape[:-1], 0), values.new_empty(0, values.shape[-1])
+    options = dense.Options(precision="ieee", activation=activation)
+    return GEMM.call(dense.Tensors(a, b, c=values), options)
+
+
 def _with_torch_epilogue(tensors: Tensors, options: Options) -> torch.Tensor:
     """For gradients. Integers have none, and those of the epilogue's inputs need the bare sums."""
     x, w, scale, bias, residual = tensors
@@ -143,8 +156,8 @@ def _with_torch_epilogue(tensors: Tensors, options: Options) -> torch.Tensor:
     values = unfused.epilogue(
         product, (False, False), None if residual is None else plain(residual),
         alpha=options.alpha, beta=options.beta, b_scale=scale, bias=bias,
-        activation=options.activation,
     )  # fmt: skip
+    values = _activated(values, options.activation)
     pooled = unfused.pool2d(
         values, options.pool, options.pool_size, options.pool_stride, options.pool_padding
     )

@@ -6,13 +6,16 @@ import torch
 
 from tritongemm.core.bundles import maker
 from tritongemm.core.tile_config import TileConfig
+from tritongemm.device.epilogue.activation import Activation
 from tritongemm.ops.common.autocast import operands
+from tritongemm.ops.common.checks import activation_name
 from tritongemm.ops.common.tensor_info import Dtype, Operand
-from tritongemm.ops.dense.operation import GEMM
+from tritongemm.ops.dense.operation import GATED_GEMM, GEMM
 from tritongemm.ops.dense.plan import Options, Tensors
 from tritongemm.ops.dense.short_path import PLAIN, product
 
 _tensors, _options = maker(Tensors), maker(Options)
+_NO_MORE = Options()[Options._fields.index("activation") :]
 
 
 def matmul(
@@ -49,7 +52,7 @@ def matmul(
     if is_common and (result := product(PLAIN, a, b, None)) is not None:
         return result
     tensors = _tensors((a, b, None, None, None, None, None, out))
-    return GEMM.call(tensors, _options((1, 1, precision, out_dtype, config, None, None, False)))
+    return GEMM.call(tensors, _options((1, 1, precision, out_dtype, config, *_NO_MORE)))
 
 
 def gemm(
@@ -64,7 +67,8 @@ def gemm(
     b_zero: torch.Tensor | None = None,
     group_size: int | None = None,
     bias: torch.Tensor | None = None,
-    activation: str | None = None,
+    activation: str | Activation | None = None,
+    gated: str | None = None,
     out: torch.Tensor | None = None,
     out_dtype: Dtype | None = None,
     precision: str | None = None,
@@ -84,7 +88,10 @@ def gemm(
         b_zero, group_size: for weight-only GEMMs. With `group_size`, a multiple of 32,
             `b_scale` and `b_zero` are `[ceil(K / group_size), N]`, and `b` stands for
             `(b - b_zero) * b_scale`, each by its group's row.
-        activation: None, `"relu"`, `"gelu"`, `"gelu_tanh"` or `"silu"`.
+        activation: None, `"relu"`, `"gelu"`, `"gelu_tanh"`, `"silu"` or an `Activation`.
+        gated: the result is `activation(gate) * up`, with N/2 columns. With `"halves"` the gates
+            are the first N/2 columns, and with `"interleaved"` the even ones. The scales, `bias`
+            and `c` come before that, and have all N.
 
     Example:
         >>> a = torch.tensor([[1.0, 2.0], [3.0, 4.0]], device="cuda")
@@ -93,14 +100,18 @@ def gemm(
         [[0.0, 12.0], [5.0, 26.0]]
     """
     a, b = operands(a, b, out, precision)
+    if activation is not None:
+        activation = activation_name(activation)
     is_common = c is a_scale is b_scale is b_zero is group_size is precision is config is None
     if is_common and out is None and type(alpha) is type(beta) is int and alpha == 1:
-        form = bias is not None, False, activation, out_dtype
+        form = bias is not None, False, activation, out_dtype, gated
         if (result := product(form, a, b, bias)) is not None:
             return result
-    return GEMM.call(
+    return (GEMM if gated is None else GATED_GEMM).call(
         _tensors((a, b, a_scale, b_scale, bias, c, b_zero, out)),
-        _options((alpha, beta, precision, out_dtype, config, activation, group_size, False)),
+        _options(
+            (alpha, beta, precision, out_dtype, config, activation, group_size, False, gated, False)
+        ),
     )
 
 

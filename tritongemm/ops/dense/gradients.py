@@ -8,9 +8,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from tritongemm.device.epilogue.activations import ACTIVATIONS
+from tritongemm.core.problem import Derivative
+from tritongemm.device.epilogue.activations import ACTIVATIONS, is_users
 from tritongemm.formats.tensor import plain
-from tritongemm.ops.common import unfused
+from tritongemm.ops.common import activation_backward, unfused
 from tritongemm.ops.common.autograd import Gradients, Recorded
 from tritongemm.ops.common.type_rules import is_integer_operand
 from tritongemm.ops.dense.plan import INPUTS, Options, Tensors
@@ -22,9 +23,15 @@ _LINEAR = ("a", "b", "a_scale", "b_scale")  # up to the activation, the result i
 _FACTORS = {*_LINEAR, "b_zero"}
 
 
+def _needs_pre_activation(options: Options) -> bool:
+    if options.gated or is_users(options.activation):
+        return True
+    return bool(options.activation and not ACTIVATIONS[options.activation].backward_takes_output)
+
+
 def needed(options: Options, wanted: Collection[str]) -> Collection[str]:
     """The tensors that these gradients need, by name."""
-    if options.activation and not ACTIVATIONS[options.activation].backward_takes_output:
+    if _needs_pre_activation(options):
         return INPUTS
     others = {other for name in _FACTORS.intersection(wanted) for other in _FACTORS - {name}}
     return others | {"out"} if options.activation else others
@@ -42,7 +49,7 @@ def _matmul(
 
 
 def _before_activation(call: Recorded, values: Mapping[str, Any]) -> Tensor:
-    options = call.options._replace(activation=None, out_dtype=_wide(call), config=None)
+    options = call.options._replace(activation=None, gated=None, out_dtype=_wide(call), config=None)
     return call.multiply(Tensors(**{name: values.get(name) for name in INPUTS}), options)
 
 
@@ -51,11 +58,20 @@ def _product_with(call: Recorded, **changes: Tensor | None) -> Tensor:
     return _before_activation(call, {name: call.values[name] for name in _FACTORS} | changes)
 
 
+def _derivative(call: Recorded) -> Derivative:
+    return Derivative(call.options.activation, call.options.gated)
+
+
 def _through_activation(call: Recorded, change: Tensor) -> Tensor:
-    """Multiplies by the activation's slope. Its input is computed again, instead of being saved."""
-    if call.options.activation is None:
+    """Multiplies by the activation's slope. Unless a gate kept it, its input is computed again."""
+    name, gated = _derivative(call)
+    if gated or is_users(name):
+        is_kept = call.kept is not None and not activation_backward.needs_recomputing()
+        pre: Any = call.kept if is_kept else _before_activation(call, call.values)
+        return activation_backward.gradient(change, pre, _derivative(call))
+    if name is None:
         return change
-    activation = ACTIVATIONS[call.options.activation]
+    activation = ACTIVATIONS[name]
     if activation.backward_takes_output:
         return activation.backward(change, call.values["out"].to(change.dtype))
     return activation.backward(change.to(_wide(call)), _before_activation(call, call.values))
@@ -178,7 +194,8 @@ def gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradient
 
 
 def tangent(call: Recorded, tangents: Mapping[str, Tensor]) -> Tensor:
-    shape, dtype, _ = call.described["out"]
+    (shape, dtype, _), gated = call.described["out"], call.options.gated
+    shape = torch.Size([*shape[:-1], 2 * shape[-1]]) if gated else shape
     parts = [_product_with(call, **{name: tangents[name]}) for name in _LINEAR if name in tangents]
     if "b_zero" in tangents:
         parts.append(_product_with(call, b=_constant_weights(call, 0), b_zero=tangents["b_zero"]))
@@ -187,4 +204,7 @@ def tangent(call: Recorded, tangents: Mapping[str, Tensor]) -> Tensor:
     if "c" in tangents:
         parts.append(call.options.beta * tangents["c"].expand(shape))
     total = functools.reduce(torch.add, (part.to(_wide(call)) for part in parts))
+    if gated or is_users(call.options.activation):
+        pre = _before_activation(call, call.values)
+        return activation_backward.tangent(total, pre, _derivative(call)).to(dtype)
     return _through_activation(call, total).to(dtype)

@@ -11,7 +11,14 @@ from tritongemm.ops.common import checks, schema, shapes, tensor_info, type_rule
 from tritongemm.ops.common.autograd import Derivatives
 from tritongemm.ops.common.operation import Operation, Result
 from tritongemm.ops.dense import gradients, sharding, vmap
-from tritongemm.ops.dense.plan import DensePlan, Options, Tensors, check_options, result_type
+from tritongemm.ops.dense.plan import (
+    DensePlan,
+    Options,
+    Tensors,
+    check_options,
+    result_shape,
+    result_type,
+)
 
 
 class Gemm(Operation):
@@ -29,7 +36,7 @@ class Gemm(Operation):
 
     def __init__(self) -> None:
         super().__init__()
-        self._to_packed = self.define("gemm_to_packed", "(Tensor, Tensor)")
+        self._to_packed = self.define(f"{self.name}_to_packed", "(Tensor, Tensor)")
         torch.library.register_vmap(self.operator, self._batched)
         sharding.register(self)
 
@@ -48,10 +55,12 @@ class Gemm(Operation):
         infos = tensor_info.describe_all(tensors._asdict(), fake=True)
         tensor_info.one_device(infos)
         dtype, _ = result_type(infos, options)
-        shape = shapes.result_shape(infos["a"], infos["b"])
+        a, b = infos["a"], infos["b"]
+        shape = result_shape(a, b, options)
         if isinstance(dtype, PackedDtype):
             shapes.check_packable(shape, dtype)
-        return [Result(shape, dtype)]
+        kept = Result(shapes.result_shape(a, b), type_rules.kept_dtype(a.value_type, dtype))
+        return [Result(shape, dtype), kept][: 1 + options.keeps]
 
     def multiply_adds(self, tensors: Tensors, options: Options) -> int:
         batch, m, n, k = shapes.product_sizes(tensors.a, tensors.b)
@@ -82,4 +91,16 @@ class Gemm(Operation):
         return vmap.over_axis(multiply, *self.parse(*arguments), mapped), 0
 
 
-GEMM = Gemm()
+class GatedGemm(Gemm):
+    """An operator of its own, since exported programs hold the schema of `gemm`."""
+
+    name = "gated_gemm"
+    arguments = f"{Gemm.arguments}, str? gated"
+    can_keep = True
+
+    def packed_length(self, tensors: Tensors) -> int:
+        return tensors.b.shape[-1] // 2
+
+
+GEMM, GATED_GEMM = Gemm(), GatedGemm()
+GATED_GEMM.bypass_dispatcher()

@@ -51,13 +51,15 @@ class Options(NamedTuple):
     activation: str | None = None
     group_size: int | None = None
     wide_a: bool = False  # in a weight-only GEMM, a may be float32 or float64
+    gated: str | None = None
+    keeps: bool = False  # see `Operation.can_keep`
 
 
 _fixed_options = fields_except(Options, "alpha", "beta")
 
 
 def check_options(options: Options) -> None:
-    checks.check_options(options.activation, options.out_dtype, options.precision, options.config)
+    checks.check_options(options.out_dtype, options.precision, options.config)
     checks.check_group_size(options.group_size)
 
 
@@ -65,17 +67,23 @@ def result_type(infos: Mapping[str, TensorInfo], options: Options) -> tuple[Dtyp
     """Checks every type. Gives the result's, and whether any float takes part."""
     inputs = {name: info for name, info in infos.items() if name != "out"}
     has_floats = type_rules.has_floats(inputs, options.alpha, options.beta)
-    has_floats |= needs_floats(options.activation)
+    checks.check_gate(options.activation, options.gated)
+    has_floats |= needs_floats(options.activation, options.gated)
     type_rules.check_dtypes(infos, options.wide_a)
     if ("b_zero" in infos or options.group_size) and not type_rules.is_weight_only(infos):
         name = "b_zero" if "b_zero" in infos else "group_size"
         raise ValueError(f"{name} is for weight-only GEMMs; with these operands leave it out")
-    if infos["a"].dtype.is_complex and options.activation:
-        raise ValueError(f"activation is {options.activation!r}; complex operands take none")
+    for name in ("activation", "gated") if infos["a"].dtype.is_complex else ():
+        if given := getattr(options, name):
+            raise ValueError(f"{name} is {given!r}; complex operands take none")
     dtype = type_rules.result_dtype(
         infos["a"].value_type, has_floats, infos.get("out"), options.out_dtype
     )
     return dtype, has_floats
+
+
+def result_shape(a: Any, b: Any, options: Options) -> shapes.Shape:
+    return shapes.gated_shape(shapes.result_shape(a, b), b.shape, options.gated)
 
 
 class DensePlan(CallPlan):
@@ -88,7 +96,8 @@ class DensePlan(CallPlan):
         checks.check_beta(options.beta, infos.get("c"), out)
         self._place(infos, gpu)
         precision = type_rules.check_precision(operands, options.precision)
-        self.shape = shapes.result_shape(inputs["a"], inputs["b"])
+        product = shapes.result_shape(inputs["a"], inputs["b"])
+        self.shape = result_shape(inputs["a"], inputs["b"], options)
         self.in_integers, self.is_complex = not has_floats, inputs["a"].dtype.is_complex
         self.has_c = "c" in inputs
         self.packing = Packing.of(self.dtype) if isinstance(self.dtype, PackedDtype) else None
@@ -101,12 +110,19 @@ class DensePlan(CallPlan):
         result = out or TensorInfo(
             self.shape, strides, self.stored_dtype, self.device, True, False, self.packing
         )
-        self.staged = self._staging.needed_by({**inputs, "out": result})
-        if self.packing and len(inputs["b"].shape) == 1:  # no kernel packs along M
+        written, self._kept = {"out": result}, None
+        if options.keeps:
+            dtype = type_rules.kept_dtype(operands, self.dtype)
+            written["pre_activation"] = self._kept = TensorInfo.allocated(
+                product, dtype, self.device
+            )
+        self.staged = self._staging.needed_by(inputs | written)
+        # No kernel packs along M, or after a gate.
+        if self.packing and (len(inputs["b"].shape) == 1 or options.gated):
             self.staged.append("out")
         groups = shapes.lay_out_groups(inputs, options.group_size)
         whole = {name: info for name, info in inputs.items() if name not in groups}
-        batch, layouts = shapes.lay_out({**whole, "out": result})
+        batch, layouts = shapes.lay_out(whole | written, options.gated)
         self.c_may_be_out = layouts.get("c") == layouts["out"]
         if self.is_complex:
             self.staged, self.staged_form = ["one operand"], "a real matrix of twice its bytes"
@@ -135,11 +151,13 @@ class DensePlan(CallPlan):
             epilogue=epilogue,
             has_alpha=has_alpha,
             activation=options.activation,
+            gated=options.gated,
             max_split_length=safe_length,
             invariant=is_batch_invariant(),
         )
         native = TunedGemm(problem, options.config)
-        self.gemm = emulating(native) if options.precision == "emulated" else native
+        may_emulate = options.precision == "emulated" and not (options.gated or options.keeps)
+        self.gemm = emulating(native) if may_emulate else native
 
     def _describe(self, tensors: Tensors) -> dict[str, TensorInfo]:
         return tensor_info.describe_all(tensors._asdict())
@@ -155,8 +173,10 @@ class DensePlan(CallPlan):
             in_torch(graph_capture.note, b_scale)
         if out is None:
             out = allocate(a.data, self.stored_shape, self.stored_dtype)
-        self.gemm.run(Arguments(a, b, out, EpilogueInputs(a_scale, b_scale, bias, c), alpha, beta))
-        return out
+        kept = self._kept and allocate(a.data, self._kept.shape, self._kept.dtype)
+        epilogue = EpilogueInputs(a_scale, b_scale, bias, c, pre_activation=kept)
+        self.gemm.run(Arguments(a, b, out, epilogue, alpha, beta))
+        return out if kept is None else (out, kept)
 
     def stage(self, tensors: Tensors, options: Options) -> tuple[Tensors, Options]:
         if self.is_complex:  # `complex_gemm.finish` adds the epilogue
@@ -171,7 +191,7 @@ class DensePlan(CallPlan):
         if tensors.b_scale is not None:
             graph_capture.note(tensors.b_scale)
         if (out := tensors.out) is None:
-            shape, dtype = shapes.stored(shapes.result_shape(tensors.a, tensors.b), self.dtype)
+            shape, dtype = shapes.stored(result_shape(tensors.a, tensors.b, options), self.dtype)
             out = torch.empty(shape, dtype=dtype, device=self.device)
         staged, staged_options = self.stage(tensors, options)
         if self.is_complex:
@@ -184,4 +204,6 @@ class DensePlan(CallPlan):
 
             return complex_gemm.finish(multiply, tensors, options.alpha, beta, out)
         result = run(staged, staged_options)
+        if self._kept:
+            return out.copy_(result[0]), result[1].to(self._kept.dtype)
         return cast_and_pack(result, self.packing.dtype) if self.packing else out.copy_(result)

@@ -37,7 +37,7 @@ def _can_sum_parts(inputs: dict[str, Any], options: Options) -> bool:
         k = inputs["a"].shape[-1]
         a, b = (Layout.dense(dtypes[name], (), 1, k) for name in ("a", "b"))
         faithful &= not max_split_length(a, b, k)
-    return options.activation is None and divisible and faithful
+    return options.activation is options.gated is None and divisible and faithful
 
 
 def register(operation: Operation) -> None:
@@ -59,7 +59,8 @@ def register(operation: Operation) -> None:
 
         yield {}
         for at, axis in enumerate(axes["out"]):
-            if split := along(axis):
+            parts_pairs = options.gated and axis == "n"
+            if not parts_pairs and (split := along(axis)):
                 yield split | {"out": Shard(at)}
         if not options.group_size and _can_sum_parts(inputs, options) and (split := along("k")):
             yield split | dict.fromkeys((*_ADDED, "out"), Partial())

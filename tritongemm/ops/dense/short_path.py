@@ -6,7 +6,6 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from tritongemm.core.dtypes import FLOAT_DTYPES
-from tritongemm.device.epilogue.activations import ACTIVATIONS
 from tritongemm.ops.common.plan_cache import cached_plan
 from tritongemm.ops.common.short_path import Shortcut, short_call
 from tritongemm.ops.dense.operation import GEMM
@@ -28,6 +27,7 @@ class Form(NamedTuple):
     is_weight: bool = False  # b is `[N, K]`, as a layer has it
     activation: str | None = None
     out_dtype: Any = None
+    gated: str | None = None
 
 
 PLAIN = Form()
@@ -44,7 +44,7 @@ def shortcut(tensors: Tensors, options: Options, kind: type[DensePlan] = DensePl
         return Shortcut(None, sized.is_provisional)
     if rows is None:
         return Shortcut(sized.run, sized.is_provisional)
-    entries = program.reshaped(sized.entries, (*rows, b.shape[1]))
+    entries = program.reshaped(sized.entries, (*rows, b.shape[1] // (2 if options.gated else 1)))
     return Shortcut(program.replay(entries), sized.is_provisional)
 
 
@@ -53,15 +53,17 @@ def needs_gradients(*tensors: Tensor | None) -> bool:
 
 
 def prepare_product(form: Form, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Shortcut:
-    _, is_weight, activation, out_dtype = form
+    _, is_weight, activation, out_dtype, gated = form
     if records := needs_gradients(a, b, bias):
-        is_linear = activation is out_dtype is None and a.dtype == b.dtype in FLOAT_DTYPES
+        is_linear = activation is out_dtype is gated is None and a.dtype == b.dtype in FLOAT_DTYPES
         if not (is_linear and a.ndim > 1 and b.ndim == 2):
             return Shortcut(None)
         if bias is not None and bias.shape != (b.shape[0 if is_weight else 1],):
             return Shortcut(None)
     tensors = Tensors(a, b.T if is_weight else b, bias=bias)
-    run, is_provisional = shortcut(tensors, Options(out_dtype=out_dtype, activation=activation))
+    run, is_provisional = shortcut(
+        tensors, Options(out_dtype=out_dtype, activation=activation, gated=gated)
+    )
     if not (run and records):
         return Shortcut(run, is_provisional)
     return Shortcut(
@@ -128,11 +130,11 @@ def product(form: Any, a: Any, b: Any, bias: Any) -> Tensor | None:
 
 def _traced(form: Any, a: Any, b: Any, bias: Any) -> Tensor | None:
     """Each call of compiled code checks all the Python that Dynamo traced, so this is short."""
-    _, is_weight, activation, out_dtype = form
+    _, is_weight, activation, out_dtype, gated = form
     if not all(isinstance(x, torch.Tensor) for x in (a, b, a if bias is None else bias)):
         return None
     is_usual = a.dtype == b.dtype and a.is_floating_point() and a.element_size() > 1
-    if not (is_usual and out_dtype is None and (activation is None or activation in ACTIVATIONS)):
+    if not (is_usual and out_dtype is None and gated is None):
         return None
     if carries_tangents() or functorch_is_active():
         return None
@@ -150,8 +152,8 @@ def _for_operator(
     if not (is_common and a_sums is b_sums is None and type(alpha) is int and alpha == 1):
         return None
     if bias is None:
-        return short_call(prepare_product, (False, False, activation, out_dtype), a, b)
-    return short_call(prepare_product, (True, False, activation, out_dtype), a, b, bias)
+        return short_call(prepare_product, (False, False, activation, out_dtype, None), a, b)
+    return short_call(prepare_product, (True, False, activation, out_dtype, None), a, b, bias)
 
 
 GEMM.bypass_dispatcher(_for_operator)

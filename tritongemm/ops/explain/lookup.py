@@ -11,6 +11,7 @@ from tritongemm.core.problem import Problem
 from tritongemm.kernels.dispatch.tuned import TunedGemm
 from tritongemm.ops.binary import api as binary
 from tritongemm.ops.binary.plan import BinaryPlan
+from tritongemm.ops.common import checks
 from tritongemm.ops.common.plan import CallPlan
 from tritongemm.ops.common.tensor_info import Operand
 from tritongemm.ops.conv import api as conv
@@ -72,6 +73,8 @@ def find_gemm(
     named = {name: value for name, value in {"c": c, **named}.items() if value is not None}
     if "of" in named:
         return _other_gemm(named.pop("of"), a, b, arch, named)
+    if "activation" in named:
+        named["activation"] = checks.activation_name(named["activation"])
     if named.keys().isdisjoint(_ONLY_GATHER_SCATTER):
         present = [name for name in Tensors._fields if name in named]
         tensors: Any = Tensors(a, b, **{name: named.pop(name) for name in present})

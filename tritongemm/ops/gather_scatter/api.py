@@ -6,10 +6,11 @@ import torch
 
 from tritongemm.core.argument_checks import as_int, dense_tensor
 from tritongemm.core.tile_config import TileConfig
+from tritongemm.device.epilogue.activation import Activation
 from tritongemm.kernels.gather_scatter.sorting import sort_ids
-from tritongemm.ops.common import autocast, tensor_info
+from tritongemm.ops.common import autocast, checks, tensor_info
 from tritongemm.ops.gather_scatter import index_checks
-from tritongemm.ops.gather_scatter.operation import GATHER_SCATTER
+from tritongemm.ops.gather_scatter.operation import ACTIVATED, GATHER_SCATTER
 from tritongemm.ops.gather_scatter.plan import Options, Tensors
 from tritongemm.runtime.operators import traceable
 
@@ -26,6 +27,8 @@ def gather_scatter_gemm(
     offsets: torch.Tensor | None = None,
     row_weights: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
+    activation: str | Activation | None = None,
+    gated: str | None = None,
     alpha: float = 1,
     beta: float = 1,
     out_shape: Sequence[int] | None = None,
@@ -38,10 +41,11 @@ def gather_scatter_gemm(
 ) -> torch.Tensor:
     """Gather, multiply and scatter, with no gathered copy and no dense product in between.
 
-    Product row i is `row_weights[i] * (alpha * a[a_rows[i]] @ b[:, b_cols] + bias)`, and its
-    element j goes to `(out_rows[i], out_cols[j])`. A destination that is hit becomes `beta * c`
-    plus the sum of all that hit it. Any other is `c`'s, else keeps `out`'s value, else is zero.
-    Types, `precision` and `config` are as for `gemm`, with real floats or int8.
+    Product row i is `row_weights[i] * activation(alpha * a[a_rows[i]] @ b[:, b_cols] + bias)`,
+    and its element j goes to `(out_rows[i], out_cols[j])`. A destination that is hit becomes
+    `beta * c` plus the sum of all that hit it. Any other is `c`'s, else keeps `out`'s value, else
+    is zero. Types, `activation`, `gated`, `precision` and `config` are as for `gemm`, with real
+    floats or int8.
 
     Args:
         a_rows, b_cols, out_rows, out_cols: int32 or int64; None is the identity. -1 reads as
@@ -70,8 +74,9 @@ def gather_scatter_gemm(
     options = Options(
         alpha, beta, precision, out_dtype, config, out_shape=index_checks.as_shape(out_shape),
         unique=bool(unique), check_indices=bool(check_indices),
+        activation=checks.activation_name(activation), gated=gated,
     )  # fmt: skip
-    return GATHER_SCATTER.call(tensors, options)
+    return (GATHER_SCATTER if activation is gated is None else ACTIVATED).call(tensors, options)
 
 
 def gather_k_gemm(

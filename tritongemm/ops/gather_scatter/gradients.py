@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tritongemm.core.problem import Derivative
 from tritongemm.kernels.gather_scatter.routing_weights import routing_weights_backward
+from tritongemm.ops.common import activation_backward
 from tritongemm.ops.common.autograd import Gradients, Multiply, Recorded
 from tritongemm.ops.common.staging import Staging
 from tritongemm.ops.common.unfused import places, take, widened
@@ -127,9 +129,22 @@ def _operand_gradients(
     return grads
 
 
+def _unweighted(gemms: Gemms, x: Tensors, alpha: float, dtype: torch.dtype, **more: Any) -> Tensor:
+    """The product's rows, with their bias."""
+    read = {"a_rows": x.a_rows, "b_cols": x.b_cols, "offsets": x.offsets, "bias": x.bias}
+    return gemms.rows(x.a, x.b, alpha=1.0 * alpha, out_dtype=widened(dtype), **read, **more)
+
+
+def _weights_gradient(gemms: Gemms, x: Tensors, options: Options, grad: Tensor) -> Tensor:
+    activated = {"activation": options.activation, "gated": options.gated}
+    rows = _unweighted(gemms, x, options.alpha, grad.dtype, **activated)
+    return _row_dots(rows, take(grad, 0, x.out_rows))
+
+
 def _gather_scatter(
-    gemms: Gemms, x: Tensors, options: Options, grad: Tensor, wanted: Collection[str]
-) -> Gradients:
+    gemms: Gemms, x: Tensors, options: Options, kept: Tensor | None, grad: Tensor,
+    wanted: Collection[str],
+) -> Gradients:  # fmt: skip
     grads: Gradients = {}
     m = (x.a if x.a_rows is None else x.a_rows).shape[0]
     n = x.b.shape[-1] if x.b_cols is None else x.b_cols.shape[0]
@@ -138,7 +153,7 @@ def _gather_scatter(
         if options.beta != 1:  # with K = 0, the operation only scales what it hits
             a, b = (
                 grad.new_empty(s, dtype=widened(grad.dtype))
-                for s in ((m, 0), (*x.b.shape[:-2], 0, n))
+                for s in ((m, 0), (*x.b.shape[:-2], 0, n // 2 if options.gated else n))
             )
             where = {"out_rows": x.out_rows, "out_cols": x.out_cols, "offsets": x.offsets}
             grads["c"] = gemms.rows(a, b, c=grad, beta=options.beta, **where)
@@ -146,7 +161,18 @@ def _gather_scatter(
     if x.out_cols is not None:
         grad = take(take(grad, 0, x.out_rows), 1, x.out_cols)
         x = x._replace(out_rows=None)
-    grad = grad.to(x.a.dtype if x.a.is_floating_point() else widened(grad.dtype))
+    dtype = x.a.dtype if x.a.is_floating_point() else widened(grad.dtype)
+    grad, of = grad.to(dtype), Derivative(options.activation, options.gated)
+    if any(of):
+        if "row_weights" in wanted:
+            grads["row_weights"] = _weights_gradient(gemms, x, options, grad)
+        if kept is None or activation_backward.needs_recomputing():
+            kept = _unweighted(gemms, x, options.alpha, dtype)
+        grad = take(grad, 0, x.out_rows)
+        if x.row_weights is not None:
+            grad = grad * x.row_weights.to(widened(dtype))[:, None]
+        grad = activation_backward.gradient(grad, kept, of).to(dtype)
+        x, wanted = x._replace(out_rows=None, row_weights=None), set(wanted) - {"row_weights"}
     if x.a.numel() and x.b.numel() and m:
         grads |= _operand_gradients(gemms, x, grad, options.alpha, wanted)
     else:
@@ -156,11 +182,7 @@ def _gather_scatter(
         summed = {"b_rows": x.out_rows, "offsets": x.offsets, "out_dtype": widened(grad.dtype)}
         grads["bias"] = gemms.along_k(row, grad, **summed).squeeze(-2)
     if "row_weights" in wanted and "row_weights" not in grads:
-        read = {"a_rows": x.a_rows, "b_cols": x.b_cols, "offsets": x.offsets, "bias": x.bias}
-        unweighted = gemms.rows(
-            x.a, x.b, alpha=1.0 * options.alpha, out_dtype=widened(grad.dtype), **read
-        )
-        grads["row_weights"] = _row_dots(unweighted, take(grad, 0, x.out_rows))
+        grads["row_weights"] = _weights_gradient(gemms, x, options, grad)
     return grads
 
 
@@ -190,5 +212,5 @@ def gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradient
     if call.options.along_k:
         grads = _gather_k(gemms, tensors, grad, wanted)
     else:
-        grads = _gather_scatter(gemms, tensors, call.options, grad, wanted)
+        grads = _gather_scatter(gemms, tensors, call.options, call.kept, grad, wanted)
     return {name: grads[name].sum_to_size(call.described[name].shape) for name in wanted}

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import EpilogueInputs, IndexInputs, IndexLayout
-from tritongemm.ops.common.shapes import Shape, check_broadcast, spread
+from tritongemm.ops.common.shapes import Shape, check_broadcast, gated_shape, spread
 from tritongemm.ops.common.tensor_info import TensorInfo
 
 Infos = Mapping[str, TensorInfo]
@@ -67,14 +67,20 @@ def _result_shape(infos: Infos, out_shape: Shape | None, product: Shape) -> Shap
     return shape or product
 
 
-def result_shape(infos: Infos, out_shape: Shape | None, along_k: bool) -> Shape:
+def product_shape(infos: Infos) -> Shape:
+    a, b = infos["a"].shape, infos["b"].shape
+    return _length(infos, "a_rows", a[0]), _length(infos, "b_cols", b[-1])
+
+
+def result_shape(
+    infos: Infos, out_shape: Shape | None, along_k: bool, gated: str | None = None
+) -> Shape:
     """The shape alone, for tracing, where working out the layouts would specialise sizes."""
     a, b = infos["a"].shape, infos["b"].shape
     if along_k:
         groups = infos["offsets"].shape if "offsets" in infos else ()
         return (*groups, a[0], b[-1])
-    product = _length(infos, "a_rows", a[0]), _length(infos, "b_cols", b[-1])
-    return _result_shape(infos, out_shape, product)
+    return _result_shape(infos, out_shape, gated_shape(product_shape(infos), b, gated))
 
 
 def _epilogue(infos: Infos, batch: Shape, product: Shape, result: Shape) -> EpilogueInputs[Layout]:
@@ -97,7 +103,7 @@ def _epilogue(infos: Infos, batch: Shape, product: Shape, result: Shape) -> Epil
     return epilogue
 
 
-def gather_scatter(infos: Infos, out_shape: Shape | None) -> Inputs:
+def gather_scatter(infos: Infos, out_shape: Shape | None, gated: str | None) -> Inputs:
     """Checks every shape. `epilogue.c` lies over the whole result."""
     a, b, grouped = infos["a"], infos["b"], "offsets" in infos
     _check_axes(infos, "a", "[rows, K]")
@@ -105,7 +111,7 @@ def gather_scatter(infos: Infos, out_shape: Shape | None) -> Inputs:
     _check_axes(infos, "a_rows", "[M]", "[M, V]")
     _check_axes(infos, "b_cols", "[N]")
     batch = b.shape[:-2] or (1,)
-    m, n = _length(infos, "a_rows", a.shape[0]), _length(infos, "b_cols", b.shape[-1])
+    m, n = product_shape(infos)
     slots = infos["a_rows"].shape[1:] if "a_rows" in infos else ()
     if (k := a.shape[1] * (slots or (1,))[0]) != b.shape[-2]:
         joined = f", of which a_rows joins {slots[0]} rows," if slots else ""
@@ -115,8 +121,9 @@ def gather_scatter(infos: Infos, out_shape: Shape | None) -> Inputs:
         )
     _check_lengths(infos, batch[0], "matrix of b", "offsets")
     _check_lengths(infos, m, "row of the product", "out_rows", "row_weights")
-    _check_lengths(infos, n, "column of the product", "out_cols")
-    shape = _result_shape(infos, out_shape, (m, n))
+    activated = gated_shape((m, n), b.shape, gated)
+    _check_lengths(infos, activated[1], "column of the product", "out_cols")
+    shape = _result_shape(infos, out_shape, activated)
 
     left, right = _over(a, batch), _over(b, batch).transposed
     width = a.shape[1] if slots else 0

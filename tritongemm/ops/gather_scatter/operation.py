@@ -1,8 +1,10 @@
 """`gather_scatter_gemm` and `gather_k_gemm` as one operator."""
 
+from typing import Any
+
 import torch
 
-from tritongemm.ops.common import checks, schema, tensor_info
+from tritongemm.ops.common import checks, schema, tensor_info, type_rules
 from tritongemm.ops.common.autograd import Derivatives
 from tritongemm.ops.common.operation import Operation, Result
 from tritongemm.ops.gather_scatter import gradients, layouts
@@ -30,7 +32,7 @@ class GatherScatter(Operation):
 
     def check(self, tensors: Tensors, options: Options) -> Options:
         tensor_info.check_tensors(schema.by_name(tensors))
-        checks.check_options(None, options.out_dtype, options.precision, options.config)
+        checks.check_options(options.out_dtype, options.precision, options.config)
         check_plain_types(tensors.a.dtype, tensors.b.dtype, options.out_dtype)
         checks.check_beta(options.beta, tensors.c, tensors.out)
         return options._replace(check_indices=False) if torch.compiler.is_compiling() else options
@@ -38,9 +40,10 @@ class GatherScatter(Operation):
     def results(self, tensors: Tensors, options: Options) -> list[Result]:
         infos = tensor_info.describe_all(tensors._asdict(), fake=True)
         tensor_info.one_device(infos)
-        shape = layouts.result_shape(infos, options.out_shape, options.along_k)
+        shape = layouts.result_shape(infos, options.out_shape, options.along_k, options.gated)
         dtype, _ = result_type(infos, options)
-        return [Result(shape, dtype)]
+        kept = Result(layouts.product_shape(infos), type_rules.kept_dtype(tensors.a.dtype, dtype))
+        return [Result(shape, dtype), kept][: 1 + options.keeps]
 
     def multiply_adds(self, tensors: Tensors, options: Options) -> int:
         """Rows past the last offset count too, since only the GPU knows where that is."""
@@ -48,11 +51,20 @@ class GatherScatter(Operation):
         n = tensors.b.shape[-1] if tensors.b_cols is None else tensors.b_cols.shape[0]
         return m * n * (tensors.b.shape[-2] if tensors.b_rows is None else tensors.b_rows.shape[0])
 
-    def run_as_operator(self, tensors: Tensors, options: Options) -> torch.Tensor:
+    def run_as_operator(self, tensors: Tensors, options: Options) -> Any:
         if tensors.out is not None:
             tensors = tensors._replace(out=tensors.out.clone(memory_format=torch.contiguous_format))
         return self.run(tensors, options)
 
 
-GATHER_SCATTER = GatherScatter()
+class ActivatedGatherScatter(GatherScatter):
+    """An operator of its own, since exported programs hold the schema of the other."""
+
+    name = "activated_indexed_gemm"
+    arguments = f"{GatherScatter.arguments}, str? activation, str? gated"
+    can_keep = True
+
+
+GATHER_SCATTER, ACTIVATED = GatherScatter(), ActivatedGatherScatter()
 GATHER_SCATTER.bypass_dispatcher()
+ACTIVATED.bypass_dispatcher()

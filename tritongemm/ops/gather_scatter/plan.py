@@ -9,7 +9,7 @@ from tritongemm.autotune.selector import is_capturing
 from tritongemm.core.dtypes import FLOAT_DTYPES
 from tritongemm.core.hardware import Gpu
 from tritongemm.core.invariance import is_batch_invariant
-from tritongemm.core.layout import Layout, contiguous_strides
+from tritongemm.core.layout import Layout
 from tritongemm.core.problem import (
     Arguments,
     EpilogueInputs,
@@ -21,6 +21,7 @@ from tritongemm.core.problem import (
 )
 from tritongemm.core.symbolic import as_inputs
 from tritongemm.core.tile_config import TileConfig
+from tritongemm.device.epilogue.activations import needs_floats
 from tritongemm.kernels.dispatch.tuned import TunedGemm
 from tritongemm.kernels.gather_scatter import scatter
 from tritongemm.kernels.gather_scatter.finalize import Destinations
@@ -70,6 +71,9 @@ class Options(NamedTuple):
     along_k: bool = False  # the operation is `gather_k_gemm`
     is_gradient: bool = False
     check_indices: bool = False
+    activation: str | None = None
+    gated: str | None = None
+    keeps: bool = False  # see `Operation.can_keep`
 
 
 _fixed_options = fields_except(Options, "alpha", "beta", "check_indices", "out_shape")
@@ -89,6 +93,8 @@ def result_type(infos: dict[str, TensorInfo], options: Options) -> tuple[torch.d
     """Checks every type. Gives the result's, and whether any float takes part."""
     inputs = {name: info for name, info in infos.items() if name != "out"}
     has_floats = type_rules.has_floats(inputs, options.alpha, options.beta)
+    checks.check_gate(options.activation, options.gated)
+    has_floats |= needs_floats(options.activation, options.gated)
     check_plain_types(infos["a"].value_type, infos["b"].value_type, options.out_dtype)
     for name in infos.keys() & INDICES:
         index_checks.check_dtype(name, infos[name])
@@ -103,7 +109,7 @@ class GatherScatterPlan(CallPlan):
     """Making one checks everything but the indices' values."""
 
     def __init__(self, tensors: Tensors, options: Options, gpu: Gpu | None = None) -> None:
-        checks.check_options(None, options.out_dtype, options.precision, options.config)
+        checks.check_options(options.out_dtype, options.precision, options.config)
         infos = tensor_info.describe_all(tensors._asdict())
         out = infos.get("out")
         inputs = {name: info for name, info in infos.items() if name != "out"}
@@ -117,15 +123,19 @@ class GatherScatterPlan(CallPlan):
         if options.along_k:
             operands = layouts.gather_k(infos)
         else:
-            operands = layouts.gather_scatter(
-                infos, options.out_shape and as_inputs(options.out_shape)
-            )
+            out_shape = options.out_shape and as_inputs(options.out_shape)
+            operands = layouts.gather_scatter(infos, out_shape, options.gated)
         batch, a, b, epilogue, indices, self.shape = operands
         self.limits = _limits(infos, operands, options.along_k)
 
-        strides = contiguous_strides(self.shape)
-        result = out or TensorInfo(self.shape, strides, self.dtype, self.device, True, False)
+        result = out or TensorInfo.allocated(self.shape, self.dtype, self.device)
         self.staged = self._staging.needed_by({**inputs, "out": result})
+        self._kept = None
+        if options.keeps:
+            kept_dtype = type_rules.kept_dtype(dtype, self.dtype)
+            self._kept = TensorInfo.allocated((a.rows, b.rows), kept_dtype, self.device)
+            kept = shapes.spread(self._kept, (*batch, a.rows, b.rows))
+            epilogue = epilogue._replace(pre_activation=kept._replace(indexed_rows=True))
         whole = shapes.spread(result, (*batch, *self.shape[-2:]))
         self.c_may_be_out = epilogue.c == whole
         self._launch: Runner = self.gemm.run
@@ -164,11 +174,16 @@ class GatherScatterPlan(CallPlan):
             batch=batch,
             a=a,
             b=b,
-            out=whole._replace(rows=a.rows, columns=b.rows, **picked),
+            out=whole._replace(
+                rows=a.rows, columns=b.rows // (2 if options.gated else 1), **picked
+            ),
             precision=precision,
             epilogue_dtype=type_rules.epilogue_dtype(inputs, self.dtype, has_floats, may_overflow),
             epilogue=epilogue,
             has_alpha=has_alpha,
+            activation=options.activation,
+            gated=options.gated,
+            adds_c_last=True,
             indices=indices,
             max_split_length=max_split_length(a, b, a.columns, indices.k_weights),
             invariant=is_batch_invariant(),
@@ -195,6 +210,7 @@ class GatherScatterPlan(CallPlan):
         return options._replace(check_indices=False)
 
     def launch(self, tensors: Tensors, alpha: Any, beta: Any) -> Any:
+        kept = self._kept and allocate(tensors.a, self._kept.shape, self._kept.dtype)
         if (out := tensors.out) is None:
             out = allocate(tensors.a, self.shape, self.dtype)
         arguments = Arguments(
@@ -202,7 +218,7 @@ class GatherScatterPlan(CallPlan):
             b=OperandTensors(tensors.b),
             out=out,
             epilogue=EpilogueInputs(
-                bias=tensors.bias, c=tensors.c, row_weights=tensors.row_weights
+                bias=tensors.bias, c=tensors.c, row_weights=tensors.row_weights, pre_activation=kept
             ),
             alpha=alpha,
             beta=beta,
@@ -216,10 +232,12 @@ class GatherScatterPlan(CallPlan):
             ),
         )
         self._launch(arguments)
-        return out
+        return out if kept is None else (out, kept)
 
     def run_staged(self, run: Callable[[Any, Any], Any], tensors: Tensors, options: Options) -> Any:
         result = run(*self.stage(tensors, options))
+        if self._kept:
+            return result[0].to(self.dtype), result[1].to(self._kept.dtype)
         if tensors.out is None:
             return result.to(self.dtype)
         return tensors.out.copy_(result) if "out" in self.staged else tensors.out

@@ -10,6 +10,7 @@ import triton.language as tl
 from tritongemm.autotune.hooks import PRUNE, do_bench
 from tritongemm.device.dot import multiply, multiply_weighted
 from tritongemm.device.epilogue.apply import Epilogue, Scalars, make_scalars
+from tritongemm.device.epilogue.gating import rows_of_b
 from tritongemm.device.epilogue.store import apply_epilogue_and_store
 from tritongemm.device.indexing import Block, block_at, first_block
 from tritongemm.device.loaders import load_strided
@@ -53,7 +54,7 @@ def _compute_tile(
     schedule: Schedule, tile: Tile, TRAITS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tile.row + tl.arange(0, TRAITS.block_m)[:, None]
-    columns = tile.column + tl.arange(0, TRAITS.block_n)[None, :]
+    columns = rows_of_b(tile, tl.arange(0, TRAITS.block_n)[None, :], TRAITS.gate_run, b.row_run)
     depth = tl.arange(0, TRAITS.block_k)
     pdl_wait(TRAITS.pdl)
     a_first = first_block(inputs.a.gather, rows, depth[None, :], tile.m, tile.k_end)

@@ -80,7 +80,9 @@ def _binder_and_loader(problem: Problem, layout: Layout) -> tuple[Binder, Any]:
 
 def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
     bind_a, load_a = _binder_and_loader(problem, problem.a)
-    bind_b, load_b = _binder_and_loader(problem, problem.b)
+    b = problem.b._replace(indexed_rows=True) if problem.has_unaligned_halves else problem.b
+    bind_b, load_b = _binder_and_loader(problem, b)
+    subtile_n = tiling.required_subtile_n(problem) or min(tile.width, 128)
     traits = PortableTraits(
         **common_traits(problem, tile),
         load_a=load_without_prefetch if tl_dot.prefetches_bytes(problem) else load_a,
@@ -88,7 +90,8 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
         accumulator=triton_dtype(problem.accumulator),
         precision=problem.precision,
         index_dtype=index_dtype(problem.m, problem.n, problem.k),
-        subtile_n=tiling.required_subtile_n(problem) or min(tile.width, 128),
+        subtile_n=subtile_n,
+        gate_run=subtile_n // 2 * problem.in_halves,
     )
     return bind_gemm(
         kernel,
@@ -110,6 +113,7 @@ SPEC = KernelSpec(
     size_config=_size_config,
     resource_needs=_resource_needs,
     prepare=_prepare,
+    pairs_halves=lambda _: True,
     widens=("planes", "nibbles"),
     has_int64_accumulator=True,
 )

@@ -14,6 +14,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from tritongemm.autotune.hooks import PRUNE, do_bench
 from tritongemm.device.epilogue.apply import Epilogue, Scalars
+from tritongemm.device.epilogue.gating import rows_of_b
 from tritongemm.device.epilogue.store import apply_epilogue_and_store
 from tritongemm.device.gluon_compat import barrier
 from tritongemm.device.indexing import Block, Index, block_at, first_block
@@ -34,17 +35,17 @@ class Operand(NamedTuple):
 
 @gluon.jit
 def _make_operand(
-    index: Index | None, corner: gl.tensor, size: gl.tensor, k_size: gl.tensor, WORD: gl.constexpr,
-    ROWS: gl.constexpr, OPERAND: gl.constexpr, STAGES: gl.constexpr,
+    index: Index | None, rows: gl.tensor, size: gl.tensor, k_size: gl.tensor, WORD: gl.constexpr,
+    OPERAND: gl.constexpr, STAGES: gl.constexpr,
 ) -> Operand:  # fmt: skip
     COPY: gl.constexpr = OPERAND.copy_layout
+    ROWS: gl.constexpr = rows.numel
     # Within one allocation the compiler cannot tell stages apart, and adds barriers between them.
     stages: gl.tuple = ()
     for _ in gl.static_range(STAGES):
         stages += (gl.allocate_shared_memory(WORD, [ROWS, OPERAND.words], OPERAND.shared_layout),)
-    outer = (corner + gl.arange(0, ROWS, gl.SliceLayout(1, COPY)))[:, None]
     words = gl.arange(0, OPERAND.words, gl.SliceLayout(0, COPY))[None, :]
-    return Operand(first_block(index, outer, words, size, k_size), stages)
+    return Operand(first_block(index, rows[:, None], words, size, k_size), stages)
 
 
 @gluon.jit
@@ -80,8 +81,11 @@ def _compute_tile(
     pdl_wait(TRAITS.pdl)
     if inputs.grouped:
         barrier()  # other warps may still be reading the last tile's stages
-    a = _make_operand(inputs.a.gather, tile.row, tile.m, a_end, WORD, BLOCK_M, TRAITS.a, STAGES)
-    b = _make_operand(inputs.b.gather, tile.column, tile.n, b_end, WORD, BLOCK_N, TRAITS.b, STAGES)
+    rows = tile.row + gl.arange(0, BLOCK_M, gl.SliceLayout(1, TRAITS.a.copy_layout))
+    places = gl.arange(0, BLOCK_N, gl.SliceLayout(1, TRAITS.b.copy_layout))
+    columns = rows_of_b(tile, places, TRAITS.gate_run, b_view.row_run)
+    a = _make_operand(inputs.a.gather, rows, tile.m, a_end, WORD, TRAITS.a, STAGES)
+    b = _make_operand(inputs.b.gather, columns, tile.n, b_end, WORD, TRAITS.b, STAGES)
 
     # The prologue fills all stages but one.
     copy_k, copy_pair = 0, first_pair(schedule)

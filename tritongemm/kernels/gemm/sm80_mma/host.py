@@ -110,7 +110,7 @@ def _resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
     return ResourceNeeds(
         instruction=integer_mma.spell(mma, problem) if _is_integer(problem) else mma.spell(bits),
         block_m=(mma.m, 256),
-        block_n=(tiling.least_width(problem, _SUBTILE), 256),
+        block_n=(max(tiling.least_width(problem, _SUBTILE), 2 * _gate_run(problem, tile)), 256),
         # Fragments load one instruction ahead.
         block_k=(2 * mma.depth(bits), _most_instructions(problem, tile) * mma.depth(bits)),
         num_warps=(1, max(1, most_warps)),
@@ -130,8 +130,22 @@ def _warps_along_m(problem: Problem, tile: TileConfig) -> int:
     # If the epilogue combines columns, that is cheap within a warp.
     if tiling.required_subtile_n(problem):
         return min(tile.num_warps, tile.height // MMA_SYNC.m)
-    fewest = tile.num_warps // (tile.width // _instruction(problem).n)
+    fewest = tile.num_warps // max(
+        1, tile.width // (1 + problem.in_halves) // _instruction(problem).n
+    )
     return max(1, fewest, min(tile.height // 32, tile.num_warps // 2), tile.num_warps // 4)
+
+
+def _gate_run(problem: Problem, tile: TileConfig) -> int:
+    """The columns that all warps span together, so that a gate's partner is in its thread."""
+    if not (problem.in_halves and _pairs_halves(problem)):
+        return 0
+    warps_n = tile.num_warps // _warps_along_m(problem, tile)
+    return max(_SUBTILE // 2, warps_n * _instruction(problem).n)
+
+
+def _pairs_halves(problem: Problem) -> bool:
+    return not problem.has_unaligned_halves
 
 
 def _swizzle(word_bits: int, words: int, order: list[int]) -> gl.SwizzledSharedLayout:
@@ -163,18 +177,20 @@ def _accumulator(problem: Problem, tile: TileConfig) -> dict[str, Any]:
     """The traits that lay out the accumulator, and load the operands to match."""
     m, n, warps_m = tile.height, tile.width, _warps_along_m(problem, tile)
     warps_n = tile.num_warps // warps_m
+    run = _gate_run(problem, tile)
     if uses_fma(problem):
         return {
             "shape": (m, n),
             "layout": fma.accumulator_layout(warps_m, warps_n),
             "load_fragments": fma.load_columns,
-            "subtile_n": min(n, warps_n * _FMA.n),
+            "subtile_n": 2 * run or min(n, warps_n * _FMA.n),
         }
+    subtile_n = tiling.required_subtile_n(problem, min(n, 2 * _SUBTILE)) or _SUBTILE
     return {
         "shape": (m // 8, 8, n // 8, 8),
         "layout": mma_fragments.accumulator_layout(m, n, warps_m, warps_n),
         "load_fragments": mma_fragments.load_fragments,
-        "subtile_n": tiling.required_subtile_n(problem, min(n, 2 * _SUBTILE)) or _SUBTILE,
+        "subtile_n": 2 * run or subtile_n,
     }
 
 
@@ -190,6 +206,7 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
         mma_types=integer_mma.operand_types(problem) if _is_integer(problem) else "f64.f64",
         mmas_per_k_tile=tile.block_k // _instruction(problem).depth(bits),
         stages=tile.num_stages,
+        gate_run=_gate_run(problem, tile),
         **_accumulator(problem, tile),
     )
     return bind_gemm(
@@ -218,6 +235,7 @@ SPEC = KernelSpec(
     size_config=_size_config,
     resource_needs=_resource_needs,
     prepare=_prepare,
+    pairs_halves=_pairs_halves,
     sums_in_order=True,
     widens=("nibbles",),
 )

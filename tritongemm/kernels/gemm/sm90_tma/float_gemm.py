@@ -11,6 +11,7 @@ from tritongemm.device.epilogue.apply import (
     make_scalars,
     split_subtiles,
 )
+from tritongemm.device.epilogue.gating import result_tile
 from tritongemm.device.epilogue.store import store_subtile
 from tritongemm.device.loaders import load_tma
 from tritongemm.device.mainloop_inputs import MainloopInputs
@@ -30,10 +31,11 @@ def _store_tile(acc: tl.tensor, out: Output, tile: Tile, SUBTILE_N: tl.constexpr
         if out.matrix_strides is None:
             store_subtile(values, out.target, out.epilogue, part)
         else:
+            part = result_tile(part, out.epilogue.traits.gated)
             corner = coordinates(
                 TmaView(out.target, out.matrix_strides, False), tile.batch, part.row, part.column
             )
-            block = values.reshape(1, acc.shape[0], SUBTILE_N)
+            block = values.reshape(1, values.shape[0], values.shape[1])
             tl.store_tensor_descriptor(out.target, corner, block)
 
 

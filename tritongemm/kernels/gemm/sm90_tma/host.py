@@ -65,8 +65,9 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
     a = TensorMap.of(problem.a, problem.batch, tile.height, tile.block_k)
     b = TensorMap.of(problem.b, problem.batch, tile.width, tile.block_k)
     bind_out, out_strides = bind_view(problem.out), None
-    if tma_can_store(problem.out):
-        out = TensorMap.of(problem.out, problem.batch, tile.height, subtile_n)
+    columns = subtile_n // 2 if problem.gated else subtile_n
+    if tma_can_store(problem.out) and columns >= problem.out.vector:
+        out = TensorMap.of(problem.out, problem.batch, tile.height, columns)
         bind_out, out_strides = out.bind(TensorDescriptor), out.matrix_strides
     traits = TmaTraits(
         **common_traits(problem, tile),

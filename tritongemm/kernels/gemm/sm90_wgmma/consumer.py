@@ -19,11 +19,11 @@ from tritongemm.device.subbyte.bit_planes import count_passes, doublings, first_
 from tritongemm.kernels.gemm.sm90_wgmma.cluster_split_k import sum_and_write
 from tritongemm.kernels.gemm.sm90_wgmma.epilogue_store import (
     Destination,
+    like_results,
     part_of,
     prefetch_inputs,
     results_of,
     store_results,
-    transposed_back,
     write_subtile,
 )
 from tritongemm.kernels.gemm.sm90_wgmma.pipeline import (
@@ -79,7 +79,7 @@ def _mainloop(
     FIRST_ROW: gl.constexpr = CONSUMER % TRAITS.warpgroups * TRAITS.consumer_rows
     mma_a = pipeline.b if TRAITS.swap else pipeline.a
     mma_b = pipeline.a if TRAITS.swap else pipeline.b
-    entry = gl.maximum(width - 1, 0) // TRAITS.n_step
+    entry = (gl.maximum(width, 0) + (TRAITS.n_step - 1)) // TRAITS.n_step
     for _ in range(k_tiles):
         a = stage_address(mma_a, stage, TRAITS) + FIRST_ROW * TRAITS.slice_bytes
         b = stage_address(mma_b, stage, TRAITS)
@@ -112,8 +112,7 @@ def run_consumer(
     """
     DEFERRED: gl.constexpr = TRAITS.deferred_subtiles
     zeros = _zeros(TRAITS)
-    OUT_DTYPE: gl.constexpr = to.out.epilogue.traits.out_dtype
-    deferred = [transposed_back(subtile, TRAITS).to(OUT_DTYPE) for subtile in zeros[:DEFERRED]]
+    deferred = [like_results(subtile, to.out, TRAITS) for subtile in zeros[:DEFERRED]]
     cursor = first_work(schedule, TRAITS.pdl)
     stage = 0
     phase = 0

@@ -4,7 +4,7 @@
 |---|---|
 | aligned rows | through an epilogue buffer in shared memory, and a TMA store |
 | other rows, or 64-bit values | through a buffer, and store warps |
-| scattered | through a buffer, from which the consumer stores whole vectors itself |
+| scattered, or across a group's end | through a buffer, from which the consumer stores whole vectors itself |
 | packed, pooled or reduced | straight from registers, since it is small |
 
 In the first two, the consumer goes on to the next tile while the stores drain.
@@ -27,9 +27,11 @@ from tritongemm.device.epilogue.apply import (
     prefetch_epilogue,
     split_subtiles,
 )
+from tritongemm.device.epilogue.gating import result_tile, split_pairs
 from tritongemm.device.epilogue.store import destinations, store_or_add, store_subtile
 from tritongemm.device.gluon_compat import tma_store
 from tritongemm.device.indexing import entries
+from tritongemm.device.ptx.async_copies import commit_no_store
 from tritongemm.device.ptx.barriers import arrive, wait_barrier
 from tritongemm.device.ptx.pdl import pdl_wait
 from tritongemm.device.ptx.scalar import pin, prefetch
@@ -42,7 +44,15 @@ from tritongemm.device.scheduler import (
     resized,
     tile_at,
 )
-from tritongemm.device.views import TmaView, View, addresses, as_matrix, coordinates, positions
+from tritongemm.device.views import (
+    DescriptorOrView,
+    TmaView,
+    View,
+    addresses,
+    as_matrix,
+    coordinates,
+    positions,
+)
 from tritongemm.kernels.gemm.sm90_wgmma.pipeline import Pipeline, buffer_barriers
 
 # For store warps, a buffer holds stacks of this many rows of one column. A lane reads a stack in
@@ -54,10 +64,12 @@ class Destination(NamedTuple):
     """Where one consumer's results go."""
 
     out: Output
-    # If TMA stores them: a descriptor for a tile's last subtile, whose box ends with the tile.
-    out_edge: tma.tensor_descriptor
+    # If TMA stores them: a descriptor for a tile's last subtile, whose box ends with the tile. For
+    # groups it is a `View`, since no box can end with a group.
+    out_edge: DescriptorOrView
     mma_n: gl.tensor
     buffers: gl.shared_memory_descriptor
+    consumer: gl.constexpr  # Triton 3.6 loses the constants of that `View` unless one follows it
 
 
 @gluon.jit
@@ -94,16 +106,24 @@ def prefetch_inputs(to: Destination, part: Tile, width: gl.tensor, TRAITS: gl.co
     lanes = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
     along_m, along_n = lanes * TRAITS.consumer_rows // 128, lanes * gl.maximum(width, 0) // 128
     rows = part.row + (along_n if TRAITS.swap else along_m)
-    prefetch_epilogue(
-        to.out.epilogue, part, rows, part.column + (along_m if TRAITS.swap else along_n)
-    )
+    columns = part.column + (along_m if TRAITS.swap else along_n)
+    prefetch_epilogue(to.out.epilogue, part, rows, columns)
     if to.out.epilogue.out_rows is not None:
         prefetch(entries(to.out.epilogue.out_rows, gl.minimum(rows, part.m - 1)))
 
 
 @gluon.jit
-def transposed_back(acc: gl.tensor, TRAITS: gl.constexpr) -> gl.tensor:
+def _transposed_back(acc: gl.tensor, TRAITS: gl.constexpr) -> gl.tensor:
     return acc.permute(1, 0) if TRAITS.swap else acc
+
+
+@gluon.jit
+def like_results(acc: gl.tensor, out: Output, TRAITS: gl.constexpr) -> gl.tensor:
+    """A tensor with the type, shape and layout of `results_of`."""
+    values = _transposed_back(acc, TRAITS)
+    if out.epilogue.traits.gated is not None:
+        values = split_pairs(values, out.epilogue.traits.gated)[0]
+    return values.to(out.epilogue.traits.out_dtype)
 
 
 @gluon.jit
@@ -112,7 +132,12 @@ def results_of(
 ) -> gl.tensor:
     """Runs the epilogue on this subtile of the accumulator."""
     subtile = _subtile_at(part, index, TRAITS)
-    return apply_epilogue(transposed_back(acc, TRAITS), out.epilogue, out.scalars, subtile)
+    return apply_epilogue(_transposed_back(acc, TRAITS), out.epilogue, out.scalars, subtile)
+
+
+@gluon.jit
+def _reaches(width: gl.tensor, index: gl.tensor, TRAITS: gl.constexpr) -> gl.tensor:
+    return width > (0 if TRAITS.store.in_one_block else index * TRAITS.store.subtile)
 
 
 @gluon.jit
@@ -121,20 +146,24 @@ def store_results(
     written: gl.tensor, index: gl.tensor, CONSUMER: gl.constexpr, TRAITS: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     """If `width` reaches this subtile, starts its store and counts it."""
-    if width > index * TRAITS.store.subtile:
+    if _reaches(width, index, TRAITS):
         subtile = _subtile_at(part, index, TRAITS)
+        result = result_tile(subtile, to.out.epilogue.traits.gated)
+        LANES: gl.constexpr = TRAITS.store.scatter_layout
         if TRAITS.store.buffer_layout is None:
             store_subtile(values, to.out.target, to.out.epilogue, subtile)
-        elif TRAITS.store.scatter_layout is not None:
-            buffer = to.buffers.index(0)
-            _scatter(
-                values, to.out.target, to.out.epilogue, buffer, subtile, TRAITS.store.scatter_layout
-            )
+        elif TRAITS.store.grouped:
+            _store_in_group(values, to, result, written, LANES)
+        elif LANES is not None:
+            buffer = as_matrix(to.buffers.index(0), False)
+            pointers, mask = _scattered(to.out.target, to.out.epilogue, result, values, LANES)
+            buffer.store(values)
+            store_or_add(buffer.load(LANES), pointers, mask, to.out.epilogue.traits.atomic_add)
         elif TRAITS.store.warps:
             _hand_over(values, pipeline, to, written, CONSUMER)
         else:
             is_whole = to.mma_n >= (index + 1) * TRAITS.store.subtile
-            _store_by_tma(values, to, subtile, written, is_whole)
+            _store_by_tma(values, to, result, written, is_whole)
         written += 1
     return written
 
@@ -145,7 +174,7 @@ def write_subtile(
     written: gl.tensor, index: gl.tensor, CONSUMER: gl.constexpr, TRAITS: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     """`results_of` and `store_results` at once, which spares the epilogue past `width`."""
-    if width > index * TRAITS.store.subtile:
+    if _reaches(width, index, TRAITS):
         values = results_of(acc, to.out, part, index, TRAITS)
         written = store_results(values, pipeline, to, part, width, written, index, CONSUMER, TRAITS)
     return written
@@ -159,15 +188,22 @@ def _slot(to: Destination, written: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _store_by_tma(
-    values: gl.tensor, to: Destination, subtile: Tile, written: gl.tensor, is_whole: gl.tensor
-) -> None:
+def _fill_buffer(values: gl.tensor, to: Destination, subtile: Tile, written: gl.tensor) -> gl.tuple:
+    """Readies a subtile for TMA. Gives its coordinates and its buffer."""
     buffer = to.buffers.index(_slot(to, written)[0])
     view = TmaView(to.out.target, to.out.matrix_strides, False)
     corner = coordinates(view, subtile.batch, subtile.row, subtile.column)
     tma.store_wait(to.buffers.shape[0] - 1)
     as_matrix(buffer, False).store(values)
     hopper.fence_async_shared()
+    return corner, buffer
+
+
+@gluon.jit
+def _store_by_tma(
+    values: gl.tensor, to: Destination, subtile: Tile, written: gl.tensor, is_whole: gl.tensor
+) -> None:
+    corner, buffer = _fill_buffer(values, to, subtile, written)
     if is_whole:
         tma_store(to.out.target, corner, buffer)
     else:
@@ -175,20 +211,28 @@ def _store_by_tma(
 
 
 @gluon.jit
-def _scatter(
-    values: gl.tensor, out: View, epilogue: Epilogue, buffer: gl.shared_memory_descriptor,
-    subtile: Tile, LAYOUT: gl.constexpr,
-) -> None:  # fmt: skip
-    """The trip through the buffer gives each lane a whole vector of one row."""
+def _store_in_group(
+    values: gl.tensor, to: Destination, subtile: Tile, written: gl.tensor, LAYOUT: gl.constexpr
+) -> None:
+    corner, buffer = _fill_buffer(values, to, subtile, written)
+    if subtile.row + values.shape[0] <= subtile.m:
+        tma_store(to.out.target, corner, buffer)
+    else:
+        commit_no_store()  # so that `store_wait` still counts one group for each buffer
+        pointers, mask = _scattered(to.out_edge, to.out.epilogue, subtile, values, LAYOUT)
+        gl.store(pointers, as_matrix(buffer, False).load(LAYOUT), mask)
+
+
+@gluon.jit
+def _scattered(
+    out: View, epilogue: Epilogue, subtile: Tile, values: gl.tensor, LAYOUT: gl.constexpr
+) -> gl.tuple:
+    """Where the values go, once a trip through the buffer gives each lane a whole vector."""
     # Without `pin`, the addresses of every subtile would be hoisted, and spill. It would also hide
     # that vectors along the rows are aligned.
     if out.row_run == 1:
         subtile = resized(subtile, pin(subtile.row), subtile.column, subtile.m, subtile.n)
-    like = gl.zeros(values.shape, values.dtype, LAYOUT)
-    pointers, mask = destinations(out, epilogue, subtile, like)
-    matrix = as_matrix(buffer, False)
-    matrix.store(values)
-    store_or_add(matrix.load(LAYOUT), pointers, mask, epilogue.traits.atomic_add)
+    return destinations(out, epilogue, subtile, gl.zeros(values.shape, values.dtype, LAYOUT))
 
 
 @gluon.jit
@@ -230,7 +274,9 @@ def run_store_warps(
     TRAITS: gl.constexpr,
 ) -> None:  # fmt: skip
     """Empties one consumer's buffers, for a result that TMA cannot store."""
-    COLUMNS: gl.constexpr = TRAITS.consumer_rows if TRAITS.swap else TRAITS.store.subtile
+    GATED: gl.constexpr = to.out.epilogue.traits.gated
+    WIDTH: gl.constexpr = TRAITS.consumer_rows if TRAITS.swap else TRAITS.store.subtile
+    COLUMNS: gl.constexpr = WIDTH if GATED is None else WIDTH // 2
     written = 0
     pdl_wait(TRAITS.pdl)
     cursor = first_work(schedule, TRAITS.pdl)
@@ -245,7 +291,9 @@ def run_store_warps(
             full, empty = buffer_barriers(pipeline, CONSUMER, slot)
             subtile = _subtile_at(part, gl.where(step < count, step, step - count), TRAITS)
             wait_barrier(full, phase)
-            _store_stacks(to.buffers.index(slot), to.out.target, COLUMNS, subtile)
+            _store_stacks(
+                to.buffers.index(slot), to.out.target, COLUMNS, result_tile(subtile, GATED)
+            )
             arrive(empty)
             written += 1
         for _ in gl.static_range(TRAITS.ping_pong):

@@ -50,7 +50,7 @@ class Extents(NamedTuple):
 @gluon.jit
 def _run_role(
     a: DescriptorOrView, b: DescriptorOrView, inputs: MainloopInputs, strides: MatrixStrides,
-    out: Output, out_edge: tma.tensor_descriptor, buffers: gl.tuple, sizes: TileSizes,
+    out: Output, out_edge: DescriptorOrView, buffers: gl.tuple, sizes: TileSizes,
     schedule: Schedule, TRAITS: gl.constexpr, ROLE: gl.constexpr,
 ) -> None:  # fmt: skip
     """The roles are consumers, any store warps, producers, and spares that a cluster awaits."""
@@ -61,13 +61,13 @@ def _run_role(
         cluster_sync()
     if ROLE < CONSUMERS:
         run_consumer(
-            pipeline, Destination(out, out_edge, sizes.mma_n, buffers[CONSUMER]), schedule,
-            CONSUMER, TRAITS,
+            pipeline, Destination(out, out_edge, sizes.mma_n, buffers[CONSUMER], CONSUMER),
+            schedule, CONSUMER, TRAITS,
         )  # fmt: skip
     elif TRAITS.producer_role > ROLE:
         run_store_warps(
-            pipeline, Destination(out, out_edge, sizes.mma_n, buffers[CONSUMER]), schedule,
-            CONSUMER, TRAITS,
+            pipeline, Destination(out, out_edge, sizes.mma_n, buffers[CONSUMER], CONSUMER),
+            schedule, CONSUMER, TRAITS,
         )  # fmt: skip
     elif TRAITS.producer_role == ROLE:
         IS_B: gl.constexpr = TRAITS.b.descriptors is not None
@@ -79,7 +79,7 @@ def _run_role(
 @gluon.jit
 def _start_role(
     a: DescriptorOrView, b: DescriptorOrView, inputs: MainloopInputs, strides: MatrixStrides,
-    out: Output, out_edge: tma.tensor_descriptor, buffers: gl.tuple, encoded_sizes: TileSizes,
+    out: Output, out_edge: DescriptorOrView, buffers: gl.tuple, encoded_sizes: TileSizes,
     extents: Extents, TRAITS: gl.constexpr, ROLE: gl.constexpr,
 ) -> None:  # fmt: skip
     """`pin` keeps the roles from sharing what they compute from the extents, which would spill."""
@@ -101,7 +101,7 @@ def _start_role(
 @gluon.jit
 def _specialize_warps(
     a: DescriptorOrView, b: DescriptorOrView, inputs: MainloopInputs, strides: MatrixStrides,
-    out: Output, out_edge: tma.tensor_descriptor, buffers: gl.tuple, encoded_sizes: TileSizes,
+    out: Output, out_edge: DescriptorOrView, buffers: gl.tuple, encoded_sizes: TileSizes,
     extents: Extents, TRAITS: gl.constexpr,
 ) -> None:  # fmt: skip
     if warp_in_warpgroup() == 3:  # it has the fewest barriers to initialise
@@ -125,7 +125,7 @@ def _specialize_warps(
 @gluon.jit(do_not_specialize=SIZES_AND_CHUNK)
 def wgmma_gemm(
     first: DescriptorOrView, first_edge: tma.tensor_descriptor, second: DescriptorOrView,
-    second_edge: tma.tensor_descriptor, out: DescriptorOrView, out_edge: tma.tensor_descriptor,
+    second_edge: tma.tensor_descriptor, out: DescriptorOrView, out_edge: DescriptorOrView,
     inputs: MainloopInputs, epilogue: Epilogue, alpha: gl.float64, beta: gl.float64,
     chunk_start: gl.tensor, chunk_end: gl.tensor, batch: gl.tuple, split_k_tiles: gl.tensor,
     m: gl.tensor, n: gl.tensor, k: gl.tensor, planes: gl.tuple, strides: MatrixStrides,

@@ -8,7 +8,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from tritongemm.device.indexing import Block, Index, block_at, first_block
+from tritongemm.device.epilogue.gating import rows_of_b
+from tritongemm.device.indexing import Block, block_at, first_block
 from tritongemm.device.mainloop_inputs import MainloopInputs
 from tritongemm.device.ptx.async_copies import round_vectors_to_tf32
 from tritongemm.device.ptx.barriers import arrive, arrive_after_copies
@@ -69,22 +70,16 @@ def _targets(
 
 
 @gluon.jit
-def _first_block(
-    index: Index | None, corner: gl.tensor, size: gl.tensor, tile: Tile, OPERAND: gl.constexpr,
-    TRAITS: gl.constexpr,
-) -> Block:  # fmt: skip
-    rows, depth = _places(OPERAND, TRAITS)
-    return first_block(index, corner + rows, depth, size, tile.k_end)
-
-
-@gluon.jit
 def first_blocks(inputs: MainloopInputs, tile: Tile, TRAITS: gl.constexpr) -> gl.tuple:
     """The coordinates of the operands that are gathered: a's, if it is, and then b's."""
     blocks: gl.tuple = ()
     if TRAITS.a.copy_layout is not None:
-        blocks += (_first_block(inputs.a.gather, tile.row, tile.m, tile, TRAITS.a, TRAITS),)
+        rows, depth = _places(TRAITS.a, TRAITS)
+        blocks += (first_block(inputs.a.gather, tile.row + rows, depth, tile.m, tile.k_end),)
     if TRAITS.b.copy_layout is not None:
-        blocks += (_first_block(inputs.b.gather, tile.column, tile.n, tile, TRAITS.b, TRAITS),)
+        rows, depth = _places(TRAITS.b, TRAITS)
+        rows = rows_of_b(tile, rows, TRAITS.b.gate_run)
+        blocks += (first_block(inputs.b.gather, rows, depth, tile.n, tile.k_end),)
     return blocks
 
 

@@ -112,11 +112,16 @@ def _operand(
     size, line_bytes = layout.dtype.itemsize, resources.slice_bytes(problem, tile)
     slice_k = line_bytes // size
     tensor_map = TensorMap.of(layout, problem.batch, rows, slice_k * layout.per_element)
+    run = resources.gate_run(problem, tile) * is_b
     if transposed := tensor_map.transposed:
-        line_bytes = math.gcd(rows * size, resources.SWIZZLE_BYTES)
+        line_bytes = math.gcd((run or rows) * size, resources.SWIZZLE_BYTES)
     shared, length = SharedOperand(line_bytes, transposed), line_bytes // size
     traits = functools.partial(
-        OperandTraits, transposed=transposed, line_bytes=line_bytes, line_length=length
+        OperandTraits,
+        transposed=transposed,
+        line_bytes=line_bytes,
+        line_length=length,
+        gate_run=run,
     )
     if resources.gathered(problem)[is_b]:
         depth = tile.block_k // layout.per_element
@@ -133,8 +138,8 @@ def _operand(
         shared_layout(layout.dtype, length),
         tf32=problem.precision == "tf32",
     )
-    lines = slice_k if transposed else rows // boxes
-    edge_lines = lines if transposed else (layout.rows - 1) % lines + 1
+    lines = slice_k if transposed else run or rows // boxes
+    edge_lines = lines if transposed or run else (layout.rows - 1) % lines + 1
     # An epilogue that combines columns needs the zeros, and groups start their tiles anywhere.
     stops_at_edge = not (problem.reduces if is_b else problem.row_groups)
     return _Operand(
@@ -157,9 +162,14 @@ def _result(problem: Problem, tile: TileConfig) -> _Result:
     subtile, out = resources.subtile(problem, tile), problem.out
     traits = functools.partial(StoreTraits, subtile=subtile)
     if resources.stores_from_registers(problem):
-        return _Result(bind_view(out), traits(reduces=problem.reduces))
+        return _Result(
+            bind_view(out), traits(reduces=problem.reduces, in_one_block=bool(problem.derivative))
+        )
     buffers = resources.count_buffers(problem, tile)
     rows, columns = (resources.consumer_rows(tile), subtile)[:: -1 if tile.swap else 1]
+    rest = tile.mma_n % subtile or subtile
+    if problem.gated:
+        columns, rest = columns // 2, rest if tile.swap else rest // 2
     if resources.has_store_warps(problem):
         stacks = (buffers, rows * columns // STACK.value, STACK.value)
         unswizzled = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
@@ -169,13 +179,15 @@ def _result(problem: Problem, tile: TileConfig) -> _Result:
         )
     shape, swizzled = (buffers, 1, rows, columns), shared_layout(out.dtype, columns)
     traits = functools.partial(traits, buffer_shape=shape, buffer_layout=swizzled)
+    lanes = tiling.copy_layout(out, rows, columns, WGMMA.warps, WARP_THREADS)
     if resources.is_scattered(problem):
-        lanes = tiling.copy_layout(out, rows, columns, WGMMA.warps, WARP_THREADS)
         return _Result(bind_view(out), traits(scatter_layout=lanes))
     tensor_map = TensorMap.of(out, problem.batch, rows, columns)
-    rest = tile.mma_n % subtile or subtile
     line = min(columns, resources.SWIZZLE_BYTES // out.dtype.itemsize)
     bind = functools.partial(tensor_map.bind, TensorDescriptor, swizzled)
+    if problem.row_groups:
+        grouped = traits(scatter_layout=lanes, grouped=True)
+        return _Result(bind(), grouped, bind_view(out), tensor_map.matrix_strides)
     edge = bind(box=(1, rest, line) if tile.swap else (1, rows, rest))
     return _Result(bind(), traits(), edge, tensor_map.matrix_strides)
 
@@ -186,7 +198,7 @@ def _mma(problem: Problem, tile: TileConfig, a: SharedOperand, b: SharedOperand)
         types = ["f32", name, name]
     else:
         types = ["s32", *integer_mma.operand_types(problem).split(".")[:: -1 if tile.swap else 1]]
-    step = resources.n_step(problem, tile.swap) if problem.is_plain else tile.mma_n
+    step = resources.mma_step(problem, tile)
     return Wgmma(
         types=".".join(types),
         depth=WGMMA.depth(bits),
@@ -198,6 +210,7 @@ def _mma(problem: Problem, tile: TileConfig, a: SharedOperand, b: SharedOperand)
         slices=tile.block_k * bits // 8 // slice_bytes,
         slice_bytes=slice_bytes,
         a_pitch=tile.mma_m * slice_bytes,
+        may_idle=problem.row_groups > 0 and not tile.swap and resources.count_warpgroups(tile) > 1,
     )
 
 
@@ -269,7 +282,8 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
     b = _operand(problem, tile, True, first if gathers_a else second)
     result, mma = _result(problem, tile), _mma(problem, tile, a.shared, b.shared)
     splits = tile.split_k if resources.sums_splits(problem, tile) else 1
-    descriptors = () if gathers_a or gathers_b else names[: 6 if result.bind_edge else 4]
+    count = 4 + (result.bind_edge is not None) * (1 if problem.row_groups else 2)
+    descriptors = () if gathers_a or gathers_b else names[:count]
     traits = WgmmaTraits(
         **_warp_roles(problem, tile),
         a=a.traits,
@@ -282,6 +296,7 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
         consumer_rows=mma.rows,
         n_step=mma.widths.step,
         max_n=resources.max_n(problem, tile),
+        has_fixed_width=not problem.is_plain,
         accumulator=triton_dtype(problem.accumulator),
         mmas_in_flight=_mmas_in_flight(problem, tile),
         block_k=tile.block_k,
@@ -335,6 +350,7 @@ SPEC = KernelSpec(
     prepare=_prepare,
     compiled_as=resources.compiled_as,
     sums_splits=resources.sums_splits,
+    pairs_halves=lambda problem: not problem.has_unaligned_halves,
     rank=tile_space.rank,
     sums_in_order=True,
     quick_tile=tile_space.quick_tile,

@@ -10,6 +10,7 @@ from tritongemm.core.layout import VECTOR_BYTES, Layout
 from tritongemm.core.problem import Problem
 from tritongemm.core.rounding import ceil_div, next_power_of_2, round_up
 from tritongemm.core.tile_config import TileConfig
+from tritongemm.device.epilogue.backward import DOT_COLUMNS
 from tritongemm.kernels.common.tensor_map import tma_can_store
 from tritongemm.kernels.gemm import integer_mma, tiling
 from tritongemm.kernels.gemm.sm90_wgmma.pipeline import (
@@ -24,6 +25,8 @@ MAX_CLUSTER = 8
 _BOOKKEEPING_BYTES = 2048  # barriers, Triton's scratch and alignment
 _SUBTILE_BYTES = 2**13
 _SPLIT_SUBTILE = 16  # narrow, so that the programs of a cluster share the sum evenly
+_GATE_RUN = 32
+_GROUP_STEP = 16
 _MOST_ACCUMULATORS = 160  # in a thread that has 232 registers
 _OTHER_REGISTERS = 40  # for addresses and counters. With too few, ptxas would serialise the MMAs
 _EPILOGUE_REGISTERS = 32  # for a scatter's addresses, or for scales and a bias as they load
@@ -66,16 +69,21 @@ def gathered(problem: Problem) -> tuple[bool, bool]:
 
 def _tma_stores(problem: Problem) -> bool:
     out = problem.out  # Gluon has no descriptor for 64-bit types
-    return tma_can_store(out) and out.dtype.itemsize < 8 and not out.indexed_rows
+    return tma_can_store(out) and out.dtype.itemsize < 8 and not problem.indices.out_rows
 
 
 def stores_from_registers(problem: Problem) -> bool:
-    """Whether results skip the epilogue buffers. A convolution has no room for store warps."""
+    """Whether results skip the epilogue buffers. A convolution has no room for store warps.
+
+    A derivative has other stores, for which the fence ahead of each TMA store would wait.
+    """
+    if problem.derivative:
+        return True
     return problem.reduces or (problem.conv is not None and not _tma_stores(problem))
 
 
 def is_scattered(problem: Problem) -> bool:
-    return problem.is_gather_scatter and not _tma_stores(problem)
+    return problem.is_gather_scatter and not (_tma_stores(problem) or problem.derivative)
 
 
 def has_store_warps(problem: Problem) -> bool:
@@ -143,9 +151,26 @@ def n_step(problem: Problem, swap: bool) -> int:
     operand = problem.a if swap else problem.b
     along_outer = operand.row_stride == 1 or operand.transposed.rows_aligned  # so is any copy
     is_mn_major = along_outer and not operand.rows_aligned and operand.dtype.itemsize == 2
-    vector = 0 if swap else VECTOR_BYTES // problem.out.dtype.itemsize
+    vector = 0 if swap else VECTOR_BYTES // problem.out.dtype.itemsize * (1 + bool(problem.gated))
     coarse = is_mn_major or not problem.a.dtype.is_floating_point
-    return max(tiling.least_width(problem, WGMMA.n * (1 + coarse)), vector)
+    pair_of_runs = 2 * _GATE_RUN * problem.in_halves
+    return max(tiling.least_width(problem, WGMMA.n * (1 + coarse)), vector, pair_of_runs)
+
+
+def mma_step(problem: Problem, tile: TileConfig) -> int:
+    """The step between the widths that the kernel has MMAs for.
+
+    With swap-AB, a group's last tile then multiplies only the rows that it has.
+    """
+    if problem.is_plain:
+        return n_step(problem, tile.swap)
+    is_ragged = problem.row_groups and tile.swap and tile.mma_n % _GROUP_STEP == 0
+    return _GROUP_STEP if is_ragged else tile.mma_n
+
+
+def gate_run(problem: Problem, tile: TileConfig) -> int:
+    """For a gated GEMM in halves, the rows of b that come from each in turn."""
+    return _GATE_RUN * problem.in_halves
 
 
 def slice_bytes(problem: Problem, tile: TileConfig) -> int:
@@ -166,6 +191,7 @@ def launch_bytes(pipeline: int, tritons: int) -> int:
 def can_sum_splits(problem: Problem) -> bool:
     is_dense = not (problem.is_gather_scatter or problem.conv or problem.path == "planes")
     is_whole = problem.splits == 1 and not problem.max_split_length
+    is_whole &= not (problem.gated or problem.derivative)
     return is_dense and is_whole and not (problem.reduces or has_store_warps(problem))
 
 
@@ -186,7 +212,7 @@ def sums_splits(problem: Problem, tile: TileConfig) -> bool:
 def _shared_bytes(problem: Problem, tile: TileConfig, columns: int) -> int:
     """With epilogue buffers for this many of the MMA's columns."""
     size = 0 if stores_from_registers(problem) else problem.out.dtype.itemsize
-    buffers = tile.teams * tile.mma_m * columns * size
+    buffers = tile.teams * tile.mma_m * columns * size // (1 + bool(problem.gated))
     return pipeline_bytes(problem, tile) + buffers + _BOOKKEEPING_BYTES
 
 
@@ -195,10 +221,21 @@ def _preferred_subtile(problem: Problem, tile: TileConfig) -> int:
         return fixed
     if sums_splits(problem, tile):
         return _SPLIT_SUBTILE
+    if problem.in_halves:
+        return 2 * gate_run(problem, tile)
+    if problem.derivative:  # a wider one would spill
+        return DOT_COLUMNS.value
     rows, widest = consumer_rows(tile), max_n(problem, tile)
     size = _SUBTILE_BYTES // (1 + (rows * widest > 128 * 128))  # which leaves a fourth stage
     each = max(problem.out.dtype.itemsize, 2 * bool(problem.epilogue.c))  # or c's loads would spill
-    return math.gcd(widest, max(16, next_power_of_2(size // (rows * each))))
+    columns = next_power_of_2(size // (rows * each))
+    return math.gcd(widest, max(_least_subtile(problem), columns))
+
+
+def _least_subtile(problem: Problem) -> int:
+    if problem.in_halves:
+        return 2 * _GATE_RUN
+    return 32 if problem.gated or problem.derivative else 16
 
 
 def subtile(problem: Problem, tile: TileConfig) -> int:
@@ -206,7 +243,8 @@ def subtile(problem: Problem, tile: TileConfig) -> int:
     columns = _preferred_subtile(problem, tile)
     if stores_from_registers(problem):
         return columns
-    while columns > 16 and _shared_bytes(problem, tile, columns) > problem.gpu.shared_bytes:
+    least, room = _least_subtile(problem), problem.gpu.shared_bytes
+    while columns > least and _shared_bytes(problem, tile, columns) > room:
         columns //= 2
     return columns
 
@@ -232,6 +270,7 @@ def reserved_bytes(problem: Problem, tile: TileConfig) -> int:
     """The shared memory that the stages should leave: two buffers, or one of partial sums."""
     columns = _SPLIT_SUBTILE if tile.split_k > 1 else _preferred_subtile(problem, tile)
     columns *= min(2, next_power_of_2(max_n(problem, tile) // columns))
+    columns //= 1 + bool(problem.gated)
     row_bytes = max(columns * problem.out.dtype.itemsize, _SPLIT_SUBTILE * 4)
     return tile.mma_m * row_bytes + _BOOKKEEPING_BYTES
 
@@ -268,6 +307,8 @@ def resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
     has_third = count_warpgroups(tile) == 3
     is_dense = not (problem.is_gather_scatter or problem.conv)
     is_roomy = is_dense and not (has_third or has_store_warps(problem) or problem.reduces)
+    needs_rows = problem.in_halves or problem.epilogue.pre_activation  # of columns, in each warp
+    step = max(step, 32 * bool(problem.gated and not problem.is_plain))  # whole subtiles
     # The steps along the MMA's M and N. A gathered operand is a Gluon tensor, so a power of two.
     steps = [
         0 if warpgroups == 1 or any(gathered(problem)) else WGMMA.m,
@@ -291,7 +332,7 @@ def resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
         stored_by_tma=problem.out if has_third and has_store_warps(problem) else None,
         teams=(1, 2 if is_dense and warpgroups == 1 else 1),
         cluster=(1, MAX_CLUSTER if is_dense else 1),
-        can_swap=not (problem.reduces or problem.conv),
+        can_swap=not (problem.reduces or problem.conv or needs_rows),
         warps=count_warpgroups(tile) * WGMMA.warps,
         accumulator_registers=_MOST_ACCUMULATORS if is_roomy else 128,
         residents=1,
@@ -300,7 +341,9 @@ def resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
 
 def deferred_subtiles(problem: Problem, tile: TileConfig) -> int:
     """How many subtiles wait in spare registers, and are stored during the next tile."""
-    if problem.conv or problem.best_of or tile.teams > 1 or sums_splits(problem, tile):
+    if problem.conv or problem.best_of or problem.derivative:
+        return 0
+    if tile.teams > 1 or sums_splits(problem, tile):
         return 0
     if problem.epilogue.c and is_scattered(problem):  # its addresses take the spare registers
         return 0
@@ -312,10 +355,13 @@ def deferred_subtiles(problem: Problem, tile: TileConfig) -> int:
     if TRITON_RELEASE >= (3, 8) and count_warpgroups(tile) == 3 and is_tight:
         return 0
     is_busy = is_scattered(problem) or (accumulator >= 128 and any(problem.epilogue))
+    is_busy |= problem.row_groups > 0
     reserved = _OTHER_REGISTERS + _EPILOGUE_REGISTERS * is_busy + fragment_registers(problem, tile)
     spare = warp_roles(problem, tile).registers - reserved - accumulator
     # Results for a TMA store wait as `stmatrix` takes them: 16-bit ones in pairs.
     size = problem.out.dtype.itemsize
     in_pairs = size == 2 and _tma_stores(problem) and not stores_from_registers(problem)
+    in_pairs &= problem.gated != "interleaved"  # a lane's results are not neighbours
     each = _thread_registers(tile, columns) * ceil_div(size, 4) // (1 + in_pairs)
+    each //= 1 + bool(problem.gated)
     return max(0, min(widest // columns, spare // each))

@@ -55,7 +55,7 @@ def _variants(problem: Problem, config: triton.Config) -> Iterator[Tiles]:
         return
     step = resources.n_step(problem, widest.swap)
     if not (problem.a if widest.swap else problem.b).rows_aligned:
-        step = 32  # narrower boxes are slow
+        step = max(step, 32)  # narrower boxes are slow
     elif widest.mma_n > resources.MAX_BOX:
         step = max(step, 16)
     described = describe(problem, widest)
@@ -80,7 +80,8 @@ def _all_tiles(problem: Problem, configs: Sequence[triton.Config]) -> Tiles:
     """They depend on the problem's types, layouts and epilogue, and not on its sizes."""
     layouts = problem.a.rows_aligned, problem.b.rows_aligned, resources.has_store_warps(problem)
     types = problem.a.dtype, problem.out.dtype, any(problem.epilogue), bool(problem.epilogue.c)
-    key = problem.gpu, *types, *layouts, *map(id, configs)
+    gate = problem.gated, bool(problem.epilogue.pre_activation)
+    key = problem.gpu, *types, *layouts, *gate, *map(id, configs)
     if key not in _known:
         rows = [row for config in configs for row in _variants(problem, config)]
         _known[key] = Tiles(*np.array(rows, dtype=np.float64).reshape(-1, len(Tiles._fields)).T)

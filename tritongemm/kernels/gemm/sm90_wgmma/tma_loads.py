@@ -36,6 +36,7 @@ class Source(NamedTuple):
     stages: Stages
     matrix: gl.tensor
     first_row: gl.tensor
+    half: gl.tensor  # of b's rows
     rows: gl.tensor
     side: gl.tensor  # of the tile, which is more than `rows` at the edge
     sharers: gl.tensor  # their count
@@ -54,7 +55,7 @@ def _count_rows(remaining: gl.tensor, side: gl.tensor, OPERAND: gl.constexpr) ->
     if not OPERAND.stops_at_edge:
         return side
     else:
-        STEP: gl.constexpr = OPERAND.line_length if OPERAND.transposed else 1
+        STEP: gl.constexpr = max(2 * OPERAND.gate_run, OPERAND.line_length * OPERAND.transposed, 1)
         return gl.minimum(side, (gl.maximum(remaining, 0) + (STEP - 1)) & -STEP)
 
 
@@ -69,7 +70,7 @@ def source_of(
     if IS_B:
         return Source(
             stages=pipeline.b, matrix=_matrix(strides.b, tile, pair[1]), first_row=tile.column,
-            rows=_count_rows(tile.n - tile.column, schedule.block_n, TRAITS.b),
+            half=tile.n // 2, rows=_count_rows(tile.n - tile.column, schedule.block_n, TRAITS.b),
             side=schedule.block_n, sharers=height,
             mask=((1 << height) - 1) << (pipeline.first_program + across * height), turn=down,
             policy=gl.where(sizes.streams_b != 0, EVICT_FIRST, EVICT_NORMAL),
@@ -77,7 +78,7 @@ def source_of(
     else:
         return Source(
             stages=pipeline.a, matrix=_matrix(strides.a, tile, pair[0]), first_row=tile.row,
-            rows=_count_rows(tile.m - tile.row, schedule.block_m, TRAITS.a),
+            half=0, rows=_count_rows(tile.m - tile.row, schedule.block_m, TRAITS.a),
             side=schedule.block_m, sharers=width,
             mask=sizes.first_row << (pipeline.first_program + down), turn=across,
             policy=EVICT_NORMAL,
@@ -92,7 +93,17 @@ def _load_boxes(
     for index in gl.static_range(TRAITS.slices):
         depth = k // TRAITS.per_element + index * TRAITS.slice_k
         start = stage_address(source.stages, stage, TRAITS) + index * source.stages.pitch
-        if OPERAND.transposed:  # a box is one swizzle wide
+        if OPERAND.gate_run:
+            for row in range(0, source.rows, 2 * OPERAND.gate_run):
+                for side in gl.static_range(2):
+                    line = (source.first_row + row) // 2 + side * source.half
+                    place = (depth, line) if OPERAND.transposed else (line, depth)
+                    tma_load(
+                        OPERAND.descriptors, 0, (source.matrix, place[0], place[1]),
+                        start + (row + side * OPERAND.gate_run) * TRAITS.slice_bytes, full,
+                        source.policy, source.mask, MULTICAST,
+                    )  # fmt: skip
+        elif OPERAND.transposed:  # a box is one swizzle wide
             for row in range(0, source.rows, OPERAND.line_length):
                 tma_load(
                     OPERAND.descriptors, 0, (source.matrix, depth, source.first_row + row),

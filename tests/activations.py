@@ -1,0 +1,39 @@
+"""Users' own activations, each beside its form in torch."""
+
+import torch
+import triton
+import triton.language as tl
+
+import tritongemm as tg
+from tritongemm.integrations import gpt_oss
+
+
+@triton.jit
+def _squared_relu(x):
+    return tl.where(x > 0, x * x, 0)
+
+
+@triton.jit
+def _squared_relu_slope(x):
+    return tl.where(x > 0, 2 * x, 0)
+
+
+def _clamped_swiglu(gate, up):
+    gate = gate.clamp(max=1.0)
+    return (up.clamp(-1.0, 1.0) + 1) * gate * torch.sigmoid(1.75 * gate)
+
+
+SQUARED_RELU = tg.Activation(_squared_relu, _squared_relu_slope)
+WITHOUT_DERIVATIVE = tg.Activation(_squared_relu)
+CLAMPED_SWIGLU = gpt_oss.activation(1.75, 1.0)
+
+
+def in_torch(options):
+    """The same options, as the references take them."""
+    activation, gated = options.get("activation"), options.get("gated")
+    if activation is CLAMPED_SWIGLU:
+        return options | {"activation": _clamped_swiglu}
+    if activation is SQUARED_RELU:
+        form = (lambda gate, up: gate.relu() ** 2 * up) if gated else lambda x: x.relu() ** 2
+        return options | {"activation": form}
+    return options

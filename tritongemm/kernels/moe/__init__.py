@@ -1,0 +1,1 @@
+"""The passes around the GEMMs of a mixture of experts."""

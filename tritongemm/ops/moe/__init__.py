@@ -1,0 +1,1 @@
+"""`moe`: a whole layer of experts, and its backward pass."""
