@@ -108,7 +108,7 @@ def _call(FUNCTION: tl.constexpr, blocks: tl.tuple, ACTIVATION: tl.constexpr) ->
     if ACTIVATION.count == 0:
         return FUNCTION(*blocks)
     else:
-        return FUNCTION(*blocks, *ACTIVATION.constants)
+        return FUNCTION(*blocks, *tl.tuple(ACTIVATION.constants))
 
 
 @triton.jit

@@ -54,8 +54,8 @@ def gather_scatter_pointer_gemm(
 @gemm_kernel(sm90_wgmma.SPEC)
 @gluon.jit(do_not_specialize=fp16_int8_gemm.SIZES_AND_CHUNK)
 def gather_scatter_wgmma_gemm(
-    first: DescriptorOrView, first_edge: tma.tensor_descriptor, second: DescriptorOrView,
-    second_edge: tma.tensor_descriptor, out: DescriptorOrView, out_edge: DescriptorOrView,
+    first: tma.tensor_descriptor, first_edge: DescriptorOrView, second: tma.tensor_descriptor,
+    second_edge: DescriptorOrView, out: DescriptorOrView, out_edge: DescriptorOrView,
     inputs: MainloopInputs, epilogue: Epilogue, alpha: gl.float64, beta: gl.float64,
     chunk_start: gl.tensor, chunk_end: gl.tensor, batch: gl.tuple, split_k_tiles: gl.tensor,
     m: gl.tensor, n: gl.tensor, k: gl.tensor, planes: gl.tuple, strides: MatrixStrides,

@@ -97,7 +97,8 @@ class LayerPlan(FloatPlan):
             epilogue._replace(**{name: laid_out(info) for name, info in beside.items()}),
             indices=indices, invariant=is_batch_invariant(), **fields,
         )  # fmt: skip
-        self.gemms[name] = ExpertGemm(problem, out, self._config)
+        is_sum = name.endswith("bias")  # of rows, which no tile for the layer suits
+        self.gemms[name] = ExpertGemm(problem, out, None if is_sum else self._config)
         return out
 
 

@@ -124,8 +124,8 @@ def _specialize_warps(
 @gemm_kernel(host.SPEC)
 @gluon.jit(do_not_specialize=SIZES_AND_CHUNK)
 def wgmma_gemm(
-    first: DescriptorOrView, first_edge: tma.tensor_descriptor, second: DescriptorOrView,
-    second_edge: tma.tensor_descriptor, out: DescriptorOrView, out_edge: DescriptorOrView,
+    first: tma.tensor_descriptor, first_edge: DescriptorOrView, second: tma.tensor_descriptor,
+    second_edge: DescriptorOrView, out: DescriptorOrView, out_edge: DescriptorOrView,
     inputs: MainloopInputs, epilogue: Epilogue, alpha: gl.float64, beta: gl.float64,
     chunk_start: gl.tensor, chunk_end: gl.tensor, batch: gl.tuple, split_k_tiles: gl.tensor,
     m: gl.tensor, n: gl.tensor, k: gl.tensor, planes: gl.tuple, strides: MatrixStrides,
@@ -136,7 +136,8 @@ def wgmma_gemm(
     `a` is `[M, K]` and `b` is `[N, K]`, aligned to 16 bytes. Both are K-major, but 16-bit types may
     also be MN-major. They come as `first` and `second`, in the other order if a is gathered: inline
     asm names a descriptor by its place among the parameters. Each `_edge` describes the same
-    matrix again, with a box that ends where the matrix or the tile does.
+    matrix again, with a box that ends where the matrix or the tile does. It is a `View` if threads
+    must move some of that matrix, or all of it.
 
     `wgmma` takes rows in steps of 64, and columns in steps of 8. With swap-AB it computes
     `b @ a.T`, so that M gets the fine steps.
@@ -148,8 +149,8 @@ def wgmma_gemm(
     STORE: gl.constexpr = TRAITS.store
     # The bundles are built in the call. Assigning one would turn its constexprs into tensors.
     _specialize_warps(
-        first if TRAITS.a.copy_layout is None else second,
-        second if TRAITS.a.copy_layout is None else first,
+        second_edge if TRAITS.a.descriptors is None else first_edge,
+        first_edge if TRAITS.a.descriptors is None else second_edge,
         inputs,
         strides,
         Output(

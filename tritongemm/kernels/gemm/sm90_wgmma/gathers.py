@@ -1,7 +1,8 @@
 """The producer's `cp.async` loads, for an operand that TMA cannot load.
 
 Hopper's TMA can neither gather nor stop at a group's end. So four warps copy such an operand, into
-the same swizzled layout that TMA would give it.
+the same swizzled layout that TMA would give it. For groups along K, an operand with no index needs
+that only in each group's last k-tile.
 """
 
 from triton.experimental import gluon
@@ -98,20 +99,33 @@ def blocks_at(
 
 
 @gluon.jit
+def _copy(
+    view: View, batch: gl.tuple, block: Block, stages: Stages, stage: gl.tensor,
+    is_ragged: gl.tensor, OPERAND: gl.constexpr, TRAITS: gl.constexpr,
+) -> None:  # fmt: skip
+    if OPERAND.descriptors is None:
+        OPERAND.copy(view, batch, block, _targets(stages, stage, OPERAND, TRAITS))
+    elif is_ragged:
+        # With k among the coordinates, no address is hoisted out of this rare branch, to spill.
+        rare = Block(block.outer, block.depth + pin(block.k), 0, block.outer_size, block.k_size)
+        OPERAND.copy(view, batch, rare, _targets(stages, stage, OPERAND, TRAITS))
+
+
+@gluon.jit
 def gather_stage(
     pipeline: Pipeline, stage: gl.tensor, a: View, b: View, tile: Tile, pair: gl.tuple,
-    blocks: gl.tuple, TRAITS: gl.constexpr,
+    blocks: gl.tuple, is_ragged: gl.tensor, TRAITS: gl.constexpr,
 ) -> None:  # fmt: skip
     """Starts the copies. Each thread arrives at the full barrier once its own have landed.
 
     For TF32, `round_stage` arrives instead.
     """
     if TRAITS.a.copy_layout is not None:
-        targets = _targets(pipeline.a, stage, TRAITS.a, TRAITS)
-        TRAITS.a.copy(a, with_plane(tile.batch, pair[0]), blocks[0], targets)
+        batch = with_plane(tile.batch, pair[0])
+        _copy(a, batch, Block(*blocks[0]), pipeline.a, stage, is_ragged, TRAITS.a, TRAITS)
     if TRAITS.b.copy_layout is not None:
-        targets = _targets(pipeline.b, stage, TRAITS.b, TRAITS)
-        TRAITS.b.copy(b, tile.batch, blocks[len(blocks) - 1], targets)
+        block = Block(*blocks[len(blocks) - 1])
+        _copy(b, tile.batch, block, pipeline.b, stage, is_ragged, TRAITS.b, TRAITS)
     if TRAITS.rounds_to_tf32:
         async_copy.commit_group()
     else:

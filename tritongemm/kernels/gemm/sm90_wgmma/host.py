@@ -96,10 +96,10 @@ def _size_config(problem: Problem, config: triton.Config) -> TileConfig:
 
 
 class _Operand(NamedTuple):
-    bind: Binder
+    bind: Binder | None  # if TMA loads it, as are `matrix_strides`
     traits: OperandTraits
     shared: SharedOperand
-    bind_edge: Binder | None = None  # these two if TMA loads it
+    bind_edge: Binder
     matrix_strides: tuple[int, ...] | None = None
 
 
@@ -123,12 +123,15 @@ def _operand(
         line_length=length,
         gate_run=run,
     )
+    bind_copied = None
     if resources.gathered(problem)[is_b]:
         depth = tile.block_k // layout.per_element
         lanes = tiling.copy_layout(layout.stored, rows, depth, WGMMA.warps, _LANES_IN_A_ROW)
         copy = copy_pixels if problem.conv else copy_to_addresses
-        gathering = traits(copy=copy, copy_layout=lanes, rows=rows)
-        return _Operand(bind_view(layout.stored), gathering, shared)
+        traits = functools.partial(traits, copy=copy, copy_layout=lanes, rows=rows)
+        bind_copied, descriptors = bind_view(layout.stored), descriptors[:1]
+        if not resources.copied_only_at_the_end(problem)[is_b]:
+            return _Operand(None, traits(), shared, bind_copied)
 
     is_wide = is_b != tile.swap and resources.max_n(problem, tile) > resources.MAX_BOX
     boxes = 1 + (is_wide and not transposed)
@@ -146,7 +149,7 @@ def _operand(
         bind(box=(1, lines, length)),
         traits(descriptors=descriptors, boxes=boxes, stops_at_edge=stops_at_edge),
         shared,
-        bind(box=(1, edge_lines, length)),
+        bind_copied or bind(box=(1, edge_lines, length)),
         tensor_map.matrix_strides,
     )
 
@@ -231,10 +234,11 @@ def _warp_roles(problem: Problem, tile: TileConfig) -> dict[str, Any]:
     roles, gathers = resources.warp_roles(problem, tile), resources.gathered(problem)
     others = resources.count_consumers(tile) - 1  # the first consumer is Gluon's default partition
     helpers = roles.helper_warps + (() if any(gathers) else _LAST_WARPS)
+    tma_loads = gathers.count(False) + any(resources.copied_only_at_the_end(problem))
     return {
         "gathers": any(gathers),
         "rounds_to_tf32": any(gathers) and problem.precision == "tf32",
-        "producer_arrivals": gathers.count(False) + any(gathers) * WGMMA.warps * WARP_THREADS,
+        "producer_arrivals": tma_loads + any(gathers) * WGMMA.warps * WARP_THREADS,
         "warpgroups": resources.count_warpgroups(tile),
         "ping_pong": tile.teams,
         "roles": 1 + others + len(helpers),
@@ -279,7 +283,8 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
     names = tuple(f"{kernel.__name__}_param_{i * _DESCRIPTOR_PARAMETERS}" for i in range(6))
     first, second = names[:2], names[2:4]
     a = _operand(problem, tile, False, first)
-    b = _operand(problem, tile, True, first if gathers_a else second)
+    is_b_first = a.bind is None
+    b = _operand(problem, tile, True, first if is_b_first else second)
     result, mma = _result(problem, tile), _mma(problem, tile, a.shared, b.shared)
     splits = tile.split_k if resources.sums_splits(problem, tile) else 1
     count = 4 + (result.bind_edge is not None) * (1 if problem.row_groups else 2)
@@ -315,13 +320,13 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
             tile.height, tile.width, tile.cluster, tile.cluster_n
         )
         chunks = [(0, programs)]
-    matrices: tuple[_Operand | _Result, ...] = (b, a, result) if gathers_a else (a, b, result)
+    matrices: tuple[_Operand | _Result, ...] = (b, a, result) if is_b_first else (a, b, result)
     return bind_gemm(
         kernel,
         problem,
         tile,
-        [bind for each in matrices for bind in (each.bind, bind_optional(each.bind_edge))],
-        tensors=_b_first if gathers_a else _a_first,
+        [bind_optional(bind) for each in matrices for bind in (each.bind, each.bind_edge)],
+        tensors=_b_first if is_b_first else _a_first,
         strides=MatrixStrides(a=a.matrix_strides, b=b.matrix_strides, out=result.matrix_strides),
         encoded_sizes=TileSizes._make(map(encode_size, _sizes(problem, tile, splits))),
         TRAITS=traits,

@@ -46,7 +46,7 @@ class OperandTraits(Traits):
     boxes: int = 1  # for each slice, if it is K-major
     gate_run: int = 0  # for b in halves: the rows that come from each in turn, and make a box
     stops_at_edge: bool = False  # rows past the matrix are left undefined, and not zeroed
-    # If the producer gathers it:
+    # If the producer gathers it, or copies the k-tile in which a group ends:
     copy: Any = None  # a function of `device/loaders.py`
     copy_layout: gl.BlockedLayout | None = None
     rows: int = 0

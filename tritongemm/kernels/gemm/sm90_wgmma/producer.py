@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 
 from tritongemm.device.mainloop_inputs import MainloopInputs
 from tritongemm.device.pipeline import advance
-from tritongemm.device.ptx.barriers import wait_barrier, warp_in_warpgroup
+from tritongemm.device.ptx.barriers import expect_bytes, wait_barrier, warp_in_warpgroup
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.scheduler import Schedule, first_work, next_work, tile_at
 from tritongemm.device.subbyte.bit_planes import count_passes, first_pair, next_pair
@@ -59,10 +59,14 @@ def run_producer(
                     next_k = tile.k + (k_tile + 1) * (TRAITS.slices * TRAITS.slice_k)
                     following = blocks_at(inputs, firsts, next_k, TRAITS)
                 wait_barrier(stage_barriers(pipeline, stage).empty, phase)
+                is_ragged = k + TRAITS.block_k > tile.k_end
                 if USES_TMA and (not TRAITS.gathers or warp == 0):
-                    load_stage(pipeline, stage, source, k, OPERAND, TRAITS)
+                    if OPERAND.copy_layout is not None and is_ragged:
+                        expect_bytes(stage_barriers(pipeline, stage).full, 0)
+                    else:
+                        load_stage(pipeline, stage, source, k, OPERAND, TRAITS)
                 if TRAITS.gathers:
-                    gather_stage(pipeline, stage, a, b, tile, pair, blocks, TRAITS)
+                    gather_stage(pipeline, stage, a, b, tile, pair, blocks, is_ragged, TRAITS)
                     blocks = following
                 if TRAITS.rounds_to_tf32:
                     if unrounded >= 0:

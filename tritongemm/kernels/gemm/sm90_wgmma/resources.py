@@ -67,6 +67,15 @@ def gathered(problem: Problem) -> tuple[bool, bool]:
     return cut or bool(problem.indices.a or problem.conv), cut or bool(problem.indices.b)
 
 
+def copied_only_at_the_end(problem: Problem) -> tuple[bool, bool]:
+    """For groups along K: whether TMA loads all of a, or of b, but each group's last k-tile."""
+    a, b = (
+        problem.k_groups > 0 and not index and x.bits == 16 and tiling.tma_can_read(problem, x)
+        for x, index in ((problem.a, problem.indices.a), (problem.b, problem.indices.b))
+    )
+    return a and not b, b
+
+
 def _tma_stores(problem: Problem) -> bool:
     out = problem.out  # Gluon has no descriptor for 64-bit types
     return tma_can_store(out) and out.dtype.itemsize < 8 and not problem.indices.out_rows
