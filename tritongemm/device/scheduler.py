@@ -12,7 +12,7 @@ import triton.language as tl
 
 from tritongemm.device.indexing import Index, entries
 from tritongemm.device.ptx.pdl import pdl_wait
-from tritongemm.device.ptx.scalar import prefetch
+from tritongemm.device.ptx.scalar import count_at_most, prefetch
 from tritongemm.device.traits import constant
 
 RASTER_GROUP_ROWS = tl.constexpr(2048)
@@ -89,7 +89,11 @@ def _divide(count: tl.tensor, size: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _count_tiles(schedule: Schedule, rows: tl.tensor, batch: tl.tuple) -> tl.tensor:
-    count = tl.cdiv(rows, schedule.block_m) * tl.cdiv(schedule.n, schedule.block_n)
+    if schedule.cluster is None or schedule.row_offsets is None:
+        count = tl.cdiv(rows, schedule.block_m) * tl.cdiv(schedule.n, schedule.block_n)
+    else:
+        log_height, log_width, _, grid = schedule.cluster
+        count = (tl.cdiv(rows, schedule.block_m) + (1 << log_height) - 1 >> log_height) * grid[1] << log_height + log_width
     for axis in tl.static_range(len(batch)):
         count *= batch[axis]
     return count.to(tl.int32)
@@ -156,6 +160,9 @@ def _corner(
     else:
         log_height, log_width, splits, grid = schedule.cluster
         height, width = schedule.block_m << log_height, schedule.block_n << log_width
+        if schedule.row_offsets is not None:
+            tall = tl.cdiv(rows, schedule.block_m) + (1 << log_height) - 1 >> log_height
+            grid = (tall, grid[1], tl.minimum(tall, grid[2]))
         work = _divide(work >> log_height + log_width, splits)[0]
         batch, row, column = _raster(grid, height, width, batch_sizes, work)
         down, across, _ = place_in_cluster(schedule.cluster)
@@ -209,6 +216,9 @@ def _seek(schedule: Schedule, cursor: Cursor, ends: Index, size: tl.tensor) -> C
     work, group, start, end, first_work, end_work = cursor
     while (work >= end_work) & (group < schedule.batch[0] - 1):
         group += 1
+        if start == end:  # in decoding most experts are empty, so the lanes skip many at once
+            left = schedule.batch[0] - 1 - group
+            group += count_at_most(entries(ends, group), ends.stride, left, end)
         start, first_work = end, end_work
         end = tl.minimum(tl.maximum(tl.load(entries(ends, group)), start), size).to(size.dtype)
         rows = schedule.m if schedule.row_offsets is None else end - start

@@ -4,18 +4,21 @@ import pytest
 import torch
 
 import tritongemm as tg
-from tests.activations import CLAMPED_SWIGLU
+from tests.activations import UNCLAMPED_SWIGLU
 from tests.ops.moe.layers import check, layer, with_gradients
 from tests.support import DEVICE, GPU, random
 from tritongemm.core.layout import Layout
 from tritongemm.core.tile_config import parse_tile
+from tritongemm.kernels.dispatch import candidates
+from tritongemm.kernels.dispatch.tuned import TunedGemm
 from tritongemm.kernels.moe import routing
+from tritongemm.ops.moe import plan
 
 pytestmark = pytest.mark.gpu
 
 FORMS = {
     "halves": {"gated": "halves"},
-    "gpt-oss": {"gated": "interleaved", "activation": CLAMPED_SWIGLU},
+    "gpt-oss": {"gated": "interleaved", "activation": UNCLAMPED_SWIGLU},
     "transposed halves": {"gated": "halves", "activation": "gelu_tanh"},
     "no gate": {"gated": None, "activation": "gelu"},
 }
@@ -26,12 +29,12 @@ FORMS = {
     "tile",
     [
         "wgmma 128x256x64 w8 s4",
-        "wgmma 128x128x64 w8 s5",
+        "wgmma 128x192x64 w8 s5",
         "wgmma 64x64x128 w4 s4",
         "pointer 64x64x32",
     ],
 )
-def test_each_kernel_with_ragged_edges(tile, form):
+def test_each_kernel_with_ragged_edges(tile, form, monkeypatch, cold_cache):
     if tile.startswith("wgmma") and not GPU.wgmma:
         pytest.skip("needs sm_90")
     options, is_transposed = FORMS[form], form in ("gpt-oss", "transposed halves")
@@ -40,6 +43,12 @@ def test_each_kernel_with_ragged_edges(tile, form):
         biases=form == "gpt-oss",
     )  # fmt: skip
     tensors["ids"][tensors["ids"] == 7] = -1
+
+    def forced_if_legal(problem, config, deterministic):
+        is_legal = candidates.is_legal(problem, parse_tile(tile))
+        return TunedGemm(problem, parse_tile(tile) if is_legal else config, deterministic)
+
+    monkeypatch.setattr(plan, "TunedGemm", forced_if_legal)  # since `config` skips the backward pass
     check(tensors, config=parse_tile(tile), **options)
 
 

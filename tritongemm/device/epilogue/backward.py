@@ -21,10 +21,9 @@ from tritongemm.device.epilogue.gating import interleaved, split_pairs
 from tritongemm.device.epilogue.layouts import in_layout_of, in_whole_sectors
 from tritongemm.device.ptx.scalar import prefetch, prefetch_to_l2
 from tritongemm.device.scheduler import Tile, resized
-from tritongemm.device.views import View, addresses, addresses_from, positions
+from tritongemm.device.views import View, addresses, has_layout, offset_of, positions, round_down
 
-DOT_COLUMNS = tl.constexpr(32)
-_LINE_BITS = tl.constexpr(1024)
+DOT_COLUMNS = tl.constexpr(16)
 
 
 class BackwardInputs(NamedTuple):
@@ -33,13 +32,26 @@ class BackwardInputs(NamedTuple):
     weights: View
     dots: View
     half: tl.tensor  # the product's N
+    run: tl.constexpr  # N is a multiple of this, which spares masks
     gated: tl.constexpr
 
 
 @triton.jit
 def _addresses(view: View, tile: Tile, shift: tl.tensor, like: tl.tensor) -> tl.tuple:
-    column, n = tile.column + shift, tile.n + shift
-    return addresses_from(view, tile.batch, tile.row, column, like, tile.m, n)
+    """Rows count from the matrix's top, so that no offset is the same in each tile, and hoisted."""
+    rows, columns = positions(tile.row, 0, like)
+    pointers, mask = addresses(view, (), rows, columns, tile.m, tile.n - tile.column)
+    return pointers + offset_of(view, 0, tile.column + shift), mask
+
+
+@triton.jit
+def _load(view: View, tile: Tile, shift: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """In Gluon, a kernel's next subtile starts on its way from memory too."""
+    pointers, mask = _addresses(view, tile, shift, like)
+    values = tl.load(pointers, mask, other=0)
+    if has_layout(like.type):
+        prefetch_to_l2(pointers + like.shape[1])
+    return values.to(like.dtype)
 
 
 @triton.jit
@@ -53,13 +65,13 @@ def load_blocks(
 ) -> tl.tuple:
     """What `activate` took to give this subtile of its result."""
     if GATED == "interleaved":
-        both = tl.load(*_addresses(pre, _doubled(tile), 0, interleaved(like, like)), other=0)
-        gate, up = split_pairs(both.to(like.dtype), GATED)
+        both = _load(pre, _doubled(tile), 0, interleaved(like, like))
+        gate, up = split_pairs(both, GATED)
         return in_layout_of(gate, like), in_layout_of(up, like)
     else:
-        blocks = (tl.load(*_addresses(pre, tile, 0, like), other=0).to(like.dtype),)
+        blocks = (_load(pre, tile, 0, like),)
         if GATED is not None:
-            blocks += (tl.load(*_addresses(pre, tile, half, like), other=0).to(like.dtype),)
+            blocks += (_load(pre, tile, half, like),)
         return blocks
 
 
@@ -82,32 +94,31 @@ def store_blocks(
 def prefetch_backward(
     inputs: BackwardInputs, tile: Tile, rows: tl.tensor, columns: tl.tensor
 ) -> None:
-    """The pre-activation comes from memory while the main loop runs."""
-    prefetch(addresses(inputs.weights, tile.batch, rows, columns, tile.m, tile.n)[0])
-    LINE: tl.constexpr = _LINE_BITS // inputs.pre.base.dtype.element_ty.primitive_bitwidth
-    WIDER: tl.constexpr = 2 if inputs.gated == "interleaved" else 1
-    for column in range(WIDER * tile.column, WIDER * tile.n, LINE):
-        first = addresses(inputs.pre, tile.batch, rows, column + 0 * rows, tile.m, tile.n)[0]
-        prefetch_to_l2(first)
-        if inputs.gated == "halves":
-            prefetch_to_l2(first + inputs.half)
+    prefetch(addresses(inputs.weights, (), rows, columns, tile.m, tile.n)[0])
+    first = tile.column * (2 if inputs.gated == "interleaved" else 1) + rows * 0
+    pointers = addresses(inputs.pre, (), rows, first, tile.m, tile.n)[0]
+    prefetch(pointers)
+    if inputs.gated == "halves":
+        prefetch(pointers + inputs.half)
 
 
 @triton.jit
 def through_activation(
     grad: tl.tensor, inputs: BackwardInputs, context: Context, ACTIVATION: tl.constexpr
 ) -> tl.tensor:
-    grad, tile = in_whole_sectors(grad), context.tile
+    # It is rounded as autograd would, so that a kernel may hold it in the result's type.
+    rounded, tile = grad.to(context.epilogue.traits.out_dtype), context.tile
+    grad = in_whole_sectors(rounded).to(grad.dtype)
     blocks = load_blocks(inputs.pre, tile, inputs.half, grad, ACTIVATION.gated)
     weights = tl.load(*_addresses(inputs.weights, tile, 0, grad)).to(grad.dtype)
     grads = times_slopes(grad * weights, blocks, ACTIVATION)
     store_blocks(grads, inputs.pre_grad, tile, inputs.half, ACTIVATION.gated)
 
     result = activate(blocks, ACTIVATION)
-    inside = positions(tile.row, tile.column, grad)[1] < tile.n
+    inside = round_down(positions(0, 0, grad)[1], inputs.run) < tile.n - tile.column
     PARTS: tl.constexpr = grad.shape[1] // DOT_COLUMNS
     dots = tl.sum(tl.where(inside, grad * result, 0).reshape(grad.shape[0], PARTS, DOT_COLUMNS), 2)
     first, count = tile.column // DOT_COLUMNS, tl.cdiv(tile.n, DOT_COLUMNS)
-    pointers, mask = addresses_from(inputs.dots, tile.batch, tile.row, first, dots, tile.m, count)
+    pointers, mask = _addresses(inputs.dots, resized(tile, tile.row, first, tile.m, count), 0, dots)
     tl.store(pointers, dots, mask)
     return result * weights

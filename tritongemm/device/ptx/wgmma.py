@@ -45,7 +45,6 @@ class Wgmma:
     slices: int
     slice_bytes: int
     a_pitch: int  # bytes from one slice of A to the next
-    may_idle: bool  # a width of 0 issues nothing. Otherwise it counts as the narrowest
 
     @property
     def a_in_registers(self) -> bool:
@@ -145,14 +144,13 @@ def _text(mma: Wgmma, subtiles: int) -> str:
     half = mma.widths[-1] // 2 if mma.widths[-1] > 64 else 0
     issued = [width for width in mma.widths if width > half or width % 32 == 0]
     labels = [f"width_{min(each for each in issued if each >= width)}" for width in mma.widths]
-    labels.insert(0, "idle" if mma.may_idle else labels[0])
     lines = [
         ".reg .b32 a_start, b_start, pitch, low; .reg .b64 a, b;",
         f"mov.b32 a_start, {a}; mov.b32 b_start, {b}; mov.b32 pitch, {pitch};",
     ]
     if mma.a_in_registers:
         lines += _fragment_loads(mma)
-    if len(set(labels)) > 1:
+    if len(labels) > 1:
         lines += [f"table: .branchtargets {', '.join(labels)};", f"brx.idx.uni {entry}, table;"]
     for width in issued:
         lines += [
@@ -160,7 +158,6 @@ def _text(mma: Wgmma, subtiles: int) -> str:
             *_instructions(mma, width, registers),
         ]
         lines += ["wgmma.commit_group.sync.aligned; bra.uni done;"]
-    lines += ["idle: wgmma.commit_group.sync.aligned;"] * mma.may_idle
     # If registers of A stayed in use past this asm, ptxas would serialise the MMAs.
     lines += ["done:", *["wgmma.wait_group.sync.aligned 0;"] * mma.a_in_registers]
     return "{\n" + "\n".join(lines) + "\n}"
@@ -199,7 +196,7 @@ def wgmma(
     acc: tl.tuple, a: tl.tensor, b: tl.tensor, b_pitch: tl.tensor, entry: tl.tensor,
     MMA: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Starts one k-tile's MMAs as one group, for `entry` steps of `MMA.widths`.
+    """Starts one k-tile's MMAs as one group, for the width `MMA.widths[entry]`.
 
     `acc` is the accumulator, in equal subtiles. `a` and `b` are the addresses of the first slice,
     and `b_pitch` is the distance to B's next.

@@ -66,17 +66,19 @@ def _derivative(problem: Problem, derivative: Derivative) -> BoundStep:
     tensors_of = operator.attrgetter(
         "pre_activation", "pre_activation_grad", "row_weights", "row_dots"
     )
-    pre, pre_grad, weights, dots = tensors_of(problem.epilogue)
+    pre, pre_grad, weights, dots = (
+        x._replace(batch_strides=()) for x in tensors_of(problem.epilogue)
+    )
     binders = (
         *(bind_view(halves_apart(each, derivative.gated)) for each in (pre, pre_grad)),
         bind_view(weights._replace(indexed_rows=True), broadcast=True),
         bind_view(dots._replace(indexed_rows=True, indexed_columns=True)),
     )
-    gated = constant(derivative.gated)
+    run, gated = tl.constexpr(1 if problem.n % 4 else 4), constant(derivative.gated)
 
     def read(arguments: Arguments) -> backward.BackwardInputs:
         views = (bind(x) for bind, x in zip(binders, tensors_of(arguments.epilogue), strict=True))
-        return backward.BackwardInputs._make((*views, problem.n, gated))
+        return backward.BackwardInputs._make((*views, problem.n, run, gated))
 
     option = activation_traits(*derivative)
     return Step(

@@ -5,10 +5,17 @@ import triton
 from tritongemm.kernels.gemm.portable import configs as portable
 from tritongemm.kernels.gemm.sm80_mma import configs as sm80_mma
 from tritongemm.kernels.gemm.sm90_wgmma import configs as sm90_wgmma
+from tritongemm.kernels.gemm.spec import only_if
 
 PORTABLE = portable.CONFIGS
 # Multicast needs TMA for both operands. Swap-AB and ping-pong gain nothing here.
-WGMMA = [each for each in sm90_wgmma.FIXED + sm90_wgmma.LARGEST if "CLUSTER" not in each.kwargs]
+_WGMMA = [each for each in sm90_wgmma.FIXED + sm90_wgmma.LARGEST if "CLUSTER" not in each.kwargs]
+_LARGE = [each for each in _WGMMA if each.kwargs["BLOCK_M"] * each.kwargs["BLOCK_N"] > 128 * 192]
+WGMMA = [
+    # A large tile leaves no registers in which a derivative's sums could wait.
+    *only_if(lambda problem: not problem.derivative, _LARGE),
+    *(each for each in _WGMMA if each not in _LARGE),
+]
 FP64 = [
     *sm80_mma.FP64,
     # With three stages one more program fits on each SM, which hides a slow scatter.

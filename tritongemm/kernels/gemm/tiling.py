@@ -13,7 +13,6 @@ from tritongemm.core.layout import Layout
 from tritongemm.core.problem import Problem
 from tritongemm.core.rounding import ceil_div
 from tritongemm.core.tile_config import TileConfig
-from tritongemm.device.epilogue.backward import DOT_COLUMNS
 from tritongemm.device.epilogue.packed_io import PACKED_SUBTILE_N
 
 CHUNK_BYTES = 96 * 2**20  # that each program may load in one launch
@@ -46,7 +45,7 @@ def required_subtile_n(problem: Problem, widest: int = PACKED_SUBTILE_N.value) -
 
 
 def least_width(problem: Problem, least: int) -> int:
-    return max(least, required_subtile_n(problem), DOT_COLUMNS.value * bool(problem.derivative))
+    return max(least, required_subtile_n(problem))
 
 
 def persistent_programs(problem: Problem, tile: TileConfig) -> int:

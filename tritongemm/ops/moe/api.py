@@ -34,7 +34,7 @@ def moe(
         ids, weights: `[T, top]`. An id outside `[0, E)` adds nothing.
         gate_up_bias, down_bias: `[E, 2I]` and `[E, H]`.
         activation, gated: as for `gemm`. With `gated=None`, `gate_up` is `[E, I, H]`.
-        precision, config: as for `gemm`, and for each of the layer's GEMMs.
+        precision, config: as for `gemm`. A tile is for both GEMMs of the forward pass.
 
     Example:
         >>> x, ids = torch.ones(1, 4, device="cuda"), torch.tensor([[0, 2]], device="cuda")

@@ -86,7 +86,7 @@ def checked(tensors: Any, options: Any, fake: bool = False) -> dict[str, TensorI
         for name, tensor in tensors._asdict().items()
         if tensor is not None or not name.endswith("bias")
     }
-    checks.check_options(None, options.precision, options.config)
+    checks.check_options(None, options.precision, getattr(options, "config", None))
     checks.check_gate(options.activation, options.gated)
     if not (options.activation or options.gated):
         raise ValueError("activation and gated are both None; a layer of experts needs either")

@@ -19,8 +19,7 @@ import torch
 
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import Derivative
-from tritongemm.core.rounding import ceil_div
-from tritongemm.core.tile_config import TileConfig
+from tritongemm.core.rounding import ceil_div, round_up
 from tritongemm.device.epilogue.backward import DOT_COLUMNS
 from tritongemm.kernels.moe import combine, routing, weights_gradient
 from tritongemm.ops.common import checks, schema, unfused
@@ -49,7 +48,6 @@ class Options(NamedTuple):
     activation: str | None
     gated: str | None
     precision: str | None
-    config: TileConfig | None
     wanted: tuple[bool, ...]  # for each of `DIFFERENTIABLE`
     transposed: tuple[bool, ...]  # the gradient comes with its last two axes swapped
 
@@ -78,11 +76,14 @@ class BackwardPlan(LayerPlan):
         self._options, gpu, slots, tokens = options, self._gpu, self._slots, self._tokens
         wide, pre_grad = unfused.widened(self.dtype), self._new(*pre.shape)
         self._route = routing.prepare(gpu, matrix(ids), self._experts, matrix(weights), wide)
-        self._dots = self._new(slots, ceil_div(down.shape[2], DOT_COLUMNS.value), dtype=wide)
+        # Rows lie side by side, and Triton would recompile for a pitch that is no multiple of 16.
+        parts, pitch = ceil_div(down.shape[2], DOT_COLUMNS.value), round_up(slots + 1, 16)
+        dots = self._new(parts, pitch, dtype=wide)
+        self._dots, dots = dots, dots.mT._replace(shape=(slots, parts))
         hidden = self._add_gemm(
             "hidden",
             {"a": grad, "b": down, "a_rows": tokens, "row_weights": self._new(slots, dtype=wide)},
-            beside={"pre_activation": pre, "pre_activation_grad": pre_grad, "row_dots": self._dots},
+            beside={"pre_activation": pre, "pre_activation_grad": pre_grad, "row_dots": dots},
             derivative=Derivative(options.activation, options.gated),
         )
         ones = self._new(slots, 1)._replace(strides=(0, 0))
@@ -106,7 +107,7 @@ class BackwardPlan(LayerPlan):
             )
         bias = infos.get("down_bias")
         self._sum_dots = weights_gradient.prepare(
-            gpu, *map(matrix, (self._dots, ids, grad)), bias and matrix(bias)
+            gpu, *map(matrix, (dots, ids, grad)), bias and matrix(bias)
         )
 
     def result_dtypes(self, options: Options) -> list[torch.dtype]:
@@ -156,7 +157,7 @@ class MoeBackward(Operation):
     arguments = """
         Tensor x, Tensor gate_up, Tensor down, Tensor ids, Tensor weights, Tensor? gate_up_bias,
         Tensor? down_bias, Tensor grad, Tensor pre,
-        str? activation, str? gated, str? precision, int[]? tile, bool[] wanted, bool[] transposed
+        str? activation, str? gated, str? precision, bool[] wanted, bool[] transposed
     """
     returns = "Tensor[]"
     tensors_type, options_type, plan_type = Tensors, Options, BackwardPlan

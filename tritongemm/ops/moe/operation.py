@@ -42,9 +42,9 @@ def _gradients(call: Recorded, grad: torch.Tensor, wanted: Collection[str]) -> G
         name in ("gate_up", "down") and call.described[name].is_column_major
         for name in DIFFERENTIABLE
     ]
-    activation, gated, precision, config, _ = call.options
+    activation, gated, precision, *_ = call.options
     options = backward.Options(
-        activation, gated, precision, config,
+        activation, gated, precision,
         tuple(name in wanted for name in DIFFERENTIABLE), tuple(transposed),
     )  # fmt: skip
     # A sum's gradient is broadcast, and only the slowest kernel would read that.

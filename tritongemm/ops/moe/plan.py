@@ -52,7 +52,7 @@ class LayerPlan(FloatPlan):
         self._place(infos, gpu)
         self.dtype, self.staged = infos["x"].dtype, self._staging.needed_by(infos)
         self._precision = type_rules.check_precision(self.dtype, options.precision)
-        self._config, self._experts = options.config, infos["down"].shape[0]
+        self._config, self._experts = getattr(options, "config", None), infos["down"].shape[0]
         self._slots = infos["ids"].shape[0] * infos["ids"].shape[1]
         self._tokens = self._new(self._slots, dtype=torch.int32)
         self.gemms: dict[str, ExpertGemm] = {}
@@ -97,8 +97,7 @@ class LayerPlan(FloatPlan):
             epilogue._replace(**{name: laid_out(info) for name, info in beside.items()}),
             indices=indices, invariant=is_batch_invariant(), **fields,
         )  # fmt: skip
-        is_sum = name.endswith("bias")  # of rows, which no tile for the layer suits
-        self.gemms[name] = ExpertGemm(problem, out, None if is_sum else self._config)
+        self.gemms[name] = ExpertGemm(problem, out, self._config)
         return out
 
 

@@ -27,7 +27,7 @@ from tritongemm.device.epilogue.apply import (
     prefetch_epilogue,
     split_subtiles,
 )
-from tritongemm.device.epilogue.gating import result_tile, split_pairs
+from tritongemm.device.epilogue.gating import result_tile
 from tritongemm.device.epilogue.store import destinations, store_or_add, store_subtile
 from tritongemm.device.gluon_compat import tma_store
 from tritongemm.device.indexing import entries
@@ -113,17 +113,8 @@ def prefetch_inputs(to: Destination, part: Tile, width: gl.tensor, TRAITS: gl.co
 
 
 @gluon.jit
-def _transposed_back(acc: gl.tensor, TRAITS: gl.constexpr) -> gl.tensor:
+def transposed_back(acc: gl.tensor, TRAITS: gl.constexpr) -> gl.tensor:
     return acc.permute(1, 0) if TRAITS.swap else acc
-
-
-@gluon.jit
-def like_results(acc: gl.tensor, out: Output, TRAITS: gl.constexpr) -> gl.tensor:
-    """A tensor with the type, shape and layout of `results_of`."""
-    values = _transposed_back(acc, TRAITS)
-    if out.epilogue.traits.gated is not None:
-        values = split_pairs(values, out.epilogue.traits.gated)[0]
-    return values.to(out.epilogue.traits.out_dtype)
 
 
 @gluon.jit
@@ -132,12 +123,7 @@ def results_of(
 ) -> gl.tensor:
     """Runs the epilogue on this subtile of the accumulator."""
     subtile = _subtile_at(part, index, TRAITS)
-    return apply_epilogue(_transposed_back(acc, TRAITS), out.epilogue, out.scalars, subtile)
-
-
-@gluon.jit
-def _reaches(width: gl.tensor, index: gl.tensor, TRAITS: gl.constexpr) -> gl.tensor:
-    return width > (0 if TRAITS.store.in_one_block else index * TRAITS.store.subtile)
+    return apply_epilogue(transposed_back(acc, TRAITS), out.epilogue, out.scalars, subtile)
 
 
 @gluon.jit
@@ -146,7 +132,7 @@ def store_results(
     written: gl.tensor, index: gl.tensor, CONSUMER: gl.constexpr, TRAITS: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     """If `width` reaches this subtile, starts its store and counts it."""
-    if _reaches(width, index, TRAITS):
+    if width > index * TRAITS.store.subtile:
         subtile = _subtile_at(part, index, TRAITS)
         result = result_tile(subtile, to.out.epilogue.traits.gated)
         LANES: gl.constexpr = TRAITS.store.scatter_layout
@@ -174,7 +160,7 @@ def write_subtile(
     written: gl.tensor, index: gl.tensor, CONSUMER: gl.constexpr, TRAITS: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     """`results_of` and `store_results` at once, which spares the epilogue past `width`."""
-    if _reaches(width, index, TRAITS):
+    if width > index * TRAITS.store.subtile:
         values = results_of(acc, to.out, part, index, TRAITS)
         written = store_results(values, pipeline, to, part, width, written, index, CONSUMER, TRAITS)
     return written

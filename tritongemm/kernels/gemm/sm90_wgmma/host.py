@@ -36,6 +36,7 @@ from tritongemm.kernels.gemm.spec import KernelSpec, bind_gemm, block_k_of, tile
 from tritongemm.runtime.parameters import Binder
 
 # The producer of a, and two warps that only pad its warpgroup and join `cluster_sync`.
+STAGGER = True
 _LAST_WARPS = (1, 2)
 _DESCRIPTOR_PARAMETERS = 7  # in PTX: the tensor map, three sizes and three strides
 _FLOAT_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "tf32"}
@@ -166,7 +167,7 @@ def _result(problem: Problem, tile: TileConfig) -> _Result:
     traits = functools.partial(StoreTraits, subtile=subtile)
     if resources.stores_from_registers(problem):
         return _Result(
-            bind_view(out), traits(reduces=problem.reduces, in_one_block=bool(problem.derivative))
+            bind_view(out), traits(reduces=problem.reduces, defers_epilogue=bool(problem.derivative), stagger=STAGGER and bool(problem.derivative))
         )
     buffers = resources.count_buffers(problem, tile)
     rows, columns = (resources.consumer_rows(tile), subtile)[:: -1 if tile.swap else 1]
@@ -201,7 +202,7 @@ def _mma(problem: Problem, tile: TileConfig, a: SharedOperand, b: SharedOperand)
         types = ["f32", name, name]
     else:
         types = ["s32", *integer_mma.operand_types(problem).split(".")[:: -1 if tile.swap else 1]]
-    step = resources.mma_step(problem, tile)
+    step = resources.n_step(problem, tile.swap) if problem.is_plain else tile.mma_n
     return Wgmma(
         types=".".join(types),
         depth=WGMMA.depth(bits),
@@ -213,7 +214,6 @@ def _mma(problem: Problem, tile: TileConfig, a: SharedOperand, b: SharedOperand)
         slices=tile.block_k * bits // 8 // slice_bytes,
         slice_bytes=slice_bytes,
         a_pitch=tile.mma_m * slice_bytes,
-        may_idle=problem.row_groups > 0 and not tile.swap and resources.count_warpgroups(tile) > 1,
     )
 
 
@@ -301,7 +301,6 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
         consumer_rows=mma.rows,
         n_step=mma.widths.step,
         max_n=resources.max_n(problem, tile),
-        has_fixed_width=not problem.is_plain,
         accumulator=triton_dtype(problem.accumulator),
         mmas_in_flight=_mmas_in_flight(problem, tile),
         block_k=tile.block_k,

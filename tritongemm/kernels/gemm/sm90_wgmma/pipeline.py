@@ -61,7 +61,8 @@ class StoreTraits(Traits):
     scatter_layout: gl.BlockedLayout | None = None  # if the consumers may scatter the buffers
     grouped: bool = False  # they do that only at a group's end, and TMA stores the rest
     warps: int = 0  # each consumer's store warps
-    in_one_block: bool = False  # masks cut off the subtiles past the edge, and no branches
+    defers_epilogue: bool = False  # a deferred subtile holds the sums, in 16 bits, and no results
+    stagger: bool = False
     reduces: bool = False  # the epilogue combines elements, so it needs whole subtiles
 
 
@@ -75,9 +76,8 @@ class WgmmaTraits(Traits):
     mma: Wgmma
     mma_m: int  # the tile's side along the MMA's M, which the consumers divide
     consumer_rows: int
-    n_step: int  # the MMA's N is a multiple of this
+    n_step: int  # the tile's other side is a multiple of this
     max_n: int  # and at most this
-    has_fixed_width: bool  # the tile's other side is `max_n`, and no run-time value
     accumulator: gl.dtype
     mmas_in_flight: int  # the k-tiles that a consumer leaves running when it moves on: 0 or 1
 
@@ -141,8 +141,9 @@ def decode_sizes(encoded: TileSizes, TRAITS: gl.constexpr) -> TileSizes:
     Triton is told what it can know: that tiles start on whole vectors, and any lack of clusters.
     """
     sizes = TileSizes(*[decode_size(pin(size)) for size in encoded])
+    IS_FIXED: gl.constexpr = TRAITS.n_step == TRAITS.max_n
     return TileSizes(
-        mma_n=TRAITS.max_n if TRAITS.has_fixed_width else round_down(sizes.mma_n, TRAITS.n_step),
+        mma_n=TRAITS.max_n if IS_FIXED else round_down(sizes.mma_n, TRAITS.n_step),
         stages=sizes.stages,
         log_cluster_m=0 if TRAITS.gathers else sizes.log_cluster_m,
         log_cluster_n=0 if TRAITS.gathers else sizes.log_cluster_n,

@@ -10,7 +10,6 @@ from tritongemm.core.layout import VECTOR_BYTES, Layout
 from tritongemm.core.problem import Problem
 from tritongemm.core.rounding import ceil_div, next_power_of_2, round_up
 from tritongemm.core.tile_config import TileConfig
-from tritongemm.device.epilogue.backward import DOT_COLUMNS
 from tritongemm.kernels.common.tensor_map import tma_can_store
 from tritongemm.kernels.gemm import integer_mma, tiling
 from tritongemm.kernels.gemm.sm90_wgmma.pipeline import (
@@ -25,8 +24,8 @@ MAX_CLUSTER = 8
 _BOOKKEEPING_BYTES = 2048  # barriers, Triton's scratch and alignment
 _SUBTILE_BYTES = 2**13
 _SPLIT_SUBTILE = 16  # narrow, so that the programs of a cluster share the sum evenly
+_DERIVATIVE_SUBTILE = 32
 _GATE_RUN = 32
-_GROUP_STEP = 16
 _MOST_ACCUMULATORS = 160  # in a thread that has 232 registers
 _OTHER_REGISTERS = 40  # for addresses and counters. With too few, ptxas would serialise the MMAs
 _EPILOGUE_REGISTERS = 32  # for a scatter's addresses, or for scales and a bias as they load
@@ -166,17 +165,6 @@ def n_step(problem: Problem, swap: bool) -> int:
     return max(tiling.least_width(problem, WGMMA.n * (1 + coarse)), vector, pair_of_runs)
 
 
-def mma_step(problem: Problem, tile: TileConfig) -> int:
-    """The step between the widths that the kernel has MMAs for.
-
-    With swap-AB, a group's last tile then multiplies only the rows that it has.
-    """
-    if problem.is_plain:
-        return n_step(problem, tile.swap)
-    is_ragged = problem.row_groups and tile.swap and tile.mma_n % _GROUP_STEP == 0
-    return _GROUP_STEP if is_ragged else tile.mma_n
-
-
 def gate_run(problem: Problem, tile: TileConfig) -> int:
     """For a gated GEMM in halves, the rows of b that come from each in turn."""
     return _GATE_RUN * problem.in_halves
@@ -233,7 +221,7 @@ def _preferred_subtile(problem: Problem, tile: TileConfig) -> int:
     if problem.in_halves:
         return 2 * gate_run(problem, tile)
     if problem.derivative:  # a wider one would spill
-        return DOT_COLUMNS.value
+        return _DERIVATIVE_SUBTILE
     rows, widest = consumer_rows(tile), max_n(problem, tile)
     size = _SUBTILE_BYTES // (1 + (rows * widest > 128 * 128))  # which leaves a fourth stage
     each = max(problem.out.dtype.itemsize, 2 * bool(problem.epilogue.c))  # or c's loads would spill
@@ -244,7 +232,7 @@ def _preferred_subtile(problem: Problem, tile: TileConfig) -> int:
 def _least_subtile(problem: Problem) -> int:
     if problem.in_halves:
         return 2 * _GATE_RUN
-    return 32 if problem.gated or problem.derivative else 16
+    return 32 if problem.gated else 16
 
 
 def subtile(problem: Problem, tile: TileConfig) -> int:
@@ -340,7 +328,7 @@ def resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
         n_step=steps[1],
         stored_by_tma=problem.out if has_third and has_store_warps(problem) else None,
         teams=(1, 2 if is_dense and warpgroups == 1 else 1),
-        cluster=(1, MAX_CLUSTER if is_dense else 1),
+        cluster=(1, MAX_CLUSTER if is_dense or (problem.row_groups and not any(gathered(problem))) else 1),
         can_swap=not (problem.reduces or problem.conv or needs_rows),
         warps=count_warpgroups(tile) * WGMMA.warps,
         accumulator_registers=_MOST_ACCUMULATORS if is_roomy else 128,
@@ -350,7 +338,7 @@ def resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
 
 def deferred_subtiles(problem: Problem, tile: TileConfig) -> int:
     """How many subtiles wait in spare registers, and are stored during the next tile."""
-    if problem.conv or problem.best_of or problem.derivative:
+    if problem.conv or problem.best_of or (problem.derivative and problem.out.bits != 16):
         return 0
     if tile.teams > 1 or sums_splits(problem, tile):
         return 0
@@ -371,6 +359,7 @@ def deferred_subtiles(problem: Problem, tile: TileConfig) -> int:
     size = problem.out.dtype.itemsize
     in_pairs = size == 2 and _tma_stores(problem) and not stores_from_registers(problem)
     in_pairs &= problem.gated != "interleaved"  # a lane's results are not neighbours
+    in_pairs |= bool(problem.derivative)
     each = _thread_registers(tile, columns) * ceil_div(size, 4) // (1 + in_pairs)
     each //= 1 + bool(problem.gated)
     return max(0, min(widest // columns, spare // each))
