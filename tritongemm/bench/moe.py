@@ -1,6 +1,7 @@
 """The `moe` suite: whole bfloat16 layers of experts, and a dense gated MLP."""
 
 import functools
+import gc
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -125,6 +126,8 @@ def _kept_bytes(form: Form, inputs: Sequence[Tensor]) -> int:
 
 def measure_moe(case: MoeCase, rounds: int = timing.ROUNDS) -> Measurement:
     torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()  # which no capture can do
     sets, named = input_sets(case), forms(case)
     grad = _normal(case.tokens, case.hidden) if case.mode == "with backward" else None
     calls: dict[str, Any] = {

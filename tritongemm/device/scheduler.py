@@ -89,11 +89,7 @@ def _divide(count: tl.tensor, size: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _count_tiles(schedule: Schedule, rows: tl.tensor, batch: tl.tuple) -> tl.tensor:
-    if schedule.cluster is None or schedule.row_offsets is None:
-        count = tl.cdiv(rows, schedule.block_m) * tl.cdiv(schedule.n, schedule.block_n)
-    else:
-        log_height, log_width, _, grid = schedule.cluster
-        count = (tl.cdiv(rows, schedule.block_m) + (1 << log_height) - 1 >> log_height) * grid[1] << log_height + log_width
+    count = tl.cdiv(rows, schedule.block_m) * tl.cdiv(schedule.n, schedule.block_n)
     for axis in tl.static_range(len(batch)):
         count *= batch[axis]
     return count.to(tl.int32)
@@ -160,9 +156,6 @@ def _corner(
     else:
         log_height, log_width, splits, grid = schedule.cluster
         height, width = schedule.block_m << log_height, schedule.block_n << log_width
-        if schedule.row_offsets is not None:
-            tall = tl.cdiv(rows, schedule.block_m) + (1 << log_height) - 1 >> log_height
-            grid = (tall, grid[1], tl.minimum(tall, grid[2]))
         work = _divide(work >> log_height + log_width, splits)[0]
         batch, row, column = _raster(grid, height, width, batch_sizes, work)
         down, across, _ = place_in_cluster(schedule.cluster)
@@ -216,7 +209,9 @@ def _seek(schedule: Schedule, cursor: Cursor, ends: Index, size: tl.tensor) -> C
     work, group, start, end, first_work, end_work = cursor
     while (work >= end_work) & (group < schedule.batch[0] - 1):
         group += 1
-        if start == end:  # in decoding most experts are empty, so the lanes skip many at once
+        # In decoding most experts have no rows, so the lanes skip many at once. A group with no K
+        # still has tiles, of zeros.
+        if schedule.row_offsets is not None and start == end:
             left = schedule.batch[0] - 1 - group
             group += count_at_most(entries(ends, group), ends.stride, left, end)
         start, first_work = end, end_work

@@ -11,6 +11,7 @@ import tritongemm as tg
 from tests.activations import CLAMPED_SWIGLU, SQUARED_RELU, WITHOUT_DERIVATIVE, in_torch
 from tests.support import (
     DEVICE,
+    GPU,
     assert_surroundings_intact,
     draw,
     every_dtype,
@@ -66,6 +67,14 @@ def test_split_k(gated, half):
     a, b = random(5, 200, dtype=torch.float16), random(200, 2 * half, dtype=torch.float16)
     tile = tg.TileConfig(16, 32, 32, split_k=3, loop="pointer")
     check(a, b, bias=random(2 * half), activation="silu", gated=gated, config=tile)
+
+
+@both_layouts
+@pytest.mark.skipif(not GPU.tma, reason="needs TMA")
+def test_a_kernel_that_leaves_halves_to_a_second_one(gated):
+    a, b = random(40, 64, dtype=torch.float16), random(64, 96, dtype=torch.float16)
+    tile = tg.TileConfig(32, 64, 32, loop="tma")
+    check(a, b, bias=random(96), activation="silu", gated=gated, config=tile)
 
 
 @both_layouts

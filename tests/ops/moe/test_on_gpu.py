@@ -48,7 +48,9 @@ def test_each_kernel_with_ragged_edges(tile, form, monkeypatch, cold_cache):
         is_legal = candidates.is_legal(problem, parse_tile(tile))
         return TunedGemm(problem, parse_tile(tile) if is_legal else config, deterministic)
 
-    monkeypatch.setattr(plan, "TunedGemm", forced_if_legal)  # since `config` skips the backward pass
+    monkeypatch.setattr(
+        plan, "TunedGemm", forced_if_legal
+    )  # since `config` skips the backward pass
     check(tensors, config=parse_tile(tile), **options)
 
 
@@ -57,6 +59,14 @@ def test_each_kernel_with_ragged_edges(tile, form, monkeypatch, cold_cache):
 def test_the_chosen_tiles(form, tokens):
     is_oss = form == "gpt-oss"
     tensors = layer(tokens, 4, 32, 1024, 384, torch.bfloat16, transposed=is_oss, biases=is_oss)
+    check(tensors, **FORMS[form])
+
+
+@pytest.mark.parametrize("form", ["halves", "gpt-oss"])
+def test_a_wide_layer_which_copies_its_rows(form):
+    is_oss = form == "gpt-oss"
+    tensors = layer(700, 2, 3, 328, 1600, torch.bfloat16, transposed=is_oss, biases=is_oss)
+    tensors["ids"][::7] = 3
     check(tensors, **FORMS[form])
 
 

@@ -18,8 +18,8 @@ import triton.language as tl
 from tritongemm.device.epilogue.activation import activate, times_slopes
 from tritongemm.device.epilogue.apply import Context
 from tritongemm.device.epilogue.gating import interleaved, split_pairs
-from tritongemm.device.epilogue.layouts import in_layout_of, in_whole_sectors
-from tritongemm.device.ptx.scalar import prefetch, prefetch_to_l2
+from tritongemm.device.epilogue.layouts import in_layout_of
+from tritongemm.device.ptx.scalar import prefetch, prefetch_vectors
 from tritongemm.device.scheduler import Tile, resized
 from tritongemm.device.views import View, addresses, has_layout, offset_of, positions, round_down
 
@@ -49,8 +49,10 @@ def _load(view: View, tile: Tile, shift: tl.tensor, like: tl.tensor) -> tl.tenso
     """In Gluon, a kernel's next subtile starts on its way from memory too."""
     pointers, mask = _addresses(view, tile, shift, like)
     values = tl.load(pointers, mask, other=0)
-    if has_layout(like.type):
-        prefetch_to_l2(pointers + like.shape[1])
+    if has_layout(like.type) and like.dtype != tl.float64:
+        prefetch_vectors(pointers + like.shape[1], "L2")
+        if view.packing == 1:
+            prefetch_vectors(pointers + like.shape[0] * view.row_stride, "L1")
     return values.to(like.dtype)
 
 
@@ -108,16 +110,15 @@ def through_activation(
 ) -> tl.tensor:
     # It is rounded as autograd would, so that a kernel may hold it in the result's type.
     rounded, tile = grad.to(context.epilogue.traits.out_dtype), context.tile
-    grad = in_whole_sectors(rounded).to(grad.dtype)
+    grad = rounded.to(grad.dtype)
     blocks = load_blocks(inputs.pre, tile, inputs.half, grad, ACTIVATION.gated)
     weights = tl.load(*_addresses(inputs.weights, tile, 0, grad)).to(grad.dtype)
-    grads = times_slopes(grad * weights, blocks, ACTIVATION)
-    store_blocks(grads, inputs.pre_grad, tile, inputs.half, ACTIVATION.gated)
-
     result = activate(blocks, ACTIVATION)
     inside = round_down(positions(0, 0, grad)[1], inputs.run) < tile.n - tile.column
     PARTS: tl.constexpr = grad.shape[1] // DOT_COLUMNS
     dots = tl.sum(tl.where(inside, grad * result, 0).reshape(grad.shape[0], PARTS, DOT_COLUMNS), 2)
+    grads = times_slopes(grad * weights, blocks, ACTIVATION)
+    store_blocks(grads, inputs.pre_grad, tile, inputs.half, ACTIVATION.gated)
     first, count = tile.column // DOT_COLUMNS, tl.cdiv(tile.n, DOT_COLUMNS)
     pointers, mask = _addresses(inputs.dots, resized(tile, tile.row, first, tile.m, count), 0, dots)
     tl.store(pointers, dots, mask)

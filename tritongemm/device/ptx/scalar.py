@@ -32,15 +32,17 @@ def prefetch(pointers: tl.tensor) -> None:
 
 
 @triton.jit
-def prefetch_to_l2(pointers: tl.tensor) -> None:
-    """For a thread's runs of four neighbours, of which it names only the first."""
+def prefetch_vectors(pointers: tl.tensor, LEVEL: tl.constexpr) -> None:
+    """For a thread's runs of eight neighbours, of which it names only the first."""
     tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$4];", "=r,=r,=r,=r,l,l,l,l", [pointers], tl.int32, False, 4
+        "prefetch.global." + LEVEL + " [$8];", "=r," * 8 + "l," * 7 + "l", [pointers], tl.int32, False, 8
     )
 
 
 @triton.jit
-def count_at_most(first: tl.tensor, stride: tl.tensor, count: tl.tensor, bound: tl.tensor) -> tl.tensor:
+def count_at_most(
+    first: tl.tensor, stride: tl.tensor, count: tl.tensor, bound: tl.tensor
+) -> tl.tensor:
     """How many of `count` strided integers, up to 32, come before one that exceeds `bound`.
 
     Each lane of the warp loads one. The interpreter says none, which callers must allow.
@@ -125,15 +127,6 @@ def mask_and_flip(words: tl.tensor, MASK: tl.constexpr, FLIP: tl.constexpr) -> t
 def pair_of(halves: tl.tensor) -> tl.tensor:
     """Duplicates each 16-bit float into both halves of an int32."""
     return tl.inline_asm_elementwise("mov.b32 $0, {$1, $1};", "=r,h", [halves], tl.int32, True, 1)
-
-
-@triton.jit
-def round_to_pair(first: tl.tensor, second: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Rounds two float32 to 16-bit floats, in one int32."""
-    NAME: tl.constexpr = "cvt.rn.f16x2.f32" if DTYPE.is_fp16() else "cvt.rn.bf16x2.f32"
-    return tl.inline_asm_elementwise(
-        NAME + " $0, $2, $1;", "=r,f,f", [first, second], tl.int32, True, 1
-    )
 
 
 @triton.jit

@@ -9,12 +9,9 @@ from tritongemm.kernels.gemm.spec import only_if
 
 PORTABLE = portable.CONFIGS
 # Multicast needs TMA for both operands. Swap-AB and ping-pong gain nothing here.
-_WGMMA = [each for each in sm90_wgmma.FIXED + sm90_wgmma.LARGEST if "CLUSTER" not in each.kwargs]
-_LARGE = [each for each in _WGMMA if each.kwargs["BLOCK_M"] * each.kwargs["BLOCK_N"] > 128 * 192]
 WGMMA = [
-    # A large tile leaves no registers in which a derivative's sums could wait.
-    *only_if(lambda problem: not problem.derivative, _LARGE),
-    *(each for each in _WGMMA if each not in _LARGE),
+    *(each for each in sm90_wgmma.FIXED if "CLUSTER" not in each.kwargs),
+    *only_if(lambda problem: problem.k >= 8192, sm90_wgmma.LARGEST),  # its epilogue is slow
 ]
 FP64 = [
     *sm80_mma.FP64,

@@ -54,7 +54,7 @@ def gather_scatter_pointer_gemm(
 @gemm_kernel(sm90_wgmma.SPEC)
 @gluon.jit(do_not_specialize=fp16_int8_gemm.SIZES_AND_CHUNK)
 def gather_scatter_wgmma_gemm(
-    first: tma.tensor_descriptor, first_edge: DescriptorOrView, second: tma.tensor_descriptor,
+    first: tma.tensor_descriptor, second: tma.tensor_descriptor, first_edge: DescriptorOrView,
     second_edge: DescriptorOrView, out: DescriptorOrView, out_edge: DescriptorOrView,
     inputs: MainloopInputs, epilogue: Epilogue, alpha: gl.float64, beta: gl.float64,
     chunk_start: gl.tensor, chunk_end: gl.tensor, batch: gl.tuple, split_k_tiles: gl.tensor,
@@ -67,7 +67,7 @@ def gather_scatter_wgmma_gemm(
     consumers multiply, and scatter whole vectors.
     """
     _wgmma_gemm(
-        first, first_edge, second, second_edge, out, out_edge, inputs, epilogue, alpha, beta,
+        first, second, first_edge, second_edge, out, out_edge, inputs, epilogue, alpha, beta,
         chunk_start, chunk_end, batch, split_k_tiles, m, n, k, planes, strides, encoded_sizes,
         TRAITS,
     )  # fmt: skip

@@ -69,7 +69,8 @@ def _partials(problem: Problem, splits: int) -> Layout:
 
 def workspace_bytes(problem: Problem, splits: int) -> int:
     partials = _partials(problem, splits)
-    return math.prod(problem.batch) * splits * partials.batch_strides[-1] * partials.dtype.itemsize
+    each = round_up(problem.m, 4) * partials.row_stride * partials.dtype.itemsize
+    return math.prod(problem.batch) * splits * each
 
 
 def partials_problem(problem: Problem, splits: int) -> Problem:

@@ -40,12 +40,12 @@ def combine(
     tl.store(pointers, total, mask)
 
 
-def prepare(gpu: Gpu, out: Layout, top: int, weights: Layout | None) -> Launch:
-    """It takes the product, whose rows are laid as `out`'s, `out` and any weights; then `rows`."""
+def prepare(gpu: Gpu, product: Layout, out: Layout, top: int, weights: Layout | None) -> Launch:
+    """It takes a tensor for each layout, and then `rows`. With a `top` of 1, it gathers."""
     m, n = out.rows, out.columns
-    bind = bind_view(out._replace(indexed_rows=True))
+    binders = [bind_view(x._replace(indexed_rows=True)) for x in (product, out)]
     bind_weights = bind_optional(
         weights and bind_view(weights._replace(indexed_rows=True, indexed_columns=True))
     )
     programs = ceil_div(m, _BLOCK_M.value) * ceil_div(n, _BLOCK_N.value)
-    return Launch(combine, gpu, programs, [bind, bind, bind_weights], m=m, n=n, TOP=int(top))
+    return Launch(combine, gpu, programs, [*binders, bind_weights], m=m, n=n, TOP=int(top))

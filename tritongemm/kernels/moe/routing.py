@@ -28,7 +28,7 @@ _SCAN = tl.constexpr(1024)
 
 
 class Routing(NamedTuple):
-    """All but the weights are int32. Rows past the last offset are left undefined."""
+    """All but the weights are int32. Slots that name no expert lie past the last offset."""
 
     offsets: Any  # where each expert's rows end
     tokens: Any  # of each row
@@ -92,17 +92,17 @@ def place_slots(
     if table is None:
         totals = tl.histogram(keys, BINS)
     else:
-        totals = tl.load(table + tl.num_programs(0).to(tl.int64) * BINS + bins, bins < experts, 0)
+        totals = tl.load(table + tl.num_programs(0).to(tl.int64) * BINS + bins, bins <= experts, 0)
         rows += tl.load(table + tl.program_id(0).to(tl.int64) * BINS + keys)
     ends = tl.cumsum(totals, 0)
     rows += tl.gather(ends - totals, keys, 0)
 
     tl.store(routing.offsets + bins, ends, bins < tl.where(tl.program_id(0) == 0, experts, 0))
-    tl.store(routing.tokens + rows, slots // TOP, is_routed)
+    tl.store(routing.tokens + rows, slots // TOP, slots < count)
     tl.store(routing.rows + slots, tl.where(is_routed, rows, -1), slots < count)
     if weights is not None:
         found = _load_slots(weights, slots, count, TOP)
-        tl.store(routing.weights + rows, found, is_routed)
+        tl.store(routing.weights + rows, found, slots < count)
 
 
 def _count_bins(experts: int) -> int:
@@ -128,7 +128,7 @@ def prepare(
         Launch(x, gpu, chunks, binders, **fixed) for x in (count_slots, place_slots)
     )
     bind_table = bind_view(Layout(torch.int32, 1, bins, (), 0, 1))
-    scan = Launch(scan_counts, gpu, experts, [bind_table], chunks=chunks, BINS=bins)
+    scan = Launch(scan_counts, gpu, experts + 1, [bind_table], chunks=chunks, BINS=bins)
     has_table = chunks > 1
 
     def route(given: Any, given_weights: Any) -> Routing:

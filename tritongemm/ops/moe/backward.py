@@ -17,11 +17,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tritongemm.core.layout import Layout
 from tritongemm.core.problem import Derivative
-from tritongemm.core.rounding import ceil_div, round_up
+from tritongemm.core.rounding import ceil_div
 from tritongemm.device.epilogue.backward import DOT_COLUMNS
-from tritongemm.kernels.moe import combine, routing, weights_gradient
+from tritongemm.kernels.moe import routing, weights_gradient
 from tritongemm.ops.common import checks, schema, unfused
 from tritongemm.ops.common.operation import Operation, Result
 from tritongemm.ops.common.tensor_info import TensorInfo
@@ -73,25 +72,29 @@ class BackwardPlan(LayerPlan):
         x, gate_up, down, ids, weights, grad, pre = (
             infos[name] for name in Tensors._fields if not name.endswith("bias")
         )
-        self._options, gpu, slots, tokens = options, self._gpu, self._slots, self._tokens
+        self._options, gpu, slots = options, self._gpu, self._slots
         wide, pre_grad = unfused.widened(self.dtype), self._new(*pre.shape)
         self._route = routing.prepare(gpu, matrix(ids), self._experts, matrix(weights), wide)
-        # Rows lie side by side, and Triton would recompile for a pitch that is no multiple of 16.
-        parts, pitch = ceil_div(down.shape[2], DOT_COLUMNS.value), round_up(slots + 1, 16)
-        dots = self._new(parts, pitch, dtype=wide)
-        self._dots, dots = dots, dots.mT._replace(shape=(slots, parts))
+        self._dots = dots = self._new(slots, ceil_div(down.shape[2], DOT_COLUMNS.value), dtype=wide)
+        self._grad = grads = self._gathered(grad, down.shape[2] * (1 + ("down" in options.names)))
+        self._x = xs = self._gathered(x, gate_up.shape[1] * ("gate_up" in options.names))
         hidden = self._add_gemm(
             "hidden",
-            {"a": grad, "b": down, "a_rows": tokens, "row_weights": self._new(slots, dtype=wide)},
+            {
+                "a": grads.info,
+                "b": down,
+                "a_rows": grads.index,
+                "row_weights": self._new(slots, dtype=wide),
+            },
             beside={"pre_activation": pre, "pre_activation_grad": pre_grad, "row_dots": dots},
             derivative=Derivative(options.activation, options.gated),
         )
         ones = self._new(slots, 1)._replace(strides=(0, 0))
         # Each is `left.T @ right`, with the index of either.
         factors = {
-            "down": ((grad, tokens), (hidden, None)),
-            "down_bias": ((self._new(slots, 1), None), (grad, tokens)),
-            "gate_up": ((pre_grad, None), (x, tokens)),
+            "down": ((grads.info, grads.index), (hidden, None)),
+            "down_bias": ((self._new(slots, 1), None), (grads.info, grads.index)),
+            "gate_up": ((pre_grad, None), (xs.info, xs.index)),
             "gate_up_bias": ((ones, None), (pre_grad, None)),
         }
         for name in factors.keys() & options.names:
@@ -102,9 +105,7 @@ class BackwardPlan(LayerPlan):
             self._add_gemm(name, arguments, along_k=True, dtype=infos[name].dtype)
         if "x" in options.names:
             self._add_gemm("x", {"a": pre_grad, "b": gate_up})
-            self._combine = combine.prepare(
-                gpu, Layout.dense(x.dtype, (), *x.shape), ids.shape[1], None
-            )
+            self._combine = self._combining(None)
         bias = infos.get("down_bias")
         self._sum_dots = weights_gradient.prepare(
             gpu, *map(matrix, (dots, ids, grad)), bias and matrix(bias)
@@ -118,8 +119,9 @@ class BackwardPlan(LayerPlan):
         offsets, tokens, rows, row_weights = self._route(ids, weights)
         dots = allocate(x, self._dots.shape, self._dots.dtype)
         pre_grad = allocate(x, self._infos["pre"].shape, self.dtype)
+        a, index = grads = self._grad(grad, tokens)
         hidden = self.gemms["hidden"](
-            grad, down, offsets, tokens, row_weights=row_weights, pre_activation=pre,
+            a, down, offsets, index, row_weights=row_weights, pre_activation=pre,
             pre_activation_grad=pre_grad, row_dots=dots,
         )  # fmt: skip
 
@@ -135,12 +137,12 @@ class BackwardPlan(LayerPlan):
                 self._sum_dots((dots, ids, grad, down_bias), rows, out := blank(name))
                 return out
             if name == "down":
-                return per_expert(name, (grad, tokens), (hidden, None))
+                return per_expert(name, grads, (hidden, None))
             if name == "down_bias":
                 (narrow,) = in_torch(_cast, row_weights, self.dtype, gives=(self.dtype,))
-                return per_expert(name, (narrow, None), (grad, tokens))
+                return per_expert(name, (narrow, None), grads)
             if name == "gate_up":
-                return per_expert(name, (pre_grad, None), (x, tokens))
+                return per_expert(name, (pre_grad, None), self._x(x, tokens))
             if name == "gate_up_bias":
                 (ones,) = in_torch(_ones, x, gives=(self.dtype,))
                 return per_expert(name, (ones, None), (pre_grad, None))

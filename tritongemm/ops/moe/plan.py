@@ -18,7 +18,12 @@ from tritongemm.ops.common.tensor_info import TensorInfo
 from tritongemm.ops.gather_scatter import layouts
 from tritongemm.ops.moe import arguments
 from tritongemm.ops.moe.arguments import Options, Tensors
+from tritongemm.runtime.launch import Launch
 from tritongemm.runtime.recording import allocate
+
+# The Hopper kernel is about 8% faster on rows that TMA can load. So a gathered copy pays if GEMMs
+# then multiply it into this many columns, and into enough rows of each expert to be worth a launch.
+_WIDE, _TALL = 3072, 256
 
 
 def matrix(info: TensorInfo) -> Layout:
@@ -41,6 +46,25 @@ class ExpertGemm:
             Arguments._make((*operands, out, EpilogueInputs(**inputs), 1.0, 0.0, indices))
         )
         return out
+
+
+class Gathered:
+    """A row for each slot, from a matrix with one for each token: an index, or else a copy."""
+
+    def __init__(self, gpu: Gpu, source: TensorInfo, tokens: TensorInfo, copies: bool) -> None:
+        self.info, self.index = source, None if copies else tokens
+        if copies:
+            shape = tokens.shape[0], source.shape[1]
+            self.info = TensorInfo.allocated(shape, source.dtype, source.device)
+            self._copy = combine.prepare(gpu, matrix(source), matrix(self.info), 1, None)
+
+    def __call__(self, source: Any, tokens: Any) -> tuple[Any, Any]:
+        if self.index:
+            return source, tokens
+        self._copy(
+            (source, copy := allocate(source, self.info.shape, self.info.dtype), None), tokens
+        )
+        return copy, None
 
 
 class LayerPlan(FloatPlan):
@@ -68,6 +92,16 @@ class LayerPlan(FloatPlan):
 
     def _new(self, *shape: int, dtype: torch.dtype | None = None) -> TensorInfo:
         return TensorInfo.allocated(shape, dtype or self.dtype, self.device)
+
+    def _gathered(self, source: TensorInfo, columns: int) -> Gathered:
+        is_large = columns >= _WIDE and self._slots >= _TALL * max(1, self._experts)
+        copies = is_large and self._gpu.wgmma and self.dtype.itemsize == 2
+        return Gathered(self._gpu, source, self._tokens, copies)
+
+    def _combining(self, weights: TensorInfo | None) -> Launch:
+        x, top = self._infos["x"], self._infos["ids"].shape[1]
+        rows = Layout.dense(self.dtype, (), *x.shape)
+        return combine.prepare(self._gpu, rows, rows, top, weights and matrix(weights))
 
     def _add_gemm(
         self, name: str, infos: Mapping[str, TensorInfo | None], *, along_k: bool = False,
@@ -108,16 +142,21 @@ class MoePlan(LayerPlan):
         x, gate_up, down, ids, weights = (infos[name] for name in Tensors._fields[:5])
         self._kept = self._new(self._slots, gate_up.shape[1]) if options.keeps else None
         self._route = routing.prepare(self._gpu, matrix(ids), self._experts)
+        self._x = rows = self._gathered(x, gate_up.shape[1])
         hidden = self._add_gemm(
             "up",
-            {"a": x, "b": gate_up.mT, "a_rows": self._tokens, "bias": infos.get("gate_up_bias")},
+            {
+                "a": rows.info,
+                "b": gate_up.mT,
+                "a_rows": rows.index,
+                "bias": infos.get("gate_up_bias"),
+            },
             beside={"pre_activation": self._kept} if self._kept else {},
             activation=options.activation,
             gated=options.gated,
         )
         self._add_gemm("down", {"a": hidden, "b": down.mT, "bias": infos.get("down_bias")})
-        result = Layout.dense(self.dtype, (), *x.shape)
-        self._combine = combine.prepare(self._gpu, result, ids.shape[1], matrix(weights))
+        self._combine = self._combining(weights)
 
     def result_dtypes(self, options: Options) -> list[torch.dtype]:
         return [self.dtype] * (1 + options.keeps)
@@ -126,8 +165,9 @@ class MoePlan(LayerPlan):
         x, gate_up, down, ids, weights, gate_up_bias, down_bias = tensors
         offsets, tokens, rows, _ = self._route(ids, None)
         kept = self._kept and allocate(x, self._kept.shape, self.dtype)
+        a, index = self._x(x, tokens)
         hidden = self.gemms["up"](
-            x, gate_up, offsets, tokens, bias=gate_up_bias, pre_activation=kept
+            a, gate_up, offsets, index, bias=gate_up_bias, pre_activation=kept
         )
         product = self.gemms["down"](hidden, down, offsets, bias=down_bias)
         out = allocate(x, self._infos["x"].shape, self.dtype)

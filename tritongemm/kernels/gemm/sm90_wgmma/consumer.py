@@ -17,11 +17,12 @@ from tritongemm.device.ptx.wgmma import wgmma, wgmma_result, wgmma_wait
 from tritongemm.device.scheduler import Cursor, Schedule, first_work, next_work, tile_at
 from tritongemm.device.subbyte.bit_planes import count_passes, doublings, first_pair, next_pair
 from tritongemm.kernels.gemm.sm90_wgmma.cluster_split_k import sum_and_write
-from tritongemm.kernels.gemm.sm90_wgmma.deferred import defer, nothing_deferred, write_deferred
 from tritongemm.kernels.gemm.sm90_wgmma.epilogue_store import (
     Destination,
+    like_results,
     part_of,
     prefetch_inputs,
+    results_of,
     store_results,
     write_subtile,
 )
@@ -111,7 +112,7 @@ def run_consumer(
     """
     DEFERRED: gl.constexpr = TRAITS.deferred_subtiles
     zeros = _zeros(TRAITS)
-    deferred = [nothing_deferred(subtile, to.out, TRAITS) for subtile in zeros[:DEFERRED]]
+    deferred = [like_results(subtile, to.out, TRAITS) for subtile in zeros[:DEFERRED]]
     cursor = first_work(schedule, TRAITS.pdl)
     stage = 0
     phase = 0
@@ -124,11 +125,7 @@ def run_consumer(
     written = 0  # subtiles, so far
     pdl_wait(TRAITS.pdl)
 
-    FLUSHES: gl.constexpr = TRAITS.store.defers_epilogue and DEFERRED > 0
-    while (cursor.work < cursor.end_work) | (FLUSHES and width > 0):
-        k_tiles = next_part.k_tiles
-        if FLUSHES and cursor.work >= cursor.end_work:  # a last round, with no tile of its own
-            k_tiles, next_width = 0, 0
+    while cursor.work < cursor.end_work:
         acc = zeros
         held = _NO_STAGE
         prefetch_inputs(to, next_part, next_width, TRAITS)
@@ -137,7 +134,7 @@ def run_consumer(
             turn ^= 1
         # In its first pass, the main loop stops once for each deferred subtile.
         stops = gl.where(width > 0, DEFERRED, 0)
-        interval = gl.maximum(k_tiles // (DEFERRED + 1), 1)
+        interval = gl.maximum(next_part.k_tiles // (DEFERRED + 1), 1)
         pair = first_pair(schedule)
         shift = 0
         for _pass in range(count_passes(schedule)):
@@ -148,17 +145,15 @@ def run_consumer(
                 shift, pair = doublings(pair, following), following
             for run in range(stops + 1):
                 # Triton 3.6 would drop a running count that only bounds an inner loop.
-                lead = gl.where(stops > 0, interval // 2, 0) if TRAITS.store.stagger and CONSUMER == 0 else 0
-                done = gl.where(run > 0, run * interval - lead, 0)
-                left = gl.maximum(k_tiles - done, 0)
-                length = gl.where(run < stops, gl.minimum(gl.where(run > 0, interval, interval - lead), left), left)
+                left = gl.maximum(next_part.k_tiles - run * interval, 0)
+                length = gl.where(run < stops, gl.minimum(interval, left), left)
                 acc, stage, phase, held = _mainloop(
                     acc, pipeline, stage, phase, held, length, next_width, CONSUMER, TRAITS
                 )
-                if DEFERRED > 0:
-                    reach = gl.where(run < stops, width, 0)
-                    written = write_deferred(
-                        deferred, pipeline, to, part, reach, written, run, CONSUMER, TRAITS
+                for i in gl.static_range(DEFERRED):
+                    reach = gl.where((run == i) & (run < stops), width, 0)
+                    written = store_results(
+                        deferred[i], pipeline, to, part, reach, written, i, CONSUMER, TRAITS
                     )
             stops = 0
 
@@ -182,9 +177,9 @@ def run_consumer(
                 )
         results: gl.tuple = ()
         for i in gl.static_range(DEFERRED):
-            results += (defer(acc[i], to.out, part, i, TRAITS),)
+            results += (results_of(acc[i], to.out, part, i, TRAITS),)
         deferred = results
-    for i in gl.static_range(0 if FLUSHES else DEFERRED):
+    for i in gl.static_range(DEFERRED):
         written = store_results(
             deferred[i], pipeline, to, part, width, written, i, CONSUMER, TRAITS
         )

@@ -5,9 +5,11 @@
 | aligned rows | through an epilogue buffer in shared memory, and a TMA store |
 | other rows, or 64-bit values | through a buffer, and store warps |
 | scattered, or across a group's end | through a buffer, from which the consumer stores whole vectors itself |
+| a derivative | its sums go through a buffer, and store warps run the epilogue on them |
 | packed, pooled or reduced | straight from registers, since it is small |
 
-In the first two, the consumer goes on to the next tile while the stores drain.
+With TMA or store warps, the consumer goes on to the next tile while the stores drain. A derivative
+moves five times the bytes of a result, so the tensor cores could not wait for its epilogue.
 
 With swap-AB an accumulator is the result's transpose. Transposing it back only renames registers,
 and `stmatrix` then does the work on the way into the buffer.
@@ -27,7 +29,7 @@ from tritongemm.device.epilogue.apply import (
     prefetch_epilogue,
     split_subtiles,
 )
-from tritongemm.device.epilogue.gating import result_tile
+from tritongemm.device.epilogue.gating import result_tile, split_pairs
 from tritongemm.device.epilogue.store import destinations, store_or_add, store_subtile
 from tritongemm.device.gluon_compat import tma_store
 from tritongemm.device.indexing import entries
@@ -113,17 +115,29 @@ def prefetch_inputs(to: Destination, part: Tile, width: gl.tensor, TRAITS: gl.co
 
 
 @gluon.jit
-def transposed_back(acc: gl.tensor, TRAITS: gl.constexpr) -> gl.tensor:
+def _transposed_back(acc: gl.tensor, TRAITS: gl.constexpr) -> gl.tensor:
     return acc.permute(1, 0) if TRAITS.swap else acc
+
+
+@gluon.jit
+def like_results(acc: gl.tensor, out: Output, TRAITS: gl.constexpr) -> gl.tensor:
+    """A tensor with the type, shape and layout of `results_of`."""
+    values = _transposed_back(acc, TRAITS)
+    if out.epilogue.traits.gated is not None:
+        values = split_pairs(values, out.epilogue.traits.gated)[0]
+    return values.to(out.epilogue.traits.out_dtype)
 
 
 @gluon.jit
 def results_of(
     acc: gl.tensor, out: Output, part: Tile, index: gl.tensor, TRAITS: gl.constexpr
 ) -> gl.tensor:
-    """Runs the epilogue on this subtile of the accumulator."""
-    subtile = _subtile_at(part, index, TRAITS)
-    return apply_epilogue(transposed_back(acc, TRAITS), out.epilogue, out.scalars, subtile)
+    """Runs the epilogue on this subtile of the accumulator, unless the store warps will."""
+    if TRAITS.store.epilogue_layout is not None:
+        return acc.to(out.epilogue.traits.out_dtype)
+    else:
+        subtile = _subtile_at(part, index, TRAITS)
+        return apply_epilogue(_transposed_back(acc, TRAITS), out.epilogue, out.scalars, subtile)
 
 
 @gluon.jit
@@ -146,7 +160,7 @@ def store_results(
             buffer.store(values)
             store_or_add(buffer.load(LANES), pointers, mask, to.out.epilogue.traits.atomic_add)
         elif TRAITS.store.warps:
-            _hand_over(values, pipeline, to, written, CONSUMER)
+            _hand_over(values, pipeline, to, written, CONSUMER, TRAITS)
         else:
             is_whole = to.mma_n >= (index + 1) * TRAITS.store.subtile
             _store_by_tma(values, to, result, written, is_whole)
@@ -224,15 +238,19 @@ def _scattered(
 @gluon.jit
 def _hand_over(
     values: gl.tensor, pipeline: Pipeline, to: Destination, written: gl.tensor,
-    CONSUMER: gl.constexpr,
+    CONSUMER: gl.constexpr, TRAITS: gl.constexpr,
 ) -> None:  # fmt: skip
     """Gives a subtile to the consumer's store warps."""
     slot, phase = _slot(to, written)
     buffer = to.buffers.index(slot)
     full, empty = buffer_barriers(pipeline, CONSUMER, slot)
-    stacks = values.reshape(values.shape[0] // STACK, STACK, values.shape[1]).permute(0, 2, 1)
-    wait_barrier(empty, phase ^ 1)
-    buffer.store(stacks.reshape(buffer.shape))
+    if TRAITS.store.epilogue_layout is None:
+        stacks = values.reshape(values.shape[0] // STACK, STACK, values.shape[1]).permute(0, 2, 1)
+        wait_barrier(empty, phase ^ 1)
+        buffer.store(stacks.reshape(buffer.shape))
+    else:
+        wait_barrier(empty, phase ^ 1)
+        as_matrix(buffer, False).store(values)
     arrive(full)
 
 
@@ -252,6 +270,24 @@ def _store_stacks(
         height = gl.where(mask, tile.m - rows, 0)
         for i in gl.static_range(STACK):
             gl.store(pointers + i * gl.cast(view.row_stride, gl.int64), values[i], i < height)
+
+
+@gluon.jit
+def _run_epilogue(
+    buffer: gl.shared_memory_descriptor, empty: gl.tensor, out: Output, subtile: Tile,
+    STORE: gl.constexpr,
+) -> None:  # fmt: skip
+    """Turns a buffer of sums into results. It frees the buffer as soon as that has been read."""
+    sums = as_matrix(buffer, False)
+    ROWS: gl.constexpr = STORE.epilogue_rows
+    HEIGHT: gl.constexpr = sums.shape[0]
+    for first in gl.static_range(0, HEIGHT, ROWS):
+        values = sums.slice(first, ROWS).load(STORE.epilogue_layout)
+        if first + ROWS == HEIGHT:
+            arrive(empty)
+        piece = resized(subtile, pin(subtile.row + first), subtile.column, subtile.m, subtile.n)
+        values = apply_epilogue(values, out.epilogue, out.scalars, piece)
+        store_subtile(values, out.target, out.epilogue, piece)
 
 
 @gluon.jit
@@ -277,10 +313,13 @@ def run_store_warps(
             full, empty = buffer_barriers(pipeline, CONSUMER, slot)
             subtile = _subtile_at(part, gl.where(step < count, step, step - count), TRAITS)
             wait_barrier(full, phase)
-            _store_stacks(
-                to.buffers.index(slot), to.out.target, COLUMNS, result_tile(subtile, GATED)
-            )
-            arrive(empty)
+            if TRAITS.store.epilogue_layout is not None:
+                _run_epilogue(to.buffers.index(slot), empty, to.out, subtile, TRAITS.store)
+            else:
+                _store_stacks(
+                    to.buffers.index(slot), to.out.target, COLUMNS, result_tile(subtile, GATED)
+                )
+                arrive(empty)
             written += 1
         for _ in gl.static_range(TRAITS.ping_pong):
             cursor = next_work(schedule, cursor)

@@ -92,7 +92,7 @@ def _start_role(
             block_m=sizes.mma_n if TRAITS.swap else TRAITS.mma_m,
             block_n=TRAITS.mma_m if TRAITS.swap else sizes.mma_n, block_k=extents.block_k,
             planes=extents.planes, row_offsets=inputs.row_offsets, k_offsets=inputs.k_offsets,
-            chunk=extents.chunk, cluster=None if inputs.grouped and TRAITS.gathers else cluster_of(sizes),
+            chunk=extents.chunk, cluster=None if inputs.grouped else cluster_of(sizes),
         ),
         TRAITS, ROLE,
     )  # fmt: skip
@@ -124,7 +124,7 @@ def _specialize_warps(
 @gemm_kernel(host.SPEC)
 @gluon.jit(do_not_specialize=SIZES_AND_CHUNK)
 def wgmma_gemm(
-    first: tma.tensor_descriptor, first_edge: DescriptorOrView, second: tma.tensor_descriptor,
+    first: tma.tensor_descriptor, second: tma.tensor_descriptor, first_edge: DescriptorOrView,
     second_edge: DescriptorOrView, out: DescriptorOrView, out_edge: DescriptorOrView,
     inputs: MainloopInputs, epilogue: Epilogue, alpha: gl.float64, beta: gl.float64,
     chunk_start: gl.tensor, chunk_end: gl.tensor, batch: gl.tuple, split_k_tiles: gl.tensor,

@@ -36,7 +36,9 @@ from tritongemm.kernels.gemm.spec import KernelSpec, bind_gemm, block_k_of, tile
 from tritongemm.runtime.parameters import Binder
 
 # The producer of a, and two warps that only pad its warpgroup and join `cluster_sync`.
-STAGGER = True
+_EPILOGUE_VECTORS = (
+    2  # that a store warp's thread takes at once. More hide latency, until they spill
+)
 _LAST_WARPS = (1, 2)
 _DESCRIPTOR_PARAMETERS = 7  # in PTX: the tensor map, three sizes and three strides
 _FLOAT_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "tf32"}
@@ -166,15 +168,13 @@ def _result(problem: Problem, tile: TileConfig) -> _Result:
     subtile, out = resources.subtile(problem, tile), problem.out
     traits = functools.partial(StoreTraits, subtile=subtile)
     if resources.stores_from_registers(problem):
-        return _Result(
-            bind_view(out), traits(reduces=problem.reduces, defers_epilogue=bool(problem.derivative), stagger=STAGGER and bool(problem.derivative))
-        )
+        return _Result(bind_view(out), traits(reduces=problem.reduces))
     buffers = resources.count_buffers(problem, tile)
     rows, columns = (resources.consumer_rows(tile), subtile)[:: -1 if tile.swap else 1]
     rest = tile.mma_n % subtile or subtile
     if problem.gated:
         columns, rest = columns // 2, rest if tile.swap else rest // 2
-    if resources.has_store_warps(problem):
+    if resources.has_store_warps(problem) and not problem.derivative:
         stacks = (buffers, rows * columns // STACK.value, STACK.value)
         unswizzled = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
         warps, *_ = resources.warp_roles(problem, tile).helper_warps
@@ -183,6 +183,14 @@ def _result(problem: Problem, tile: TileConfig) -> _Result:
         )
     shape, swizzled = (buffers, 1, rows, columns), shared_layout(out.dtype, columns)
     traits = functools.partial(traits, buffer_shape=shape, buffer_layout=swizzled)
+    if problem.derivative:
+        warps, *_ = resources.warp_roles(problem, tile).helper_warps
+        vectors = out._replace(zero_padded=True, row_stride=0)
+        lanes = tiling.copy_layout(vectors, rows, columns, warps, WARP_THREADS)
+        taken = min(rows, _EPILOGUE_VECTORS * warps * lanes.threads_per_warp[0])
+        return _Result(
+            bind_view(out), traits(warps=warps, epilogue_layout=lanes, epilogue_rows=taken)
+        )
     lanes = tiling.copy_layout(out, rows, columns, WGMMA.warps, WARP_THREADS)
     if resources.is_scattered(problem):
         return _Result(bind_view(out), traits(scatter_layout=lanes))
@@ -203,6 +211,7 @@ def _mma(problem: Problem, tile: TileConfig, a: SharedOperand, b: SharedOperand)
     else:
         types = ["s32", *integer_mma.operand_types(problem).split(".")[:: -1 if tile.swap else 1]]
     step = resources.n_step(problem, tile.swap) if problem.is_plain else tile.mma_n
+    step = max(step, 2 * resources.gate_run(problem, tile))
     return Wgmma(
         types=".".join(types),
         depth=WGMMA.depth(bits),
@@ -234,7 +243,10 @@ def _warp_roles(problem: Problem, tile: TileConfig) -> dict[str, Any]:
     roles, gathers = resources.warp_roles(problem, tile), resources.gathered(problem)
     others = resources.count_consumers(tile) - 1  # the first consumer is Gluon's default partition
     helpers = roles.helper_warps + (() if any(gathers) else _LAST_WARPS)
-    tma_loads = gathers.count(False) + any(resources.copied_only_at_the_end(problem))
+    tma_loads = gathers.count(False) + sum(resources.copied_only_at_the_end(problem))
+    registers = [roles.registers] * others + [roles.helper_registers] * len(helpers)
+    if roles.epilogue_registers:
+        registers[others : 2 * others + 1] = [roles.epilogue_registers] * (others + 1)
     return {
         "gathers": any(gathers),
         "rounds_to_tf32": any(gathers) and problem.precision == "tf32",
@@ -244,7 +256,7 @@ def _warp_roles(problem: Problem, tile: TileConfig) -> dict[str, Any]:
         "roles": 1 + others + len(helpers),
         "producer_role": others + len(roles.helper_warps),
         "worker_warps": (WGMMA.warps,) * others + helpers,
-        "worker_registers": (roles.registers,) * others + (roles.helper_registers,) * len(helpers),
+        "worker_registers": tuple(registers),
     }
 
 
@@ -270,20 +282,26 @@ def _sizes(problem: Problem, tile: TileConfig, splits: int) -> TileSizes:
 
 def _a_first(arguments: Arguments) -> Sequence[torch.Tensor]:
     a, b, out = arguments.a.data, arguments.b.data, arguments.out
-    return a, a, b, b, out, out
+    return a, b, a, b, out, out
 
 
 def _b_first(arguments: Arguments) -> Sequence[torch.Tensor]:
     a, b, out = arguments.a.data, arguments.b.data, arguments.out
-    return b, b, a, a, out, out
+    return b, a, b, a, out, out
 
 
 def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
     gathers_a, gathers_b = resources.gathered(problem)
     names = tuple(f"{kernel.__name__}_param_{i * _DESCRIPTOR_PARAMETERS}" for i in range(6))
-    first, second = names[:2], names[2:4]
+    by_tma = [
+        not is_gathered or is_mostly
+        for is_gathered, is_mostly in zip(
+            (gathers_a, gathers_b), resources.copied_only_at_the_end(problem), strict=True
+        )
+    ]
+    first, second = names[: 2 * sum(by_tma) : max(1, sum(by_tma))], names[1:4:2]
+    is_b_first = not by_tma[0]
     a = _operand(problem, tile, False, first)
-    is_b_first = a.bind is None
     b = _operand(problem, tile, True, first if is_b_first else second)
     result, mma = _result(problem, tile), _mma(problem, tile, a.shared, b.shared)
     splits = tile.split_k if resources.sums_splits(problem, tile) else 1
@@ -319,12 +337,13 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
             tile.height, tile.width, tile.cluster, tile.cluster_n
         )
         chunks = [(0, programs)]
-    matrices: tuple[_Operand | _Result, ...] = (b, a, result) if is_b_first else (a, b, result)
+    operands = (b, a) if is_b_first else (a, b)
+    binders = [*(x.bind for x in operands), *(x.bind_edge for x in operands)]
     return bind_gemm(
         kernel,
         problem,
         tile,
-        [bind_optional(bind) for each in matrices for bind in (each.bind, each.bind_edge)],
+        [bind_optional(bind) for bind in (*binders, result.bind, result.bind_edge)],
         tensors=_b_first if is_b_first else _a_first,
         strides=MatrixStrides(a=a.matrix_strides, b=b.matrix_strides, out=result.matrix_strides),
         encoded_sizes=TileSizes._make(map(encode_size, _sizes(problem, tile, splits))),

@@ -61,8 +61,9 @@ class StoreTraits(Traits):
     scatter_layout: gl.BlockedLayout | None = None  # if the consumers may scatter the buffers
     grouped: bool = False  # they do that only at a group's end, and TMA stores the rest
     warps: int = 0  # each consumer's store warps
-    defers_epilogue: bool = False  # a deferred subtile holds the sums, in 16 bits, and no results
-    stagger: bool = False
+    # If those run the epilogue: their layout, and the rows that they take at once.
+    epilogue_layout: gl.BlockedLayout | None = None
+    epilogue_rows: int = 0
     reduces: bool = False  # the epilogue combines elements, so it needs whole subtiles
 
 

@@ -2,7 +2,7 @@
 
 Each operand has one warp that issues its TMA loads (`tma_loads.py`), since one warp for both would
 limit small tiles. If an operand is gathered (`gathers.py`), there is one producer of four warps
-instead. Its first warp issues the other operand's TMA loads.
+instead. Its first warps issue any TMA loads.
 """
 
 from triton.experimental import gluon
@@ -22,7 +22,19 @@ from tritongemm.kernels.gemm.sm90_wgmma.gathers import (
     round_stage,
 )
 from tritongemm.kernels.gemm.sm90_wgmma.pipeline import Pipeline, TileSizes, stage_barriers
-from tritongemm.kernels.gemm.sm90_wgmma.tma_loads import load_stage, source_of
+from tritongemm.kernels.gemm.sm90_wgmma.tma_loads import Source, load_stage, source_of
+
+
+@gluon.jit
+def _load(
+    pipeline: Pipeline, stage: gl.tensor, source: Source, k: gl.tensor, is_ragged: gl.tensor,
+    OPERAND: gl.constexpr, TRAITS: gl.constexpr,
+) -> None:  # fmt: skip
+    """TMA would read past a group's end along K, so the warps copy that k-tile instead."""
+    if OPERAND.copy_layout is not None and is_ragged:
+        expect_bytes(stage_barriers(pipeline, stage).full, 0)
+    else:
+        load_stage(pipeline, stage, source, k, OPERAND, TRAITS)
 
 
 @gluon.jit
@@ -34,6 +46,7 @@ def run_producer(
     """IS_B says which operand this producer loads by TMA, if any."""
     OPERAND: gl.constexpr = TRAITS.b if IS_B else TRAITS.a
     USES_TMA: gl.constexpr = OPERAND.descriptors is not None
+    LOADS_BOTH: gl.constexpr = TRAITS.gathers and IS_B and TRAITS.a.descriptors is not None
     warp = warp_in_warpgroup() if TRAITS.gathers else 0
     stage = 0
     phase = 1
@@ -48,6 +61,8 @@ def run_producer(
         for _ in range(count_passes(schedule)):
             if USES_TMA:
                 source = source_of(pipeline, schedule, strides, sizes, tile, pair, IS_B, TRAITS)
+            if LOADS_BOTH:
+                a_source = source_of(pipeline, schedule, strides, sizes, tile, pair, False, TRAITS)
             if TRAITS.gathers:
                 blocks = blocks_at(inputs, firsts, tile.k, TRAITS)
             else:
@@ -61,10 +76,9 @@ def run_producer(
                 wait_barrier(stage_barriers(pipeline, stage).empty, phase)
                 is_ragged = k + TRAITS.block_k > tile.k_end
                 if USES_TMA and (not TRAITS.gathers or warp == 0):
-                    if OPERAND.copy_layout is not None and is_ragged:
-                        expect_bytes(stage_barriers(pipeline, stage).full, 0)
-                    else:
-                        load_stage(pipeline, stage, source, k, OPERAND, TRAITS)
+                    _load(pipeline, stage, source, k, is_ragged, OPERAND, TRAITS)
+                if LOADS_BOTH and warp == 1:
+                    _load(pipeline, stage, a_source, k, is_ragged, TRAITS.a, TRAITS)
                 if TRAITS.gathers:
                     gather_stage(pipeline, stage, a, b, tile, pair, blocks, is_ragged, TRAITS)
                     blocks = following

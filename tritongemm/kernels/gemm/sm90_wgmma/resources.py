@@ -24,7 +24,6 @@ MAX_CLUSTER = 8
 _BOOKKEEPING_BYTES = 2048  # barriers, Triton's scratch and alignment
 _SUBTILE_BYTES = 2**13
 _SPLIT_SUBTILE = 16  # narrow, so that the programs of a cluster share the sum evenly
-_DERIVATIVE_SUBTILE = 32
 _GATE_RUN = 32
 _MOST_ACCUMULATORS = 160  # in a thread that has 232 registers
 _OTHER_REGISTERS = 40  # for addresses and counters. With too few, ptxas would serialise the MMAs
@@ -38,6 +37,7 @@ class WarpRoles(NamedTuple):
     helper_warps: tuple[int, ...]  # each consumer's store warps, if any, and the first producer
     helper_registers: int
     widest: int  # the MMA's largest N. ptxas refuses 256 in a program of 16 warps
+    epilogue_registers: int = 0  # for store warps that run the epilogue
     average: int | None = None  # registers for each thread, unless the program takes all there are
 
 
@@ -60,6 +60,13 @@ _GATHERING_ROLES = WarpRoles(176, (4,), 152, 256)
 _WIDE_GATHERING_ROLES = WarpRoles(216, (4,), 72, 256)
 
 
+# For a derivative, by the count of consumers.
+_DERIVATIVE_ROLES = {
+    1: WarpRoles(216, (4,), 72, 256, epilogue_registers=216),
+    2: WarpRoles(168, (2, 2), 56, 192, epilogue_registers=120),
+}
+
+
 def gathered(problem: Problem) -> tuple[bool, bool]:
     """Whether `cp.async` must load a, and b. TMA can neither gather nor stop at a group's end."""
     cut = problem.k_groups > 0
@@ -67,12 +74,12 @@ def gathered(problem: Problem) -> tuple[bool, bool]:
 
 
 def copied_only_at_the_end(problem: Problem) -> tuple[bool, bool]:
-    """For groups along K: whether TMA loads all of a, or of b, but each group's last k-tile."""
+    """For groups along K: whether TMA loads all of a, and of b, but each group's last k-tile."""
     a, b = (
         problem.k_groups > 0 and not index and x.bits == 16 and tiling.tma_can_read(problem, x)
         for x, index in ((problem.a, problem.indices.a), (problem.b, problem.indices.b))
     )
-    return a and not b, b
+    return a, b
 
 
 def _tma_stores(problem: Problem) -> bool:
@@ -81,12 +88,7 @@ def _tma_stores(problem: Problem) -> bool:
 
 
 def stores_from_registers(problem: Problem) -> bool:
-    """Whether results skip the epilogue buffers. A convolution has no room for store warps.
-
-    A derivative has other stores, for which the fence ahead of each TMA store would wait.
-    """
-    if problem.derivative:
-        return True
+    """Whether results skip the epilogue buffers. A convolution has no room for store warps."""
     return problem.reduces or (problem.conv is not None and not _tma_stores(problem))
 
 
@@ -95,6 +97,8 @@ def is_scattered(problem: Problem) -> bool:
 
 
 def has_store_warps(problem: Problem) -> bool:
+    if problem.derivative:
+        return True
     return not (problem.is_gather_scatter or stores_from_registers(problem) or _tma_stores(problem))
 
 
@@ -167,7 +171,8 @@ def n_step(problem: Problem, swap: bool) -> int:
 
 def gate_run(problem: Problem, tile: TileConfig) -> int:
     """For a gated GEMM in halves, the rows of b that come from each in turn."""
-    return _GATE_RUN * problem.in_halves
+    is_wide = tile.mma_n % (4 * _GATE_RUN) == 0 == max_n(problem, tile) % (4 * _GATE_RUN)
+    return _GATE_RUN * problem.in_halves * (1 + is_wide)  # fewer boxes are some 3% faster
 
 
 def slice_bytes(problem: Problem, tile: TileConfig) -> int:
@@ -220,19 +225,15 @@ def _preferred_subtile(problem: Problem, tile: TileConfig) -> int:
         return _SPLIT_SUBTILE
     if problem.in_halves:
         return 2 * gate_run(problem, tile)
-    if problem.derivative:  # a wider one would spill
-        return _DERIVATIVE_SUBTILE
     rows, widest = consumer_rows(tile), max_n(problem, tile)
     size = _SUBTILE_BYTES // (1 + (rows * widest > 128 * 128))  # which leaves a fourth stage
     each = max(problem.out.dtype.itemsize, 2 * bool(problem.epilogue.c))  # or c's loads would spill
     columns = next_power_of_2(size // (rows * each))
-    return math.gcd(widest, max(_least_subtile(problem), columns))
+    return math.gcd(widest, max(_least_subtile(problem, tile), columns))
 
 
-def _least_subtile(problem: Problem) -> int:
-    if problem.in_halves:
-        return 2 * _GATE_RUN
-    return 32 if problem.gated else 16
+def _least_subtile(problem: Problem, tile: TileConfig) -> int:
+    return 2 * gate_run(problem, tile) or (32 if problem.gated or problem.derivative else 16)
 
 
 def subtile(problem: Problem, tile: TileConfig) -> int:
@@ -240,7 +241,7 @@ def subtile(problem: Problem, tile: TileConfig) -> int:
     columns = _preferred_subtile(problem, tile)
     if stores_from_registers(problem):
         return columns
-    least, room = _least_subtile(problem), problem.gpu.shared_bytes
+    least, room = _least_subtile(problem, tile), problem.gpu.shared_bytes
     while columns > least and _shared_bytes(problem, tile, columns) > room:
         columns //= 2
     return columns
@@ -285,13 +286,16 @@ def compiled_as(problem: Problem, tile: TileConfig) -> Hashable:
 def warp_roles(problem: Problem, tile: TileConfig) -> WarpRoles:
     accumulator = _thread_registers(tile, max_n(problem, tile))
     consumers = count_consumers(tile)
+    if problem.derivative:
+        roles = _DERIVATIVE_ROLES[consumers]
+        return roles._replace(helper_warps=(*roles.helper_warps, 4 if problem.indices.a else 1))
     if any(gathered(problem)):
         rounds_both = all(gathered(problem)) and problem.precision == "tf32"
         return _WIDE_GATHERING_ROLES if accumulator > 64 and not rounds_both else _GATHERING_ROLES
-    roles, most = _HALF_ROLES.get(consumers, (None, 0))
+    half, most = _HALF_ROLES.get(consumers, (None, 0))
     stores_by_tma = not (has_store_warps(problem) or problem.reduces or is_scattered(problem))
-    if roles and accumulator + fragment_registers(problem, tile) <= most and stores_by_tma:
-        return roles
+    if half and accumulator + fragment_registers(problem, tile) <= most and stores_by_tma:
+        return half
     return _ROLES[consumers, has_store_warps(problem)]
 
 
@@ -305,10 +309,12 @@ def resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
     is_dense = not (problem.is_gather_scatter or problem.conv)
     is_roomy = is_dense and not (has_third or has_store_warps(problem) or problem.reduces)
     needs_rows = problem.in_halves or problem.epilogue.pre_activation  # of columns, in each warp
-    step = max(step, 32 * bool(problem.gated and not problem.is_plain))  # whole subtiles
+    step = max(
+        step, 32 * bool(not problem.is_plain and (problem.gated or problem.derivative))
+    )  # whole subtiles
     # The steps along the MMA's M and N. A gathered operand is a Gluon tensor, so a power of two.
     steps = [
-        0 if warpgroups == 1 or any(gathered(problem)) else WGMMA.m,
+        0 if warpgroups == 1 or any(gathered(problem)) or problem.derivative else WGMMA.m,
         0 if gathered(problem)[not tile.swap] else max(step, 16 * (tile.mma_n > MAX_BOX)),
     ]
     bounds = [(warpgroups * WGMMA.m, 256), (step, 320)]
@@ -328,17 +334,17 @@ def resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
         n_step=steps[1],
         stored_by_tma=problem.out if has_third and has_store_warps(problem) else None,
         teams=(1, 2 if is_dense and warpgroups == 1 else 1),
-        cluster=(1, MAX_CLUSTER if is_dense or (problem.row_groups and not any(gathered(problem))) else 1),
+        cluster=(1, MAX_CLUSTER if is_dense else 1),
         can_swap=not (problem.reduces or problem.conv or needs_rows),
         warps=count_warpgroups(tile) * WGMMA.warps,
-        accumulator_registers=_MOST_ACCUMULATORS if is_roomy else 128,
+        accumulator_registers=_MOST_ACCUMULATORS if is_roomy else 96 if problem.derivative else 128,
         residents=1,
     )
 
 
 def deferred_subtiles(problem: Problem, tile: TileConfig) -> int:
     """How many subtiles wait in spare registers, and are stored during the next tile."""
-    if problem.conv or problem.best_of or (problem.derivative and problem.out.bits != 16):
+    if problem.conv or problem.best_of:
         return 0
     if tile.teams > 1 or sums_splits(problem, tile):
         return 0
@@ -352,14 +358,13 @@ def deferred_subtiles(problem: Problem, tile: TileConfig) -> int:
     if TRITON_RELEASE >= (3, 8) and count_warpgroups(tile) == 3 and is_tight:
         return 0
     is_busy = is_scattered(problem) or (accumulator >= 128 and any(problem.epilogue))
-    is_busy |= problem.row_groups > 0
+    is_busy = (is_busy or problem.row_groups > 0) and not problem.derivative
     reserved = _OTHER_REGISTERS + _EPILOGUE_REGISTERS * is_busy + fragment_registers(problem, tile)
     spare = warp_roles(problem, tile).registers - reserved - accumulator
     # Results for a TMA store wait as `stmatrix` takes them: 16-bit ones in pairs.
     size = problem.out.dtype.itemsize
     in_pairs = size == 2 and _tma_stores(problem) and not stores_from_registers(problem)
     in_pairs &= problem.gated != "interleaved"  # a lane's results are not neighbours
-    in_pairs |= bool(problem.derivative)
     each = _thread_registers(tile, columns) * ceil_div(size, 4) // (1 + in_pairs)
     each //= 1 + bool(problem.gated)
     return max(0, min(widest // columns, spare // each))
