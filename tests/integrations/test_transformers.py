@@ -16,6 +16,7 @@ SIZES = {
     "num_attention_heads": 2,
     "num_key_value_heads": 2,
     "head_dim": 16,
+    "moe_intermediate_size": 24,
     "num_local_experts": 4,
     "num_experts_per_tok": 2,
 }
@@ -29,9 +30,15 @@ def transformers():
 
 
 # gpt_oss has biases, transposed weights and its own gate.
-@pytest.mark.parametrize("architecture", ["mixtral", "gpt_oss"])
-def test_logits_and_gradients(transformers, architecture):
-    tokens = torch.randint(50, (2, 7), device=DEVICE)
+@pytest.mark.parametrize("architecture", ["mixtral", "qwen3_moe", "gpt_oss"])
+def test_logits_and_gradients(transformers, architecture, monkeypatch):
+    tokens, calls = torch.randint(50, (2, 7), device=DEVICE), []
+
+    def counted(*arguments, **options):
+        calls.append(options)
+        return tg.moe(*arguments, **options)
+
+    monkeypatch.setattr("tritongemm.integrations.transformers.moe", counted)
 
     def run(implementation):
         torch.manual_seed(1)
@@ -41,10 +48,9 @@ def test_logits_and_gradients(transformers, architecture):
         )
         for parameter in model.to(DEVICE).parameters():
             torch.nn.init.normal_(parameter, std=0.3)
-        with torch.profiler.profile() as profile:
-            result = model(tokens, labels=tokens)
-        ours = any(event.name == "_Eager" for event in profile.events())
-        assert ours == (implementation == "tritongemm")
+        result = model(tokens, labels=tokens)
+        assert len(calls) == (implementation == "tritongemm")
+        calls.clear()
         return result.logits, torch.autograd.grad(result.loss, list(model.parameters()))
 
     torch.testing.assert_close(run("tritongemm"), run("eager"))

@@ -87,6 +87,8 @@ class Problem(NamedTuple):
     splits: int = 1  # above 1, the last batch axis counts this many K splits
     path: str | None = None  # `TileConfig.path`, once the operands are in the form that it needs
     indices: IndexInputs[IndexLayout] = IndexInputs()
+    # They were written before the previous kernel began, so with PDL this one may read them early.
+    offsets_are_ready: bool = False
     atomic_add: bool = False  # the epilogue adds to `out` instead of storing
     conv: ConvGeometry | None = None  # with one, `a` has a row per pixel and `b` a row per tap
     metric: str | None = None  # turns the count of bits that two rows share into their score
@@ -170,6 +172,11 @@ class Problem(NamedTuple):
     def is_plain(self) -> bool:
         """Whether it is a dense GEMM of unpacked tensors, with a value for each result."""
         return not (self.is_gather_scatter or self.conv or self.needs_path or self.reduces)
+
+    @property
+    def has_tiny_groups(self) -> bool:
+        """Whether 16-bit groups average four rows or fewer, as experts do in decoding."""
+        return self.row_groups > 0 and self.a.bits == 16 and self.m <= 4 * self.row_groups
 
     @property
     def can_split(self) -> bool:

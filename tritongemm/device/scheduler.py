@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 
 from tritongemm.device.indexing import Index, entries
-from tritongemm.device.ptx.pdl import pdl_wait
-from tritongemm.device.ptx.scalar import count_at_most, prefetch
+from tritongemm.device.ptx import warp
+from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
+from tritongemm.device.ptx.scalar import RUNS_ASM, prefetch
 from tritongemm.device.traits import constant
 
 RASTER_GROUP_ROWS = tl.constexpr(2048)
@@ -209,11 +210,6 @@ def _seek(schedule: Schedule, cursor: Cursor, ends: Index, size: tl.tensor) -> C
     work, group, start, end, first_work, end_work = cursor
     while (work >= end_work) & (group < schedule.batch[0] - 1):
         group += 1
-        # In decoding most experts have no rows, so the lanes skip many at once. A group with no K
-        # still has tiles, of zeros.
-        if schedule.row_offsets is not None and start == end:
-            left = schedule.batch[0] - 1 - group
-            group += count_at_most(entries(ends, group), ends.stride, left, end)
         start, first_work = end, end_work
         end = tl.minimum(tl.maximum(tl.load(entries(ends, group)), start), size).to(size.dtype)
         rows = schedule.m if schedule.row_offsets is None else end - start
@@ -222,11 +218,32 @@ def _seek(schedule: Schedule, cursor: Cursor, ends: Index, size: tl.tensor) -> C
 
 
 @triton.jit
+def _seek_by_warp(schedule: Schedule, cursor: Cursor, ends: Index) -> Cursor:
+    """`_seek` for groups of rows, with a group in each lane. In decoding it passes hundreds."""
+    work, group, start, end, first_work, end_work = cursor
+    last, m = tl.cast(schedule.batch[0] - 1, tl.int32), schedule.m
+    while (work >= end_work) & (group < last) & (end < m):
+        found = warp.load_in_each_lane(entries(ends, tl.minimum(group + 1 + warp.lane_id(), last)))
+        each_end = warp.running_maximum(tl.minimum(tl.maximum(found, end), m).to(tl.int32))
+        each_start = warp.from_below(each_end, 1, end)
+        tiles = _count_tiles(schedule, each_end - each_start, schedule.batch[1:])
+        each_end_work = end_work + warp.running_sum(tiles)
+        lane = tl.minimum(warp.first_lane(work < each_end_work), 31)
+        group += 1 + lane
+        start, end = warp.from_lane(each_start, lane), warp.from_lane(each_end, lane)
+        first_work = warp.from_lane(each_end_work - tiles, lane)
+        end_work = warp.from_lane(each_end_work, lane)
+    return Cursor(work, group, start, end, first_work, end_work)
+
+
+@triton.jit
 def _moved(schedule: Schedule, cursor: Cursor, work: tl.tensor) -> Cursor:
     cursor = Cursor(
         work, cursor.group, cursor.start, cursor.end, cursor.first_work, cursor.end_work
     )
-    if schedule.row_offsets is not None:
+    if schedule.row_offsets is not None and RUNS_ASM and schedule.m.dtype == tl.int32:
+        cursor = _seek_by_warp(schedule, cursor, schedule.row_offsets)
+    elif schedule.row_offsets is not None:
         cursor = _seek(schedule, cursor, schedule.row_offsets, schedule.m)
     elif schedule.k_offsets is not None:
         cursor = _seek(schedule, cursor, schedule.k_offsets, schedule.k)
@@ -288,7 +305,9 @@ def for_each_tile(
     if schedule.row_offsets is None and schedule.k_offsets is None:
         RUN(*arguments, schedule, locate(schedule, tl.program_id(0)), TRAITS)
     else:
-        cursor = first_work(schedule, TRAITS.pdl)
+        cursor = first_work(schedule, TRAITS.pdl and not TRAITS.offsets_are_ready)
+        pdl_wait(TRAITS.offsets_are_ready)
+        pdl_launch_dependents(TRAITS.pdl)
         while cursor.work < cursor.end_work:
             RUN(*arguments, schedule, tile_at(schedule, cursor), TRAITS)
             cursor = next_work(schedule, cursor)

@@ -63,5 +63,6 @@ class GemmTraits(Traits):
     block_m: int
     block_n: int
     block_k: int
+    offsets_are_ready: bool = False  # see `Problem`
     gate_run: int = 0  # for a gated GEMM in halves: the rows of b that it loads from each in turn
     pdl: bool  # the kernel may start before the previous one has ended

@@ -43,8 +43,8 @@ def test_a_size_of_zero(size):
     check(layer(**{size: 0}, biases=True))
 
 
-@pytest.mark.parametrize(("tokens", "top", "experts"), [(1, 1, 1), (171, 3, 32)])
-def test_one_chunk_of_slots_and_several(tokens, top, experts):
+@pytest.mark.parametrize(("tokens", "top", "experts"), [(1, 1, 1), (100, 3, 5), (350, 3, 32)])
+def test_few_chunks_of_slots_and_many(tokens, top, experts):
     check(layer(tokens, top, experts, hidden=8, inner=3))
 
 

@@ -30,6 +30,7 @@ FORMS = {
     [
         "wgmma 128x256x64 w8 s4",
         "wgmma 128x192x64 w8 s5",
+        "wgmma 128x128x64 w8 s4",
         "wgmma 64x64x128 w4 s4",
         "pointer 64x64x32",
     ],

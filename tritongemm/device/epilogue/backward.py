@@ -19,9 +19,8 @@ from tritongemm.device.epilogue.activation import activate, times_slopes
 from tritongemm.device.epilogue.apply import Context
 from tritongemm.device.epilogue.gating import interleaved, split_pairs
 from tritongemm.device.epilogue.layouts import in_layout_of
-from tritongemm.device.ptx.scalar import prefetch, prefetch_vectors
 from tritongemm.device.scheduler import Tile, resized
-from tritongemm.device.views import View, addresses, has_layout, offset_of, positions, round_down
+from tritongemm.device.views import View, addresses, offset_of, positions, round_down
 
 DOT_COLUMNS = tl.constexpr(16)
 
@@ -45,35 +44,34 @@ def _addresses(view: View, tile: Tile, shift: tl.tensor, like: tl.tensor) -> tl.
 
 
 @triton.jit
-def _load(view: View, tile: Tile, shift: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """In Gluon, a kernel's next subtile starts on its way from memory too."""
-    pointers, mask = _addresses(view, tile, shift, like)
-    values = tl.load(pointers, mask, other=0)
-    if has_layout(like.type) and like.dtype != tl.float64:
-        prefetch_vectors(pointers + like.shape[1], "L2")
-        if view.packing == 1:
-            prefetch_vectors(pointers + like.shape[0] * view.row_stride, "L1")
-    return values.to(like.dtype)
-
-
-@triton.jit
 def _doubled(tile: Tile) -> Tile:
     return resized(tile, tile.row, 2 * tile.column, tile.m, 2 * tile.n)
 
 
 @triton.jit
-def load_blocks(
+def load_pre(
     pre: View, tile: Tile, half: tl.tensor, like: tl.tensor, GATED: tl.constexpr
 ) -> tl.tuple:
-    """What `activate` took to give this subtile of its result."""
+    """The pre-activation of this subtile of the result, as it lies in memory."""
     if GATED == "interleaved":
-        both = _load(pre, _doubled(tile), 0, interleaved(like, like))
-        gate, up = split_pairs(both, GATED)
+        return (tl.load(*_addresses(pre, _doubled(tile), 0, interleaved(like, like)), other=0),)
+    else:
+        loaded: tl.tuple = (tl.load(*_addresses(pre, tile, 0, like), other=0),)
+        if GATED is not None:
+            loaded += (tl.load(*_addresses(pre, tile, half, like), other=0),)
+        return loaded
+
+
+@triton.jit
+def as_blocks(loaded: tl.tuple, like: tl.tensor, GATED: tl.constexpr) -> tl.tuple:
+    """What `activate` takes, from what `load_pre` gives."""
+    if GATED == "interleaved":
+        gate, up = split_pairs(loaded[0].to(like.dtype), GATED)
         return in_layout_of(gate, like), in_layout_of(up, like)
     else:
-        blocks = (_load(pre, tile, 0, like),)
-        if GATED is not None:
-            blocks += (_load(pre, tile, half, like),)
+        blocks: tl.tuple = ()
+        for i in tl.static_range(len(loaded)):
+            blocks += (loaded[i].to(like.dtype),)
         return blocks
 
 
@@ -81,7 +79,7 @@ def load_blocks(
 def store_blocks(
     blocks: tl.tuple, target: View, tile: Tile, half: tl.tensor, GATED: tl.constexpr
 ) -> None:
-    """The inverse of `load_blocks`."""
+    """The inverse of `load_pre` and `as_blocks`."""
     if GATED == "interleaved":
         both = interleaved(*blocks)
         pointers, mask = _addresses(target, _doubled(tile), 0, both)
@@ -93,33 +91,37 @@ def store_blocks(
 
 
 @triton.jit
-def prefetch_backward(
-    inputs: BackwardInputs, tile: Tile, rows: tl.tensor, columns: tl.tensor
-) -> None:
-    prefetch(addresses(inputs.weights, (), rows, columns, tile.m, tile.n)[0])
-    first = tile.column * (2 if inputs.gated == "interleaved" else 1) + rows * 0
-    pointers = addresses(inputs.pre, (), rows, first, tile.m, tile.n)[0]
-    prefetch(pointers)
-    if inputs.gated == "halves":
-        prefetch(pointers + inputs.half)
+def load_inputs(inputs: BackwardInputs, tile: Tile, like: tl.tensor) -> tl.tuple:
+    """All that `differentiate` reads, so that a kernel can start those loads early."""
+    weights = tl.load(*_addresses(inputs.weights, tile, 0, like))
+    return weights, load_pre(inputs.pre, tile, inputs.half, like, inputs.gated)
+
+
+@triton.jit
+def differentiate(
+    grad: tl.tensor, loaded: tl.tuple, inputs: BackwardInputs, tile: Tile, ACTIVATION: tl.constexpr
+) -> tl.tensor:
+    """Stores both gradients, and gives `y`."""
+    weights, blocks = loaded[0].to(grad.dtype), as_blocks(loaded[1], grad, inputs.gated)
+    result = activate(blocks, ACTIVATION)
+    inside = round_down(positions(0, 0, grad)[1], inputs.run) < tile.n - tile.column
+    PARTS: tl.constexpr = grad.shape[1] // DOT_COLUMNS
+    dots = tl.sum(tl.where(inside, grad * result, 0).reshape(grad.shape[0], PARTS, DOT_COLUMNS), 2)
+    grads = times_slopes(grad * weights, blocks, ACTIVATION)
+    store_blocks(grads, inputs.pre_grad, tile, inputs.half, inputs.gated)
+    parts = resized(
+        tile, tile.row, tile.column // DOT_COLUMNS, tile.m, tl.cdiv(tile.n, DOT_COLUMNS)
+    )
+    pointers, mask = _addresses(inputs.dots, parts, 0, dots)
+    tl.store(pointers, dots, mask)
+    return result * weights
 
 
 @triton.jit
 def through_activation(
     grad: tl.tensor, inputs: BackwardInputs, context: Context, ACTIVATION: tl.constexpr
 ) -> tl.tensor:
-    # It is rounded as autograd would, so that a kernel may hold it in the result's type.
-    rounded, tile = grad.to(context.epilogue.traits.out_dtype), context.tile
-    grad = rounded.to(grad.dtype)
-    blocks = load_blocks(inputs.pre, tile, inputs.half, grad, ACTIVATION.gated)
-    weights = tl.load(*_addresses(inputs.weights, tile, 0, grad)).to(grad.dtype)
-    result = activate(blocks, ACTIVATION)
-    inside = round_down(positions(0, 0, grad)[1], inputs.run) < tile.n - tile.column
-    PARTS: tl.constexpr = grad.shape[1] // DOT_COLUMNS
-    dots = tl.sum(tl.where(inside, grad * result, 0).reshape(grad.shape[0], PARTS, DOT_COLUMNS), 2)
-    grads = times_slopes(grad * weights, blocks, ACTIVATION)
-    store_blocks(grads, inputs.pre_grad, tile, inputs.half, ACTIVATION.gated)
-    first, count = tile.column // DOT_COLUMNS, tl.cdiv(tile.n, DOT_COLUMNS)
-    pointers, mask = _addresses(inputs.dots, resized(tile, tile.row, first, tile.m, count), 0, dots)
-    tl.store(pointers, dots, mask)
-    return result * weights
+    """The step. It rounds the gradient as autograd would, and as the Hopper kernel must."""
+    grad = grad.to(context.epilogue.traits.out_dtype).to(grad.dtype)
+    loaded = load_inputs(inputs, context.tile, grad)
+    return differentiate(grad, loaded, inputs, context.tile, ACTIVATION)

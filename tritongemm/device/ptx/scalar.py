@@ -32,37 +32,6 @@ def prefetch(pointers: tl.tensor) -> None:
 
 
 @triton.jit
-def prefetch_vectors(pointers: tl.tensor, LEVEL: tl.constexpr) -> None:
-    """For a thread's runs of eight neighbours, of which it names only the first."""
-    tl.inline_asm_elementwise(
-        "prefetch.global." + LEVEL + " [$8];", "=r," * 8 + "l," * 7 + "l", [pointers], tl.int32, False, 8
-    )
-
-
-@triton.jit
-def count_at_most(
-    first: tl.tensor, stride: tl.tensor, count: tl.tensor, bound: tl.tensor
-) -> tl.tensor:
-    """How many of `count` strided integers, up to 32, come before one that exceeds `bound`.
-
-    Each lane of the warp loads one. The interpreter says none, which callers must allow.
-    """
-    if RUNS_ASM:
-        BITS: tl.constexpr = first.dtype.element_ty.primitive_bitwidth
-        return tl.inline_asm_elementwise(
-            "{ .reg .pred p; .reg .b32 lane; .reg .b64 at; mov.u32 lane, %laneid; "
-            "cvt.u64.u32 at, lane; mad.lo.s64 at, at, $2, $1; setp.ge.s32 p, lane, $3; "
-            f"@!p ld.global.s{BITS} at, [at]; setp.gt.or.s64 p, at, $4, p; "
-            "vote.sync.ballot.b32 $0, p, 0xffffffff; brev.b32 $0, $0; clz.b32 $0, $0; }",
-            "=r,l,l,r,l",
-            [first, tl.cast(stride, tl.int64) * (BITS // 8), count.to(tl.int32), bound.to(tl.int64)],
-            tl.int32, False, 1,
-        )  # fmt: skip
-    else:
-        return 0
-
-
-@triton.jit
 def count_ones(words: tl.tensor) -> tl.tensor:
     if RUNS_ASM:  # LLVM knows the idiom below, but loses it wherever some bits are known
         return tl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [words], tl.int32, True, 1)

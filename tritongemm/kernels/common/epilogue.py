@@ -25,7 +25,6 @@ from tritongemm.kernels.common.binding import (
 )
 
 Reader = Callable[[Arguments], Any]  # gives a step's run-time inputs
-L1 = 0
 BoundStep = tuple[Step, Reader | None]
 
 
@@ -77,17 +76,12 @@ def _derivative(problem: Problem, derivative: Derivative) -> BoundStep:
     )
     run, gated = tl.constexpr(1 if problem.n % 4 else 4), constant(derivative.gated)
 
-    l1 = L1
-
     def read(arguments: Arguments) -> backward.BackwardInputs:
         views = (bind(x) for bind, x in zip(binders, tensors_of(arguments.epilogue), strict=True))
-        views = [x._replace(packing=tl.constexpr(l1)) if i == 0 else x for i, x in enumerate(views)]
         return backward.BackwardInputs._make((*views, problem.n, run, gated))
 
     option = activation_traits(*derivative)
-    return Step(
-        apply=backward.through_activation, prefetch=backward.prefetch_backward, option=option
-    ), read
+    return Step(apply=backward.through_activation, option=option), read
 
 
 def halves_apart(layout: Layout, gated: str | None) -> Layout:

@@ -8,7 +8,7 @@ from tritongemm.core.layout import Layout
 from tritongemm.core.problem import Derivative
 from tritongemm.core.rounding import ceil_div
 from tritongemm.device.epilogue.activation import activation_traits, times_slopes
-from tritongemm.device.epilogue.backward import load_blocks, store_blocks
+from tritongemm.device.epilogue.backward import as_blocks, load_pre, store_blocks
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.scheduler import Tile
 from tritongemm.device.views import View, addresses
@@ -32,7 +32,7 @@ def activation_backward(
     columns = tile.column + tl.arange(0, _BLOCK_N)[None, :]
     pdl_wait(PDL)
     values = tl.load(*addresses(grad, (), rows, columns, m, n)).to(WIDE)
-    blocks = load_blocks(pre, tile, n, values, ACTIVATION.gated)
+    blocks = as_blocks(load_pre(pre, tile, n, values, ACTIVATION.gated), values, ACTIVATION.gated)
     pdl_launch_dependents(PDL)
     store_blocks(times_slopes(values, blocks, ACTIVATION), pre_grad, tile, n, ACTIVATION.gated)
 

@@ -11,7 +11,6 @@ from tritongemm.kernels.dispatch import operand_copies, whole_gemm
 from tritongemm.kernels.dispatch.registry import SPECS
 
 _FAST_KERNELS = ("wgmma", "mma_sync", "tma")
-_FEW_ROWS = 2  # in the average group
 _IM2COL_KERNELS = ("wgmma", "mma_sync")
 # For a copy of the weights. This ends a bucket of M, so no cached tile crosses it.
 _MOST_ROWS_WITHOUT_A_COPY = 256
@@ -26,7 +25,7 @@ def choose_kernels(problem: Problem) -> list[str]:
         return ["pointer"]
     if wgmma_model.covers(problem):
         return ["wgmma"]
-    if problem.row_groups and problem.m <= _FEW_ROWS * problem.row_groups and problem.a.bits == 16:
+    if problem.has_tiny_groups:
         return ["pointer"]  # memory bounds it, and this kernel starts soonest
     if problem.conv and problem.gpu != INTERPRETER:
         able = [name for name in _IM2COL_KERNELS if SPECS[name].can_implement(problem)]

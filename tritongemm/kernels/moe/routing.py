@@ -1,8 +1,8 @@
 """Sorts a layer's slots by expert. A slot is one of a token's choices, and becomes one row.
 
 It is a stable counting sort in chunks. A slot's row is the sum of three counts: the slots of all
-lower experts, its expert's slots in earlier chunks, and those before it in its own chunk. For one
-chunk, as in decoding, that takes one launch. Otherwise two more come first.
+lower experts, its expert's slots in earlier chunks, and those before it in its own chunk. With a
+few chunks, as in decoding, each program counts all of them. Otherwise two more launches come first.
 """
 
 from collections.abc import Callable
@@ -23,7 +23,8 @@ from tritongemm.runtime.launch import Launch
 from tritongemm.runtime.recording import allocate
 
 MAX_EXPERTS = 2**14 - 1  # a program holds a count for each
-_CHUNK = tl.constexpr(256)
+_CHUNK = tl.constexpr(128)
+_FEW_CHUNKS = 8
 _SCAN = tl.constexpr(1024)
 
 
@@ -42,9 +43,11 @@ def _load_slots(view: View, slots: tl.tensor, count: tl.tensor, TOP: tl.constexp
 
 
 @triton.jit
-def _keys(ids: View, count: tl.tensor, experts: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
+def _keys(
+    ids: View, chunk: tl.tensor, count: tl.tensor, experts: tl.tensor, TOP: tl.constexpr
+) -> tl.tuple:
     """This chunk's slots and their experts. Whatever names none gets `experts`."""
-    slots = tl.program_id(0) * _CHUNK + tl.arange(0, _CHUNK)
+    slots = chunk * _CHUNK + tl.arange(0, _CHUNK)
     found = _load_slots(ids, slots, count, TOP)
     return slots, tl.where((found >= 0) & (found < experts), found, experts).to(tl.int32)
 
@@ -57,7 +60,7 @@ def count_slots(
     """Fills `table`, which is `[chunks + 1, BINS]`, with each chunk's histogram."""
     pdl_launch_dependents(PDL)
     pdl_wait(PDL)
-    counts = tl.histogram(_keys(ids, count, experts, TOP)[1], BINS)
+    counts = tl.histogram(_keys(ids, tl.program_id(0), count, experts, TOP)[1], BINS)
     tl.store(table + tl.program_id(0).to(tl.int64) * BINS + tl.arange(0, BINS), counts)
 
 
@@ -84,18 +87,24 @@ def place_slots(
 ) -> None:  # fmt: skip
     pdl_launch_dependents(PDL)
     pdl_wait(PDL)
-    slots, keys = _keys(ids, count, experts, TOP)
+    slots, keys = _keys(ids, tl.program_id(0), count, experts, TOP)
     bins, is_routed = tl.arange(0, BINS), keys < experts
     rows = tl.sum(
         ((keys[:, None] == keys[None, :]) & (slots[:, None] < slots[None, :])).to(tl.int32), 0
     )
     if table is None:
         totals = tl.histogram(keys, BINS)
+        earlier = tl.zeros_like(totals)
+        for step in range(1, tl.num_programs(0)):
+            other = (tl.program_id(0) + step) % tl.num_programs(0)
+            counts = tl.histogram(_keys(ids, other, count, experts, TOP)[1], BINS)
+            totals += counts
+            earlier += tl.where(other < tl.program_id(0), counts, 0)
     else:
         totals = tl.load(table + tl.num_programs(0).to(tl.int64) * BINS + bins, bins <= experts, 0)
-        rows += tl.load(table + tl.program_id(0).to(tl.int64) * BINS + keys)
+        earlier = tl.load(table + tl.program_id(0).to(tl.int64) * BINS + bins, bins <= experts, 0)
     ends = tl.cumsum(totals, 0)
-    rows += tl.gather(ends - totals, keys, 0)
+    rows += tl.gather(ends - totals + earlier, keys, 0)
 
     tl.store(routing.offsets + bins, ends, bins < tl.where(tl.program_id(0) == 0, experts, 0))
     tl.store(routing.tokens + rows, slots // TOP, slots < count)
@@ -117,8 +126,8 @@ def prepare(
     The sorted weights have `dtype`.
     """
     count, bins = ids.rows * ids.columns, symbolic.bucket(_count_bins, experts)
-    chunks = ceil_div(count, _CHUNK.value) if count > _CHUNK.value else 1
-    fixed: dict[str, Any] = {"count": count, "experts": experts, "BINS": bins, "num_warps": 8}
+    chunks = ceil_div(count, _CHUNK.value) if count else 1
+    fixed: dict[str, Any] = {"count": count, "experts": experts, "BINS": bins, "num_warps": 4}
     fixed["TOP"] = max(1, int(ids.columns))
     binders = [bind_view(ids._replace(indexed_rows=True, indexed_columns=True))]
     bind_weights = bind_optional(
@@ -129,7 +138,7 @@ def prepare(
     )
     bind_table = bind_view(Layout(torch.int32, 1, bins, (), 0, 1))
     scan = Launch(scan_counts, gpu, experts + 1, [bind_table], chunks=chunks, BINS=bins)
-    has_table = chunks > 1
+    has_table = chunks > _FEW_CHUNKS
 
     def route(given: Any, given_weights: Any) -> Routing:
         table = None

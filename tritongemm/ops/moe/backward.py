@@ -76,7 +76,8 @@ class BackwardPlan(LayerPlan):
         wide, pre_grad = unfused.widened(self.dtype), self._new(*pre.shape)
         self._route = routing.prepare(gpu, matrix(ids), self._experts, matrix(weights), wide)
         self._dots = dots = self._new(slots, ceil_div(down.shape[2], DOT_COLUMNS.value), dtype=wide)
-        self._grad = grads = self._gathered(grad, down.shape[2] * (1 + ("down" in options.names)))
+        # Beside a derivative's loads, a gather costs three times as much.
+        self._grad = grads = self._gathered(grad, down.shape[2] * (3 + ("down" in options.names)))
         self._x = xs = self._gathered(x, gate_up.shape[1] * ("gate_up" in options.names))
         hidden = self._add_gemm(
             "hidden",
@@ -108,7 +109,7 @@ class BackwardPlan(LayerPlan):
             self._combine = self._combining(None)
         bias = infos.get("down_bias")
         self._sum_dots = weights_gradient.prepare(
-            gpu, *map(matrix, (dots, ids, grad)), bias and matrix(bias)
+            gpu, matrix(dots), matrix(ids), matrix(grad), bias and matrix(bias)
         )
 
     def result_dtypes(self, options: Options) -> list[torch.dtype]:

@@ -155,7 +155,12 @@ class MoePlan(LayerPlan):
             activation=options.activation,
             gated=options.gated,
         )
-        self._add_gemm("down", {"a": hidden, "b": down.mT, "bias": infos.get("down_bias")})
+        self._add_gemm(
+            "down",
+            {"a": hidden, "b": down.mT, "bias": infos.get("down_bias")},
+            # Every grouped GEMM waits for the routing before it lets the next kernel start.
+            offsets_are_ready=self.gemms["up"].tuned.problem is not None,
+        )
         self._combine = self._combining(weights)
 
     def result_dtypes(self, options: Options) -> list[torch.dtype]:

@@ -91,6 +91,7 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
         precision=problem.precision,
         index_dtype=index_dtype(problem.m, problem.n, problem.k),
         subtile_n=subtile_n,
+        offsets_are_ready=problem.offsets_are_ready and problem.gpu.pdl,
         gate_run=subtile_n // 2 * problem.in_halves,
     )
     return bind_gemm(

@@ -5,11 +5,10 @@
 | aligned rows | through an epilogue buffer in shared memory, and a TMA store |
 | other rows, or 64-bit values | through a buffer, and store warps |
 | scattered, or across a group's end | through a buffer, from which the consumer stores whole vectors itself |
-| a derivative | its sums go through a buffer, and store warps run the epilogue on them |
+| a derivative | its sums go through buffers, and store warps run the epilogue (`derivative.py`) |
 | packed, pooled or reduced | straight from registers, since it is small |
 
-With TMA or store warps, the consumer goes on to the next tile while the stores drain. A derivative
-moves five times the bytes of a result, so the tensor cores could not wait for its epilogue.
+With TMA or store warps, the consumer goes on to the next tile while the stores drain.
 
 With swap-AB an accumulator is the result's transpose. Transposing it back only renames registers,
 and `stmatrix` then does the work on the way into the buffer.
@@ -55,6 +54,7 @@ from tritongemm.device.views import (
     coordinates,
     positions,
 )
+from tritongemm.kernels.gemm.sm90_wgmma.derivative import run_derivative
 from tritongemm.kernels.gemm.sm90_wgmma.pipeline import Pipeline, buffer_barriers
 
 # For store warps, a buffer holds stacks of this many rows of one column. A lane reads a stack in
@@ -273,24 +273,6 @@ def _store_stacks(
 
 
 @gluon.jit
-def _run_epilogue(
-    buffer: gl.shared_memory_descriptor, empty: gl.tensor, out: Output, subtile: Tile,
-    STORE: gl.constexpr,
-) -> None:  # fmt: skip
-    """Turns a buffer of sums into results. It frees the buffer as soon as that has been read."""
-    sums = as_matrix(buffer, False)
-    ROWS: gl.constexpr = STORE.epilogue_rows
-    HEIGHT: gl.constexpr = sums.shape[0]
-    for first in gl.static_range(0, HEIGHT, ROWS):
-        values = sums.slice(first, ROWS).load(STORE.epilogue_layout)
-        if first + ROWS == HEIGHT:
-            arrive(empty)
-        piece = resized(subtile, pin(subtile.row + first), subtile.column, subtile.m, subtile.n)
-        values = apply_epilogue(values, out.epilogue, out.scalars, piece)
-        store_subtile(values, out.target, out.epilogue, piece)
-
-
-@gluon.jit
 def run_store_warps(
     pipeline: Pipeline, to: Destination, schedule: Schedule, CONSUMER: gl.constexpr,
     TRAITS: gl.constexpr,
@@ -312,10 +294,11 @@ def run_store_warps(
             slot, phase = _slot(to, written)
             full, empty = buffer_barriers(pipeline, CONSUMER, slot)
             subtile = _subtile_at(part, gl.where(step < count, step, step - count), TRAITS)
-            wait_barrier(full, phase)
             if TRAITS.store.epilogue_layout is not None:
-                _run_epilogue(to.buffers.index(slot), empty, to.out, subtile, TRAITS.store)
+                buffer = as_matrix(to.buffers.index(slot), False)
+                run_derivative(buffer, full, empty, phase, to.out, subtile, TRAITS.store)
             else:
+                wait_barrier(full, phase)
                 _store_stacks(
                     to.buffers.index(slot), to.out.target, COLUMNS, result_tile(subtile, GATED)
                 )

@@ -24,6 +24,7 @@ MAX_CLUSTER = 8
 _BOOKKEEPING_BYTES = 2048  # barriers, Triton's scratch and alignment
 _SUBTILE_BYTES = 2**13
 _SPLIT_SUBTILE = 16  # narrow, so that the programs of a cluster share the sum evenly
+_DERIVATIVE_STAGES = 4  # which leaves buffers for a whole tile
 _GATE_RUN = 32
 _MOST_ACCUMULATORS = 160  # in a thread that has 232 registers
 _OTHER_REGISTERS = 40  # for addresses and counters. With too few, ptxas would serialise the MMAs
@@ -60,10 +61,13 @@ _GATHERING_ROLES = WarpRoles(176, (4,), 152, 256)
 _WIDE_GATHERING_ROLES = WarpRoles(216, (4,), 72, 256)
 
 
-# For a derivative, by the count of consumers.
+# For a derivative, by the count of consumers and whether the producer gathers. A spill misses L1
+# beside these loads, so no role may have one.
 _DERIVATIVE_ROLES = {
-    1: WarpRoles(216, (4,), 72, 256, epilogue_registers=216),
-    2: WarpRoles(168, (2, 2), 56, 192, epilogue_registers=120),
+    (1, False): WarpRoles(216, (4, 1), 72, 256, epilogue_registers=216),
+    (1, True): WarpRoles(184, (4, 4), 104, 256, epilogue_registers=216),
+    (2, False): WarpRoles(136, (2, 2, 1), 40, 192, epilogue_registers=200),
+    (2, True): WarpRoles(104, (2, 2, 4), 104, 128, epilogue_registers=200),
 }
 
 
@@ -287,8 +291,7 @@ def warp_roles(problem: Problem, tile: TileConfig) -> WarpRoles:
     accumulator = _thread_registers(tile, max_n(problem, tile))
     consumers = count_consumers(tile)
     if problem.derivative:
-        roles = _DERIVATIVE_ROLES[consumers]
-        return roles._replace(helper_warps=(*roles.helper_warps, 4 if problem.indices.a else 1))
+        return _DERIVATIVE_ROLES[consumers, any(gathered(problem))]
     if any(gathered(problem)):
         rounds_both = all(gathered(problem)) and problem.precision == "tf32"
         return _WIDE_GATHERING_ROLES if accumulator > 64 and not rounds_both else _GATHERING_ROLES
@@ -309,9 +312,11 @@ def resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
     is_dense = not (problem.is_gather_scatter or problem.conv)
     is_roomy = is_dense and not (has_third or has_store_warps(problem) or problem.reduces)
     needs_rows = problem.in_halves or problem.epilogue.pre_activation  # of columns, in each warp
-    step = max(
-        step, 32 * bool(not problem.is_plain and (problem.gated or problem.derivative))
-    )  # whole subtiles
+    if not problem.is_plain and (problem.gated or problem.derivative):  # whole subtiles
+        step = max(step, 32)
+    accumulators = _MOST_ACCUMULATORS if is_roomy else 128
+    if problem.derivative:
+        accumulators = 64 if any(gathered(problem)) else 96
     # The steps along the MMA's M and N. A gathered operand is a Gluon tensor, so a power of two.
     steps = [
         0 if warpgroups == 1 or any(gathered(problem)) or problem.derivative else WGMMA.m,
@@ -327,7 +332,7 @@ def resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
         block_n=bounds[1],
         block_k=(WGMMA.depth(bits), 8 * SWIZZLE_BYTES if bits == 1 else 256),
         num_warps=(WGMMA.warps, 2 * WGMMA.warps),
-        num_stages=(2, MAX_STAGES),
+        num_stages=(2, _DERIVATIVE_STAGES if problem.derivative else MAX_STAGES),
         shared_bytes=_shared_bytes(problem, tile, subtile(problem, tile)),
         accumulator_bytes=problem.accumulator.itemsize,
         m_step=steps[0],
@@ -337,14 +342,14 @@ def resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
         cluster=(1, MAX_CLUSTER if is_dense else 1),
         can_swap=not (problem.reduces or problem.conv or needs_rows),
         warps=count_warpgroups(tile) * WGMMA.warps,
-        accumulator_registers=_MOST_ACCUMULATORS if is_roomy else 96 if problem.derivative else 128,
+        accumulator_registers=accumulators,
         residents=1,
     )
 
 
 def deferred_subtiles(problem: Problem, tile: TileConfig) -> int:
     """How many subtiles wait in spare registers, and are stored during the next tile."""
-    if problem.conv or problem.best_of:
+    if problem.conv or problem.best_of or problem.derivative:
         return 0
     if tile.teams > 1 or sums_splits(problem, tile):
         return 0
@@ -358,7 +363,7 @@ def deferred_subtiles(problem: Problem, tile: TileConfig) -> int:
     if TRITON_RELEASE >= (3, 8) and count_warpgroups(tile) == 3 and is_tight:
         return 0
     is_busy = is_scattered(problem) or (accumulator >= 128 and any(problem.epilogue))
-    is_busy = (is_busy or problem.row_groups > 0) and not problem.derivative
+    is_busy = is_busy or problem.row_groups > 0
     reserved = _OTHER_REGISTERS + _EPILOGUE_REGISTERS * is_busy + fragment_registers(problem, tile)
     spare = warp_roles(problem, tile).registers - reserved - accumulator
     # Results for a TMA store wait as `stmatrix` takes them: 16-bit ones in pairs.
