@@ -14,21 +14,15 @@ import tritongemm as tg
 TOKENS, HIDDEN, INNER, EXPERTS, TOP = 48, 32, 64, 4, 2
 
 
-def moe(x: Tensor, router: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    scores, chosen = (x @ router).topk(TOP)
-    order, offsets = tg.sort_groups(chosen, EXPERTS)
-    tokens, gates = order // TOP, scores.softmax(-1).flatten()[order]
-    routing = {"offsets": offsets, "check_indices": False}  # so that nothing waits for the GPU
-    hidden = F.silu(tg.gather_scatter_gemm(x, up, a_rows=tokens, **routing))
-    return tg.gather_scatter_gemm(
-        hidden, down, out_rows=tokens, row_weights=gates, out_shape=x.shape, **routing
-    )
+def moe(x: Tensor, router: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    scores, chosen = (x @ router.T).topk(TOP)
+    return tg.moe(x, gate_up, down, chosen, scores.softmax(-1))
 
 
-def plain_moe(x: Tensor, router: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    scores, chosen = (x @ router).topk(TOP)
-    hidden = F.silu(torch.einsum("th,tchi->tci", x, up[chosen]))
-    return torch.einsum("tc,tci,tcih->th", scores.softmax(-1), hidden, down[chosen])
+def plain_moe(x: Tensor, router: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    scores, chosen = (x @ router.T).topk(TOP)
+    gate, up = torch.einsum("th,tcih->tci", x, gate_up[chosen]).chunk(2, -1)
+    return torch.einsum("tc,tci,tchi->th", scores.softmax(-1), F.silu(gate) * up, down[chosen])
 
 
 def train(layer: Callable[..., Tensor]) -> Tensor:
@@ -36,8 +30,8 @@ def train(layer: Callable[..., Tensor]) -> Tensor:
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     x = torch.randn(TOKENS, HIDDEN, device=device)
-    shapes = (HIDDEN, EXPERTS), (EXPERTS, HIDDEN, INNER), (EXPERTS, INNER, HIDDEN)
-    weights = [(torch.randn(s, device=device) / s[-2] ** 0.5).requires_grad_() for s in shapes]
+    shapes = (EXPERTS, HIDDEN), (EXPERTS, 2 * INNER, HIDDEN), (EXPERTS, HIDDEN, INNER)
+    weights = [(torch.randn(s, device=device) / s[-1] ** 0.5).requires_grad_() for s in shapes]
     optimizer, losses = torch.optim.SGD(weights, lr=8.0), []
     for _ in range(4):
         loss = F.mse_loss(layer(x, *weights), x.sin())

@@ -18,6 +18,11 @@ def _squared_relu_slope(x):
     return tl.where(x > 0, 2 * x, 0)
 
 
+@triton.jit
+def _new_block(x):
+    return tl.maximum(x, tl.zeros_like(x))
+
+
 def _clamped_swiglu(gate, up, limit):
     gate = gate.clamp(max=limit)
     return (up.clamp(-limit, limit) + 1) * gate * torch.sigmoid(1.75 * gate)
@@ -25,6 +30,7 @@ def _clamped_swiglu(gate, up, limit):
 
 SQUARED_RELU = tg.Activation(_squared_relu, _squared_relu_slope)
 WITHOUT_DERIVATIVE = tg.Activation(_squared_relu)
+NOT_FOR_GLUON = tg.Activation(_new_block)
 CLAMPED_SWIGLU = gpt_oss.activation(1.75, 1.0)
 # For 16-bit gradients. A rounded value could cross a limit, where the slope jumps.
 UNCLAMPED_SWIGLU = gpt_oss.activation(1.75, 100.0)

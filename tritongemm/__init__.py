@@ -21,9 +21,9 @@ uint1, uint2, uint3, uint4, uint5, uint6, uint7 = (_PACKED_DTYPES[f"uint{n}"] fo
 int1, int2, int3, int4, int5, int6, int7 = (_PACKED_DTYPES[f"int{n}"] for n in range(1, 8))
 
 __all__ = [
-    "Activation", "PackedDtype", "PackedTensor", "Plan", "TileConfig", "batch_invariant", "binary_scores",
-    "binary_topk", "conv2d", "explain", "gather_k_gemm", "gather_scatter_gemm", "gemm",
-    "int1", "int2", "int3", "int4", "int5", "int6", "int7",
+    "Activation", "PackedDtype", "PackedTensor", "Plan", "TileConfig", "batch_invariant",
+    "binary_scores", "binary_topk", "conv2d", "explain", "gather_k_gemm", "gather_scatter_gemm",
+    "gemm", "int1", "int2", "int3", "int4", "int5", "int6", "int7",
     "integrations", "matmul", "moe", "nn", "pack", "sort_groups", "tile_configs",
     "uint1", "uint2", "uint3", "uint4", "uint5", "uint6", "uint7",
 ]  # fmt: skip

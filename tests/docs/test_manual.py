@@ -2,6 +2,7 @@
 
 import doctest
 import inspect
+import linecache
 import re
 import runpy
 
@@ -19,8 +20,10 @@ pytestmark = [pytest.mark.each_triton, pytest.mark.each_torch]
 
 def run_page(name):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)
-    names = {}
-    exec("\n".join(blocks).replace('"cuda"', f'"{DEVICE}"'), names)
+    source, names = "\n".join(blocks).replace('"cuda"', f'"{DEVICE}"'), {"__name__": __name__}
+    file = f"code of {name}"
+    linecache.cache[file] = 0, None, source.splitlines(True), file  # Triton reads its source
+    exec(compile(source, file, "exec"), names)
     return names
 
 
@@ -101,6 +104,22 @@ def test_the_gather_scatter_page():
     torch.testing.assert_close(
         made["per_expert"][1], tokens[experts == 1].T @ made["h"][experts == 1]
     )
+
+
+def test_the_experts_page():
+    made = run_page("docs/experts.md")
+    x, w, close = made["x"], made["gate_up"].requires_grad_(), {"rtol": 1e-4, "atol": 1e-3}
+    product = x @ w.T
+    torch.testing.assert_close(made["hidden"], F.silu(product[:, :48]) * product[:, 48:], **close)
+    gate, up = product[:, ::2].clamp(max=7), product[:, 1::2].clamp(-7, 7)
+    expected = (up + 1) * gate * torch.sigmoid(1.702 * gate)
+    torch.testing.assert_close(made["y"], expected, **close)
+    again = tg.gemm(x, w.T, activation=made["clamped"], gated="interleaved")
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y.sum(), w) for y in (again, expected)), **close
+    )
+    layer = x, made["experts_up"], made["down"], made["ids"], made["scores"].softmax(-1)
+    assert accuracy.layer_error_ratio(made["out"], reference.moe(*layer), torch.float32) <= 1
 
 
 def test_the_pytorch_page():

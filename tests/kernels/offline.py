@@ -120,6 +120,17 @@ def gather_scatter_binaries(capability, operation, arguments, holds=False, in_or
     return _inspect_all(compiled)
 
 
+def moe_binaries(capability, dtype, tokens, experts, inner, gated):
+    """Those of both passes."""
+    use(capability)
+    shapes = (tokens, 512), (experts, 2 * inner, 512), (experts, 512, inner), (tokens, 2)
+    leaves = [torch.empty(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+    with dry_run() as compiled:
+        result = tg.moe(*leaves[:3], torch.empty(tokens, 2).long(), leaves[3], gated=gated)
+        torch.autograd.grad(result, leaves, torch.empty_like(result))
+    return _inspect_all({kernel.key: kernel for kernel in compiled}.values())
+
+
 def call_binaries(capability, operation, *described, **options):
     """Each operand, and any residual, is a type and then its sizes."""
     use(capability)

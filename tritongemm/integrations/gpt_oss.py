@@ -30,9 +30,8 @@ def clamped_swiglu_slopes(
 ) -> tl.tuple:
     g, u = _clamped(gate, up, LIMIT)
     s = sigmoid(ALPHA * g)
-    return tl.where(g == gate, (u + 1) * (s + ALPHA * g * s * (1 - s)), 0), tl.where(
-        u == up, g * s, 0
-    )
+    of_gate = (u + 1) * (s + ALPHA * g * s * (1 - s))
+    return tl.where(g == gate, of_gate, 0), tl.where(u == up, g * s, 0)
 
 
 @functools.cache

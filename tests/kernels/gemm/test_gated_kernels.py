@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tritongemm as tg
-from tests.activations import CLAMPED_SWIGLU, SQUARED_RELU
+from tests.activations import CLAMPED_SWIGLU, NOT_FOR_GLUON, SQUARED_RELU
 from tests.ops.dense.test_gated import both_layouts, check
 from tests.support import DEVICE, GPU, random
 from tritongemm.core.tile_config import parse_tile
@@ -137,3 +137,10 @@ def test_gather_scatter(indexed, gated):
     for tile in {each.loop: each for each in tg.tile_configs(**named)[::-1]}.values():
         got = tg.gather_scatter_gemm(**named, config=tile)
         assert accuracy.layer_error_ratio(got, exact, BF16) <= 1
+
+
+@hopper
+def test_an_activation_that_does_not_compile():
+    x, tile = random(128, 128, dtype=BF16), parse_tile("wgmma 128x128x64 w8 s4")
+    with pytest.raises(ValueError, match=r"_new_block.* must be elementwise"):
+        tg.gemm(x, x.T, activation=NOT_FOR_GLUON, config=tile)

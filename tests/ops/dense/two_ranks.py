@@ -47,6 +47,15 @@ def k_adds_each_term_once_and_activates_after_the_sum(mesh):
     assert multiply(mesh, SHAPES, along_k, activation="relu")[0] != Partial()
 
 
+def a_gate_keeps_its_pairs_together(mesh):
+    shapes = {"a": (6, 8), "b": (8, 12), "bias": (12,)}
+    gate = {"activation": "silu", "gated": "halves"}
+    assert multiply(mesh, shapes, {"a": Shard(0)}, **gate) == (Shard(0), 0)
+    multiply(mesh, shapes | {"a": (2, 6, 8)}, {"a": Shard(1)}, **gate)
+    multiply(mesh, shapes, {"b": Shard(1), "bias": Shard(0)}, **gate)
+    multiply(mesh, shapes, {"a": Shard(1), "b": Shard(0)}, gated="interleaved")
+
+
 def alike_terms_are_told_apart(mesh):
     for term in ("b_scale", "bias", "c"):
         multiply(mesh, {"a": (6, 8), "b": (8, 10), term: (10,)}, {"a": Shard(1), "b": Shard(0)})
@@ -112,6 +121,7 @@ if __name__ == "__main__":
     for case in (
         rows_columns_and_batch_need_no_collective,
         k_adds_each_term_once_and_activates_after_the_sum,
+        a_gate_keeps_its_pairs_together,
         alike_terms_are_told_apart,
         vectors_and_uneven_shards,
         integers_stay_exact,

@@ -35,7 +35,7 @@ def test_empty_experts_repeated_ids_and_ids_out_of_range():
     tensors["ids"] = torch.tensor([[3, 3], [-1, 0], [5, 2**40], [0, 3]], device=DEVICE)
     tensors["weights"][2] = tensors["x"][2] = tensors["gate_up"][1] = torch.nan
     result, x_grad, gate_up_grad, *_ = check(tensors)
-    assert not result[2].any() and not x_grad[2].any() and not gate_up_grad[[1, 2, 4]].any()
+    assert not any(x.any() for x in (result[2], x_grad[2], gate_up_grad[[1, 2, 4]]))
 
 
 @pytest.mark.parametrize("size", ["tokens", "top", "experts", "hidden", "inner"])

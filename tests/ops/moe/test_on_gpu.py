@@ -49,9 +49,7 @@ def test_each_kernel_with_ragged_edges(tile, form, monkeypatch, cold_cache):
         is_legal = candidates.is_legal(problem, parse_tile(tile))
         return TunedGemm(problem, parse_tile(tile) if is_legal else config, deterministic)
 
-    monkeypatch.setattr(
-        plan, "TunedGemm", forced_if_legal
-    )  # since `config` skips the backward pass
+    monkeypatch.setattr(plan, "TunedGemm", forced_if_legal)  # `config` skips the backward pass
     check(tensors, config=parse_tile(tile), **options)
 
 
@@ -84,13 +82,16 @@ def test_an_infinity_stays_with_its_own_expert():
     assert all(x[[0, 1, 3]].isfinite().all() for x in grads)
 
 
-@pytest.mark.parametrize(("slots", "experts"), [(255, 7), (257, 128), (300_000, 31), (9000, 16383)])
+@pytest.mark.parametrize(
+    ("slots", "experts"), [(127, 7), (1024, 128), (1025, 128), (300_000, 31), (9000, 16383)]
+)
 def test_routing_is_a_stable_sort(slots, experts):
     ids = torch.randint(-1, experts + 1, (slots, 1), device=DEVICE)
     offsets, tokens, rows, _ = routing.prepare(GPU, Layout.of(ids), experts)(ids, None)
     order, ends = tg.sort_groups(ids, experts)
     count = ends[-1]
-    assert torch.equal(offsets, ends) and torch.equal(tokens[:count], order[:count])
+    assert torch.equal(offsets, ends)
+    assert torch.equal(tokens[:count], order[:count])
     assert torch.equal(rows[order[:count]], torch.arange(count, device=DEVICE).int())
     assert (rows[order[count:]] == -1).all()
 

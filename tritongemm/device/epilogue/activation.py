@@ -17,7 +17,7 @@ _by_name: dict[str, "Activation"] = {}
 
 
 class Activation:
-    """Your own function in a GEMM's epilogue, for `activation=`. Make it once, outside compiled code.
+    """Your own function in a GEMM's epilogue. Make it once, outside compiled code.
 
     Args:
         function: an elementwise `@triton.jit` function of one block, or with `gated` of

@@ -85,7 +85,7 @@ def _derivative(problem: Problem, derivative: Derivative) -> BoundStep:
 
 
 def halves_apart(layout: Layout, gated: str | None) -> Layout:
-    """The layout of a pre-activation, with no vectors that would run from one half into the next."""
+    """A pre-activation's layout, with no vectors that would run from one half into the next."""
     is_unaligned = gated == "halves" and layout.columns // 2 % layout.vector
     return layout._replace(indexed_columns=True) if is_unaligned else layout
 

@@ -1,6 +1,7 @@
 """A GEMM that picks its tile configuration on its first launch and reuses it."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
 import torch
@@ -33,6 +34,20 @@ def _example(problem: Problem, deterministic: bool) -> Problem:
 def _once_compiled(futures: list[Future[None]]) -> Expiry:
     # A graph would keep a provisional tile for ever, so a capture waits for the compile.
     return lambda: all(future.done() for future in futures) or is_capturing()
+
+
+@contextlib.contextmanager
+def _blaming(activation: str | None) -> Iterator[None]:
+    """Triton's own error would show a user only our kernel's first lines."""
+    try:
+        yield
+    except triton.CompilationError as error:
+        if not is_users(activation):
+            raise
+        raise ValueError(
+            f"activation {activation!r} does not compile; the cause is above. It must be "
+            "elementwise, with plain numbers in the place of tl.zeros_like and tl.full"
+        ) from error
 
 
 class TunedGemm:
@@ -69,7 +84,8 @@ class TunedGemm:
             tile, _, to_time = self.choice()
             jobs += [(self._example, each) for each in to_time or [tile]]
         elif self.problem:
-            self._bind_and_run(self.problem, arguments)
+            with _blaming((self.problem.derivative or self.problem).activation):
+                self._bind_and_run(self.problem, arguments)
 
     def _bind_and_run(self, problem: Problem, arguments: Arguments) -> None:
         tile, has_expired = self._pick(arguments)

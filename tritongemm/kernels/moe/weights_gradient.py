@@ -19,7 +19,7 @@ def weights_gradient(
     dots: View, ids: View, grad: View, bias: View | None, rows: tl.tensor, out: tl.tensor,
     count: tl.tensor, parts: tl.tensor, width: tl.tensor, TOP: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each slot gets its row's `dots`, and the dot of its token's `grad` with its expert's `bias`."""
+    """Each slot gets its row's `dots`, plus its token's `grad` times its expert's `bias`."""
     WIDE: tl.constexpr = dots.base.dtype.element_ty
     slots = tl.program_id(0) * _SLOTS + tl.arange(0, _SLOTS)[:, None]
     pdl_wait(PDL)

@@ -20,7 +20,7 @@ Tensor = torch.Tensor
 
 
 class _Tensors(NamedTuple):
-    grad: Any  # both are matrices
+    grad: Any
     pre: Any
 
 
@@ -47,6 +47,12 @@ class _ActivationBackward(Operation):
     arguments = "Tensor grad, Tensor pre, str? activation, str? gated"
     tensors_type, options_type, plan_type = _Tensors, Derivative, _Plan
 
+    def run(self, tensors: _Tensors, options: Derivative) -> Any:
+        """The plan takes matrices. DTensor could not flatten sharded axes, so that comes last."""
+        rows = math.prod(tensors.pre.shape[:-1])
+        matrices = (x.reshape(rows, x.shape[-1] if x.ndim else 1) for x in tensors)
+        return super().run(_Tensors(*matrices), options).view(tensors.pre.shape)
+
     def results(self, tensors: _Tensors, options: Derivative) -> list[Result]:
         return [Result(tensors.pre.shape, tensors.pre.dtype)]
 
@@ -56,11 +62,18 @@ class _ActivationBackward(Operation):
 
 _BACKWARD = _ActivationBackward()
 
+if torch.distributed.is_available():
+    from torch.distributed.tensor import Replicate, Shard
+    from torch.distributed.tensor.experimental import register_sharding
+
+    @register_sharding(_BACKWARD.operator)
+    def _placements(grad: Any, pre: Any, activation: str | None, gated: str | None) -> list[Any]:
+        ways = Replicate(), *map(Shard, range(pre.ndim - bool(gated)))
+        return [([each], [each, each, None, None]) for each in ways]
+
 
 def _in_one_pass(grad: Tensor, pre: Tensor, of: Derivative) -> Tensor:
-    rows, width = math.prod(pre.shape[:-1]), pre.shape[-1] if pre.ndim else 1
-    matrices = grad.reshape(rows, width // 2 if of.gated else width), pre.reshape(rows, width)
-    return _BACKWARD.call(_Tensors(*matrices), of).view(pre.shape)
+    return _BACKWARD.call(_Tensors(grad, pre), of)
 
 
 class _UsersSlopes(torch.autograd.Function):

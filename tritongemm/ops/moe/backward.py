@@ -4,7 +4,7 @@ With `hidden = weight * activate(pre)` for each row, and `grad` gathered by toke
 
 | GEMM | gives |
 |---|---|
-| `grad @ down`, with the activation's derivative as its epilogue | the gradients of `pre` and of the weights, and `hidden` |
+| `grad @ down`, with the derivative as its epilogue | `pre_grad`, `hidden`, the weights' gradient |
 | `grad.T @ hidden`, for each expert | the gradient of `down` |
 | `pre_grad.T @ x`, for each expert, with `x` gathered | the gradient of `gate_up` |
 | `pre_grad @ gate_up`, and a sum of each token's rows | the gradient of `x` |

@@ -4,7 +4,7 @@
 |---|---|
 | aligned rows | through an epilogue buffer in shared memory, and a TMA store |
 | other rows, or 64-bit values | through a buffer, and store warps |
-| scattered, or across a group's end | through a buffer, from which the consumer stores whole vectors itself |
+| scattered, or across a group's end | through a buffer, from which the consumer stores vectors |
 | a derivative | its sums go through buffers, and store warps run the epilogue (`derivative.py`) |
 | packed, pooled or reduced | straight from registers, since it is small |
 
