@@ -58,6 +58,7 @@ _REGISTER_OPERAND_ROWS = 31  # a wgmma that reads registers costs this many extr
 _ROUNDED_OPERAND = 2.5  # times slower, since rounding to TF32 takes b through registers
 _SCHEDULERS = 4
 _GROUPED_SHARE = 0.75  # of the tensor cores' rate
+_TALL_TILE = 1.1  # times slower in groups, since narrow MMAs read more shared memory
 _ATOMIC_SHARE = 0.65  # of memory's bandwidth, once atomics miss L2
 _SORT_LAUNCHES = 8
 _LONG_ROW_BYTES = 1024  # with shorter rows, the sort costs what it saves
@@ -171,6 +172,7 @@ def _multiply_clocks(
     if tile.loop in WEIGHT_ONLY_KERNELS:
         return _dequantizing_clocks(problem, tile, needs, together)
     if tile.loop == "wgmma":
+        peak *= _TALL_TILE if problem.indices.offsets and tile.mma_m >= 256 else 1
         return peak + (_K_TILE if tile.teams == 1 else _PING_PONG_K_TILE)
     if needs.instruction.startswith(("fma", "mma.sync")) or problem.precision == "tf32x3":
         # Operands pass through registers, and it takes several warps to hide their loads.

@@ -38,7 +38,30 @@ def weighted_backward():
     tg.gather_scatter_gemm(leaf(3, 4), random(4, 5), row_weights=weights).sum().backward()
 
 
+GATE = {"activation": "silu", "gated": "halves"}
+
+
+def gated(multiply=tg.gemm):
+    return multiply(leaf(3, 4), leaf(4, 6), bias=leaf(6), **GATE)
+
+
+def experts():
+    return tg.moe(leaf(3, 4), leaf(2, 6, 4), leaf(2, 4, 3), index(1, 0, 1)[:, None], leaf(3, 1))
+
+
 CALLS = [
+    ("gated_gemm", gated),
+    ("gated_gemm_keeping", gated),
+    (
+        "gated_gemm_to_packed",
+        lambda: tg.gemm(draw(tg.int2, 3, 40), draw(tg.int2, 40, 6), out_dtype=tg.int3, **GATE),
+    ),
+    ("activation_backward", lambda: gated().sum().backward()),
+    ("activated_indexed_gemm", lambda: gated(tg.gather_scatter_gemm)),
+    ("activated_indexed_gemm_keeping", lambda: gated(tg.gather_scatter_gemm)),
+    ("moe", experts),
+    ("moe_keeping", experts),
+    ("moe_backward", lambda: experts().sum().backward()),
     ("gemm", lambda: tg.matmul(leaf(2, 3, 4), leaf(4))),
     (
         "gemm",
@@ -104,8 +127,10 @@ def test_opcheck(name, call):
     with Recorder() as recorder:
         call()
     operator = getattr(torch.ops.tritongemm, name).default
-    arguments = next(arguments for called, arguments in recorder.calls if called is operator)
-    records = name != "weigh"  # which runs in backward
+    # An operator that keeps its pre-activation takes the arguments of the one that does not.
+    recorded = getattr(torch.ops.tritongemm, name.removesuffix("_keeping")).default
+    arguments = next(arguments for called, arguments in recorder.calls if called is recorded)
+    records = not name.endswith(("weigh", "backward"))  # which run in backward
     leaves = [
         x.detach().requires_grad_(records and x.requires_grad) if torch.is_tensor(x) else x
         for x in arguments

@@ -107,16 +107,6 @@ def test_compiled_with_any_count_of_tokens():
         check(layer(tokens, biases=True, transposed=True), compiled, **options)
 
 
-def test_the_operators_pass_opcheck():
-    tensors = {
-        name: x.requires_grad_(x.is_floating_point()) for name, x in layer(biases=True).items()
-    }
-    for operator in (torch.ops.tritongemm.moe, torch.ops.tritongemm.moe_keeping):
-        checks = ("test_schema", "test_autograd_registration", "test_faketensor")
-        arguments = (*tensors.values(), "silu", "halves", None, None)
-        torch.library.opcheck(operator.default, arguments, test_utils=checks)
-
-
 def test_an_exported_layer_has_gradients():
     class Layer(torch.nn.Module):
         def forward(self, *tensors):

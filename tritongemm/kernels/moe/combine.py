@@ -9,10 +9,10 @@ from tritongemm.core.rounding import ceil_div
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.views import View, addresses, offset_of
 from tritongemm.kernels.common.binding import bind_optional, bind_view
+from tritongemm.kernels.moe.routing import NO_ROW
 from tritongemm.runtime.launch import Launch
 
 _BLOCK_M, _BLOCK_N = tl.constexpr(2), tl.constexpr(512)
-_NO_ROW = tl.constexpr(2**31)  # as unsigned, -1 lies above this
 
 
 @triton.jit(do_not_specialize=("m", "n"))
@@ -30,7 +30,7 @@ def combine(
     pdl_launch_dependents(PDL)
     for slot in tl.range(TOP, loop_unroll_factor=8):
         row = tl.load(rows + tokens * TOP + slot, tokens < m, other=-1)
-        pointers, mask = addresses(product, (), row.to(tl.uint32), columns, _NO_ROW, n)
+        pointers, mask = addresses(product, (), row.to(tl.uint32), columns, NO_ROW, n)
         values = tl.load(pointers, mask, other=0).to(WIDE)
         if weights is not None:
             at = weights.base + offset_of(weights, tokens, slot)
@@ -41,7 +41,7 @@ def combine(
 
 
 def prepare(gpu: Gpu, product: Layout, out: Layout, top: int, weights: Layout | None) -> Launch:
-    """It takes a tensor for each layout, and then `rows`. With a `top` of 1, it gathers."""
+    """It takes a tensor for each layout, and then `rows`."""
     m, n = out.rows, out.columns
     binders = [bind_view(x._replace(indexed_rows=True)) for x in (product, out)]
     bind_weights = bind_optional(

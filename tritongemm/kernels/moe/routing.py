@@ -23,6 +23,7 @@ from tritongemm.runtime.launch import Launch
 from tritongemm.runtime.recording import allocate
 
 MAX_EXPERTS = 2**14 - 1  # a program holds a count for each
+NO_ROW = tl.constexpr(2**31)  # as unsigned, the -1 of a slot without a row lies above this
 _CHUNK = tl.constexpr(128)
 _FEW_CHUNKS = 8
 _SCAN = tl.constexpr(1024)

@@ -120,7 +120,7 @@ class BackwardPlan(LayerPlan):
         offsets, tokens, rows, row_weights = self._route(ids, weights)
         dots = allocate(x, self._dots.shape, self._dots.dtype)
         pre_grad = allocate(x, self._infos["pre"].shape, self.dtype)
-        a, index = grads = self._grad(grad, tokens)
+        a, index = grads = self._grad(grad, tokens, rows)
         hidden = self.gemms["hidden"](
             a, down, offsets, index, row_weights=row_weights, pre_activation=pre,
             pre_activation_grad=pre_grad, row_dots=dots,
@@ -143,7 +143,7 @@ class BackwardPlan(LayerPlan):
                 (narrow,) = in_torch(_cast, row_weights, self.dtype, gives=(self.dtype,))
                 return per_expert(name, (narrow, None), grads)
             if name == "gate_up":
-                return per_expert(name, (pre_grad, None), self._x(x, tokens))
+                return per_expert(name, (pre_grad, None), self._x(x, tokens, rows))
             if name == "gate_up_bias":
                 (ones,) = in_torch(_ones, x, gives=(self.dtype,))
                 return per_expert(name, (ones, None), (pre_grad, None))

@@ -11,7 +11,7 @@ from tritongemm.core.layout import Layout
 from tritongemm.core.problem import Arguments, EpilogueInputs, IndexInputs, OperandTensors, Problem
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.kernels.dispatch.tuned import TunedGemm
-from tritongemm.kernels.moe import combine, routing
+from tritongemm.kernels.moe import combine, dispatch, routing
 from tritongemm.ops.common import shapes, type_rules, unfused
 from tritongemm.ops.common.plan import FloatPlan
 from tritongemm.ops.common.tensor_info import TensorInfo
@@ -51,19 +51,19 @@ class ExpertGemm:
 class Gathered:
     """A row for each slot, from a matrix with one for each token: an index, or else a copy."""
 
-    def __init__(self, gpu: Gpu, source: TensorInfo, tokens: TensorInfo, copies: bool) -> None:
+    def __init__(
+        self, gpu: Gpu, source: TensorInfo, tokens: TensorInfo, top: int, copies: bool
+    ) -> None:
         self.info, self.index = source, None if copies else tokens
         if copies:
             shape = tokens.shape[0], source.shape[1]
             self.info = TensorInfo.allocated(shape, source.dtype, source.device)
-            self._copy = combine.prepare(gpu, matrix(source), matrix(self.info), 1, None)
+            self._copy = dispatch.prepare(gpu, matrix(source), matrix(self.info), top)
 
-    def __call__(self, source: Any, tokens: Any) -> tuple[Any, Any]:
+    def __call__(self, source: Any, tokens: Any, rows: Any) -> tuple[Any, Any]:
         if self.index:
             return source, tokens
-        self._copy(
-            (source, copy := allocate(source, self.info.shape, self.info.dtype), None), tokens
-        )
+        self._copy((source, copy := allocate(source, self.info.shape, self.info.dtype)), rows)
         return copy, None
 
 
@@ -96,7 +96,7 @@ class LayerPlan(FloatPlan):
     def _gathered(self, source: TensorInfo, columns: int) -> Gathered:
         is_large = columns >= _WIDE and self._slots >= _TALL * max(1, self._experts)
         copies = is_large and self._gpu.wgmma and self.dtype.itemsize == 2
-        return Gathered(self._gpu, source, self._tokens, copies)
+        return Gathered(self._gpu, source, self._tokens, self._infos["ids"].shape[1], copies)
 
     def _combining(self, weights: TensorInfo | None) -> Launch:
         x, top = self._infos["x"], self._infos["ids"].shape[1]
@@ -170,7 +170,7 @@ class MoePlan(LayerPlan):
         x, gate_up, down, ids, weights, gate_up_bias, down_bias = tensors
         offsets, tokens, rows, _ = self._route(ids, None)
         kept = self._kept and allocate(x, self._kept.shape, self.dtype)
-        a, index = self._x(x, tokens)
+        a, index = self._x(x, tokens, rows)
         hidden = self.gemms["up"](
             a, gate_up, offsets, index, bias=gate_up_bias, pre_activation=kept
         )
