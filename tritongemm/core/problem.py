@@ -129,6 +129,11 @@ class Problem(NamedTuple):
         return bool(self.out.packing or self.best_of or (self.conv and self.conv.pool))
 
     @property
+    def compiled_activation(self) -> str | None:
+        """The one that the epilogue applies or differentiates."""
+        return (self.derivative or self).activation
+
+    @property
     def in_halves(self) -> bool:
         return self.gated == "halves"
 

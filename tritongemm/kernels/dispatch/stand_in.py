@@ -17,14 +17,9 @@ _have_run: dict[Hashable, TileConfig] = {}  # one tile of each compiled kernel
 def _kernel_key(problem: Problem, tile: TileConfig) -> Hashable:
     """Tells kernels apart nearly as well as Triton does, at a tenth of the cost."""
     terms = [layout and layout.dtype for layout in problem.epilogue]
-    options: tuple[Hashable, ...] = (
-        problem.precision,
-        problem.activation,
-        problem.derivative,
-        problem.has_alpha,
-    )
-    options += (problem.gated, *map(bool, problem.indices))
-    return problem.gpu, whole_gemm.binary(problem, tile), *terms, *options
+    activation = problem.activation, problem.gated, problem.derivative
+    options = problem.precision, problem.has_alpha, *map(bool, problem.indices)
+    return problem.gpu, whole_gemm.binary(problem, tile), activation, *terms, *options
 
 
 def note(problem: Problem, tile: TileConfig) -> None:

@@ -84,7 +84,7 @@ class TunedGemm:
             tile, _, to_time = self.choice()
             jobs += [(self._example, each) for each in to_time or [tile]]
         elif self.problem:
-            with _blaming((self.problem.derivative or self.problem).activation):
+            with _blaming(self.problem.compiled_activation):
                 self._bind_and_run(self.problem, arguments)
 
     def _bind_and_run(self, problem: Problem, arguments: Arguments) -> None:
@@ -115,7 +115,7 @@ class TunedGemm:
         wanted = choice.to_time or [choice.tile]
         may_defer = precompile.is_enabled() and tune_mode() != "full" and not is_capturing()
         # The workers do not have a user's function.
-        may_defer &= not is_users((problem.derivative or problem).activation)
+        may_defer &= not is_users(problem.compiled_activation)
         unknown = [tile for tile in wanted if may_defer and not stand_in.has_run(problem, tile)]
         if missing := [tile for tile in unknown if precompile.missing_kernels(problem, tile)]:
             now = stand_in.find(problem, choice.tile) if choice.tile in missing else choice.tile

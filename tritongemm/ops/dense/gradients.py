@@ -23,8 +23,12 @@ _LINEAR = ("a", "b", "a_scale", "b_scale")  # up to the activation, the result i
 _FACTORS = {*_LINEAR, "b_zero"}
 
 
+def _torch_lacks_backward(options: Options) -> bool:
+    return bool(options.gated) or is_users(options.activation)
+
+
 def _needs_pre_activation(options: Options) -> bool:
-    if options.gated or is_users(options.activation):
+    if _torch_lacks_backward(options):
         return True
     return bool(options.activation and not ACTIVATIONS[options.activation].backward_takes_output)
 
@@ -64,12 +68,11 @@ def _derivative(call: Recorded) -> Derivative:
 
 def _through_activation(call: Recorded, change: Tensor) -> Tensor:
     """Multiplies by the activation's slope. Unless a gate kept it, its input is computed again."""
-    name, gated = _derivative(call)
-    if gated or is_users(name):
+    if _torch_lacks_backward(call.options):
         is_kept = call.kept is not None and not activation_backward.needs_recomputing()
         pre: Any = call.kept if is_kept else _before_activation(call, call.values)
         return activation_backward.gradient(change, pre, _derivative(call))
-    if name is None:
+    if (name := call.options.activation) is None:
         return change
     activation = ACTIVATIONS[name]
     if activation.backward_takes_output:
@@ -204,7 +207,7 @@ def tangent(call: Recorded, tangents: Mapping[str, Tensor]) -> Tensor:
     if "c" in tangents:
         parts.append(call.options.beta * tangents["c"].expand(shape))
     total = functools.reduce(torch.add, (part.to(_wide(call)) for part in parts))
-    if gated or is_users(call.options.activation):
+    if _torch_lacks_backward(call.options):
         pre = _before_activation(call, call.values)
         return activation_backward.tangent(total, pre, _derivative(call)).to(dtype)
     return _through_activation(call, total).to(dtype)

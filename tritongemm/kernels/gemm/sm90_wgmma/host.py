@@ -36,10 +36,8 @@ from tritongemm.kernels.gemm.spec import KernelSpec, bind_gemm, block_k_of, tile
 from tritongemm.runtime.parameters import Binder
 
 # The producer of a, and two warps that only pad its warpgroup and join `cluster_sync`.
-_EPILOGUE_VECTORS = (
-    2  # that a store warp's thread takes at once. More hide latency, until they spill
-)
 _LAST_WARPS = (1, 2)
+_EPILOGUE_VECTORS = 2  # that a store warp's thread takes at once. More would spill
 _DESCRIPTOR_PARAMETERS = 7  # in PTX: the tensor map, three sizes and three strides
 _FLOAT_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "tf32"}
 _LANES_IN_A_ROW = 8  # 128 bytes. With more, a thread would keep the addresses of more rows
@@ -133,7 +131,7 @@ def _operand(
         copy = copy_pixels if problem.conv else copy_to_addresses
         traits = functools.partial(traits, copy=copy, copy_layout=lanes, rows=rows)
         bind_copied, descriptors = bind_view(layout.stored), descriptors[:1]
-        if not resources.copied_only_at_the_end(problem)[is_b]:
+        if not resources.loaded_by_tma(problem)[is_b]:
             return _Operand(None, traits(), shared, bind_copied)
 
     is_wide = is_b != tile.swap and resources.max_n(problem, tile) > resources.MAX_BOX
@@ -243,7 +241,7 @@ def _warp_roles(problem: Problem, tile: TileConfig) -> dict[str, Any]:
     roles, gathers = resources.warp_roles(problem, tile), resources.gathered(problem)
     others = resources.count_consumers(tile) - 1  # the first consumer is Gluon's default partition
     helpers = roles.helper_warps + (() if any(gathers) else _LAST_WARPS)
-    tma_loads = gathers.count(False) + sum(resources.copied_only_at_the_end(problem))
+    tma_loads = sum(resources.loaded_by_tma(problem))
     registers = [roles.registers] * others + [roles.helper_registers] * len(helpers)
     if roles.epilogue_registers:
         registers[others : 2 * others + 1] = [roles.epilogue_registers] * (others + 1)
@@ -293,12 +291,7 @@ def _b_first(arguments: Arguments) -> Sequence[torch.Tensor]:
 def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
     gathers_a, gathers_b = resources.gathered(problem)
     names = tuple(f"{kernel.__name__}_param_{i * _DESCRIPTOR_PARAMETERS}" for i in range(6))
-    by_tma = [
-        not is_gathered or is_mostly
-        for is_gathered, is_mostly in zip(
-            (gathers_a, gathers_b), resources.copied_only_at_the_end(problem), strict=True
-        )
-    ]
+    by_tma = resources.loaded_by_tma(problem)
     first, second = names[: 2 * sum(by_tma) : max(1, sum(by_tma))], names[1:4:2]
     is_b_first = not by_tma[0]
     a = _operand(problem, tile, False, first)

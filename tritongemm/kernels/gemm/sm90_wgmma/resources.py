@@ -77,10 +77,13 @@ def gathered(problem: Problem) -> tuple[bool, bool]:
     return cut or bool(problem.indices.a or problem.conv), cut or bool(problem.indices.b)
 
 
-def copied_only_at_the_end(problem: Problem) -> tuple[bool, bool]:
-    """For groups along K: whether TMA loads all of a, and of b, but each group's last k-tile."""
+def loaded_by_tma(problem: Problem) -> tuple[bool, bool]:
+    """Whether TMA loads a, and b. For groups along K, that is all but each group's last k-tile."""
+    a, b = gathered(problem)
+    if not problem.k_groups:
+        return not a, not b
     a, b = (
-        problem.k_groups > 0 and not index and x.bits == 16 and tiling.tma_can_read(problem, x)
+        not index and x.bits == 16 and tiling.tma_can_read(problem, x)
         for x, index in ((problem.a, problem.indices.a), (problem.b, problem.indices.b))
     )
     return a, b
