@@ -16,11 +16,8 @@ from tritongemm.autotune import cost_model
 from tritongemm.autotune.shortlist import estimate_all, shortlist
 from tritongemm.core import moduli
 from tritongemm.core.hardware import GPUS
-from tritongemm.core.layout import Layout
 from tritongemm.formats import conversions, on_device, tensor
-from tritongemm.kernels.convert import quantize
 from tritongemm.kernels.dispatch.spaces import SELECTOR
-from tritongemm.nn.quantize_rows import blank_results
 from tritongemm.ops.common import plan as call
 from tritongemm.ops.common import tensor_info
 from tritongemm.ops.dense import emulation
@@ -160,14 +157,6 @@ def emulated_binaries(capability, layout, k, count):
         patch.setattr(moduli, "count_needed", lambda *_: count)
         tg.gemm(a, b, bias=torch.empty(2000), precision="emulated")
     return _inspect_all({kernel.key: kernel for kernel in compiled}.values())
-
-
-def quantizing_binaries(capability, bits):
-    use(capability)
-    x = torch.empty(300, 4096, dtype=torch.bfloat16)
-    with dry_run() as compiled:
-        quantize.prepare(GPUS[capability], Layout.of(x), bits)((x, *blank_results(x, bits)))
-    return _inspect_all(compiled)
 
 
 def packing_binaries(capability, dtype):

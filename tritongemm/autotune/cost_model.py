@@ -77,7 +77,8 @@ def _rate(problem: Problem, tile: TileConfig) -> float:
         rate = by_path.get(str(tile.path), rates.int8) or rates.int8 / _EMULATION
         return rate * (_WARP_SHARE if tile.loop == "mma_sync" and problem.gpu.group_mma else 1)
     by_precision = {"tf32": rates.tf32, "tf32x3": rates.tf32 / 3}
-    return by_precision.get(problem.precision, getattr(rates, OPERAND_TYPES[problem.a.dtype].rate))
+    rate = getattr(rates, OPERAND_TYPES[problem.a.dtype].rate) or rates.half  # if it lacks float8
+    return by_precision.get(problem.precision, rate)
 
 
 def _is_aligned(operand: Layout) -> bool:
@@ -141,7 +142,7 @@ def _widening_clocks(problem: Problem, tile: TileConfig, together: int) -> float
     packed = [(x.packing.order, bits, lines) for x, bits, lines in sides if x.packing]
     if tile.loop == "pointer":
         words = sum(lines * (bits if order == "planes" else 1) for order, bits, lines in packed)
-        words += tile.width * bool(problem.b.quantization)
+        words += tile.width * problem.is_weight_only
         return words * tile.block_k / _POINTER_WIDENING
     if tile.path == "widen":  # each warp widens its own fragments
         values = len(packed) * math.sqrt(tile.height * tile.width * tile.num_warps) * tile.block_k

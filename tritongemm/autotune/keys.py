@@ -88,9 +88,9 @@ def _operand_words(problem: Problem) -> list[str]:
         words.append(problem.gated)
     if problem.epilogue.pre_activation:
         words.append("derivative" if problem.derivative else "keeps")
+    words += [f"group={problem.group_size}"] * bool(problem.group_size)
     if quantization := problem.b.quantization:
-        words += [f"group={quantization.group_size}"] * bool(quantization.group_size)
-        words += ["zero"] * bool(quantization.zero)
+        words += ["zero"] * bool(quantization.zero) + ["blocks"] * (quantization.block_rows > 1)
     return words
 
 
@@ -101,7 +101,7 @@ def dense_key(problem: Problem, is_modelled: bool = False) -> str:
     if is_modelled:
         m, n, _ = modelled_sizes(problem)
     else:
-        thin = problem.b.quantization and problem.m <= MMA_SYNC.n  # these run with half a tile
+        thin = problem.is_weight_only and problem.m <= MMA_SYNC.n  # these run with half a tile
         m = MMA_SYNC.n if thin else bucket(side_bucket, problem.m)
         n = bucket(side_bucket, problem.n)
     return " ".join([*words, f"{m}x{n}x{bucket(next_power_of_2, problem.k)}"])

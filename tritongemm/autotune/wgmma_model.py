@@ -33,6 +33,9 @@ class Tiles(NamedTuple):
     deferred_n: Array  # the MMA's columns whose results are stored during the next tile
     loads_fragments: Array  # 1 where threads load the MMA's A
     unaligned_run: Array  # the results in one row of a subtile, if store warps write them; else 0
+    promotions: Array  # of float8 sums, in each k-tile
+    promoted_parts: Array  # for which a consumer waits, in each k-tile
+    has_column_scales: Array  # 1 where each column of the MMA has a block scale of its own
 
 
 class Work(NamedTuple):
@@ -106,6 +109,8 @@ class Costs(NamedTuple):
 COSTS = Costs()
 _HALF_AN_SM = 112_000  # bytes of stages
 _SECOND_KERNEL = 2000
+_PROMOTED_PART = 120  # from its last MMA to the next, without the FMAs
+_COLUMN_SCALE = 4  # more for each FMA, since the scales then load after the wait
 _GPC_SMS = 16
 _SECTOR_BYTES = 32
 
@@ -223,6 +228,14 @@ def _once(tiles: Tiles, work: Work, c: Costs) -> Array:
     return start + end + stores / tiles.splits
 
 
+def _promoting(tiles: Tiles, mmas: Array) -> Array:
+    """One consumer's k-tile of float8: its share of the MMAs, and then their promotion."""
+    fmas = tiles.promotions * tiles.mma_m * tiles.mma_n / (128 * tiles.warpgroups)
+    between = tiles.promoted_parts * _PROMOTED_PART
+    between += fmas * (1 + _COLUMN_SCALE * tiles.has_column_scales)
+    return (tiles.promotions > 0) * (mmas / tiles.warpgroups + between)
+
+
 def clocks(tiles: Tiles, work: Work, c: Costs = COSTS) -> Array:
     """The time of the whole GEMM."""
     instructions = tiles.k_bytes / WGMMA.k_bytes * tiles.mma_m / WGMMA.m
@@ -235,6 +248,7 @@ def clocks(tiles: Tiles, work: Work, c: Costs = COSTS) -> Array:
     k_tile = _soft_max(
         c.sharpness,
         instructions * each,
+        _promoting(tiles, instructions * each),
         c.k_tile + c.issue * instructions / tiles.warpgroups,
         loaded / c.sm_bytes,
         loaded * work.programs / c.l2_bytes,

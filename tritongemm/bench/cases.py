@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tritongemm.core.dtypes import OPERAND_TYPES
-from tritongemm.core.packing import PACKED_DTYPES, PackedDtype
+from tritongemm.core.dtypes import FLOAT8_DTYPES, OPERAND_TYPES
+from tritongemm.core.packing import FLOAT4, PACKED_DTYPES, PackedDtype
 from tritongemm.core.rounding import ceil_div
 from tritongemm.formats.tensor import PackedTensor, pack
 from tritongemm.ops.common import type_rules
 from tritongemm.ops.common.tensor_info import Dtype, Operand
-from tritongemm.ops.common.type_rules import is_integer_operand
 
 
 def _plain_types() -> Iterator[tuple[str, tuple[torch.dtype, str | None]]]:
@@ -27,7 +26,9 @@ def _plain_types() -> Iterator[tuple[str, tuple[torch.dtype, str | None]]]:
 TYPES = dict(_plain_types())
 # Each of these is made of other kinds' products, so it has no tiles of its own.
 _COMPOSED = {"fp64 emulated": (torch.float64, "emulated"), "complex128": (torch.complex128, None)}
-_PLAIN = TYPES | _COMPOSED
+# e4m3 with scales: for each row and column, the same with fast sums, and for square blocks.
+_SCALED = {f"fp8-{x}": (torch.float8_e4m3fn, "fast" if x == "fast" else None) for x in ("rows", "fast", "blocks")}
+_PLAIN = TYPES | _COMPOSED | _SCALED
 _INTEGERS: dict[str, Dtype] = {**PACKED_DTYPES, "int8": torch.int8, "uint8": torch.uint8}
 # The types of a and b. In wXaY the weights, b, are signed, and the activations are not unless int8.
 INTEGER_PAIRS = {
@@ -38,15 +39,21 @@ INTEGER_PAIRS = {
         for a in range(1, 9)
     },
 }
+_FLOAT_WEIGHTS: dict[str, Dtype] = {
+    **{OPERAND_TYPES[dtype].name: dtype for dtype in FLOAT8_DTYPES},
+    **dict.fromkeys(("mxfp4", "nvfp4"), FLOAT4),
+}
 # Weights, then activations. The weights have group scales and, if unsigned, zero points.
 WEIGHTS_ONLY = {
     f"{name}-{half}": (TYPES[half][0], dtype)
     for half in ("fp16", "bf16")
-    for name, dtype in _INTEGERS.items()
+    for name, dtype in (_INTEGERS | _FLOAT_WEIGHTS).items()
     if dtype is not torch.uint8
 }
 GROUP_SIZE = 128
-KINDS = (*TYPES, *INTEGER_PAIRS, *WEIGHTS_ONLY)
+# The formats that have their own size of group, and type of scale.
+_GROUPS = {"mxfp4": (32, torch.float8_e8m0fnu), "nvfp4": (16, torch.float8_e4m3fn)}
+KINDS = (*TYPES, *_SCALED, *INTEGER_PAIRS, *WEIGHTS_ONLY)
 OUT_TYPES: dict[str, Dtype] = {
     **{name: TYPES[name][0] for name in ("fp16", "bf16", "fp32", "fp64", "int8")},
     **{name: getattr(torch, name) for name in ("uint8", "int16", "int32", "int64")},
@@ -61,10 +68,12 @@ def _bits(dtype: Dtype) -> int:
 
 def random(dtype: Dtype, *shape: int, device: str) -> Operand:
     """Normal floats, or integers from the whole range."""
+    if dtype == FLOAT4:
+        return pack(2 * torch.randn(shape, device=device), FLOAT4, check_range=False)
     if isinstance(dtype, PackedDtype):
         codes = torch.randint(2**dtype.bits, shape, dtype=torch.int8, device=device)
         return pack(codes.mul_(dtype.step).add_(dtype.min), dtype, check_range=False)
-    if not is_integer_operand(dtype):
+    if dtype.is_floating_point:
         drawn = dtype if dtype.itemsize > 1 else torch.float16
         return torch.randn(shape, dtype=drawn, device=device).to(dtype)
     low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
@@ -103,6 +112,14 @@ class Case(NamedTuple):
     @property
     def is_weight_only(self) -> bool:
         return self.type in WEIGHTS_ONLY
+
+    @property
+    def is_float8(self) -> bool:
+        return self.dtype in FLOAT8_DTYPES
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.is_weight_only or self.type in _SCALED
 
     @property
     def precision(self) -> str | None:
@@ -144,27 +161,38 @@ class Case(NamedTuple):
         return f"{self.type}{out} {batch}{self.m}x{self.n}x{self.k} {self.layout}{fused}"
 
     def quantization(self, device: str) -> dict[str, Any]:
-        """The arguments that turn b into floats."""
+        """The scales, and any zero points."""
+
+        def scales(*shape: int) -> torch.Tensor:
+            return (1 + torch.rand(shape, device=device)) / 256
+
+        if self.type == "fp8-blocks":
+            groups, blocks = (ceil_div(size, GROUP_SIZE) for size in (self.k, self.n))
+            by_group = {"a_scale": scales(self.m, groups), "b_scale": scales(blocks, groups).T}
+            return {**by_group, "group_size": GROUP_SIZE}
+        if self.type in _SCALED:
+            return {"a_scale": scales(self.m, 1), "b_scale": scales(1, self.n)}
         if not self.is_weight_only:
             return {}
-        (half, weights), shape = WEIGHTS_ONLY[self.type], (ceil_div(self.k, GROUP_SIZE), self.n)
-        scale = (1 + torch.rand(shape, dtype=half, device=device)) / 256
-        terms = {"b_scale": scale, "group_size": GROUP_SIZE}
+        half, weights = WEIGHTS_ONLY[self.type]
+        size, dtype = _GROUPS.get(self.type.partition("-")[0], (GROUP_SIZE, half))
+        scale = scales(ceil_div(self.k, size), self.n).to(dtype)
+        terms: dict[str, Any] = {"b_scale": scale, "group_size": size}
         if isinstance(weights, PackedDtype) and not weights.signed:
             terms["b_zero"] = torch.randint_like(scale, weights.max + 1, dtype=torch.uint8)
         return terms
 
     def operands(self, device: str) -> tuple[Any, Any]:
-        def matrix(dtype: Dtype, rows: int, columns: int, letter: str) -> Operand:
-            shared = self.batch == 1 or (self.is_weight_only and not dtype.is_floating_point)
+        def matrix(dtype: Dtype, rows: int, columns: int, is_b: bool) -> Operand:
+            shared = self.batch == 1 or (self.is_scaled and is_b)
             batch = () if shared else (self.batch,)
-            if letter == "n":
+            if self.layout[is_b] == "n":
                 return random(dtype, *batch, rows, columns, device=device)
             made = random(dtype, *batch, columns, rows, device=device)
             return made.T if isinstance(made, PackedTensor) else made.mT
 
-        a: Any = matrix(self.dtypes[0], self.m, self.k, self.layout[0])
-        b: Any = matrix(self.dtypes[1], self.k, self.n, self.layout[1])
+        a: Any = matrix(self.dtypes[0], self.m, self.k, False)
+        b: Any = matrix(self.dtypes[1], self.k, self.n, True)
         if self.imbalance:
             scales = a.new_empty(self.k).uniform_(-self.imbalance, self.imbalance).exp2()
             a, b = a.mul_(scales), b.div_(scales[:, None])

@@ -11,7 +11,7 @@ from tritongemm.bench import timing
 from tritongemm.bench.cases import Case
 from tritongemm.bench.measurement import input_sets, judge_rows
 from tritongemm.core.hardware import INTERPRETED
-from tritongemm.core.problem import Arguments, OperandTensors, Problem
+from tritongemm.core.problem import Arguments, EpilogueInputs, OperandTensors, Problem
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.formats.tensor import data_and_sums, from_words
 from tritongemm.kernels.dispatch.spaces import SELECTOR
@@ -28,8 +28,10 @@ class Timings(NamedTuple):
 
 
 def _arguments(a: Operand, b: Operand, out: torch.Tensor, terms: dict[str, Any]) -> Arguments:
-    weights = OperandTensors(*data_and_sums(b), terms.get("b_scale"), terms.get("b_zero"))
-    return Arguments(OperandTensors(*data_and_sums(a)), weights, out)
+    a_scale, b_scale = terms.get("a_scale"), terms.get("b_scale")
+    weights = OperandTensors(*data_and_sums(b), b_scale, terms.get("b_zero"))
+    rows = OperandTensors(*data_and_sums(a), a_scale)
+    return Arguments(rows, weights, out, EpilogueInputs(a_scale, b_scale))
 
 
 def _in_graphs(
@@ -45,9 +47,9 @@ def _in_graphs(
 def search(case: Case, problem: Problem, tiles: list[TileConfig]) -> Timings:
     """The first tile is timed as closely as the winner, so that the two can be compared."""
     device = "cpu" if INTERPRETED else "cuda"
-    readable = Staging.on(None).readable  # the interpreter widens bfloat16
-    inputs = [(readable(a), readable(b)) for a, b in input_sets(case, device, CALLS_IN_A_SAMPLE)]
-    terms = {name: readable(term) for name, term in case.quantization(device).items()}
+    readable = Staging.on(None, ("a", "b", "b_scale")).readable  # the interpreter widens bfloat16
+    inputs = [(readable(a, "a"), readable(b, "b")) for a, b in input_sets(case, device, CALLS_IN_A_SAMPLE)]
+    terms = {name: readable(term, name) for name, term in case.quantization(device).items()}
     a, b = inputs[0]
     packing = problem.out.packing
     shape = (*a.shape[:-1], packing.row_size(case.n) if packing else case.n)

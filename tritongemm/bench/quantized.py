@@ -12,11 +12,11 @@ from tritongemm.bench.cases import TYPES, Case
 from tritongemm.bench.measurement import Measurement, count_input_sets, input_sets, judge_rows
 from tritongemm.formats.tensor import plain
 from tritongemm.nn import QuantLinear
-from tritongemm.nn.quantization import quantize_rows
 from tritongemm.ops.common import unfused
 from tritongemm.ops.common.tensor_info import Operand
 from tritongemm.ops.dense.api import gemm
 from tritongemm.ops.explain.api import explain
+from tritongemm.ops.quantize.api import quantize
 
 Layer = Callable[[torch.Tensor], Any]
 
@@ -46,8 +46,9 @@ def _gemlite(case: Case, b: Operand, terms: dict[str, Any], dequantized: torch.T
 
 
 def _libraries(case: Case) -> dict[str, Callable[..., Layer]]:
-    """Those that are installed, for 4-bit weights in whole blocks."""
+    """Those that are installed, for 4-bit integers in whole blocks."""
     suits = getattr(case.dtypes[1], "bits", 8) == 4 and case.n % 256 == case.k % 256 == 0
+    suits &= not case.dtypes[1].is_floating_point
     known = {"humming": _humming, "gemlite": _gemlite}
     return {name: make for name, make in known.items() if suits and importlib.util.find_spec(name)}
 
@@ -87,18 +88,20 @@ def measure_weight_only(case: Case, rounds: int = timing.ROUNDS) -> Measurement:
 def measure_quantizing(case: Case, rounds: int = timing.ROUNDS) -> Measurement:
     """A `QuantLinear` that quantizes its input, beside the 16-bit layer that it was made from."""
     half, _ = TYPES[str(case.out_type)]
-    inputs, layers = [], []
+    size, inputs, layers = case.quantization("meta").get("group_size"), [], []
     for _ in range(count_input_sets(case.input_bytes)):
         linear = torch.nn.Linear(case.k, case.n, bias=False, device="cuda", dtype=half)
-        ours = QuantLinear.from_linear(linear, case.dtypes[1], activation_dtype=case.dtype)
+        ours = QuantLinear.from_linear(linear, case.dtypes[1], group_size=size, activation_dtype=case.dtype)
         inputs.append(torch.randn(case.m, case.k, device="cuda", dtype=half))
         layers.append(dict[str, Layer](ours=ours, torch=linear))
     times = _time_layers(inputs, layers, rounds)
 
     x, got = inputs[-1], ours(inputs[-1])
-    values, row_scale = quantize_rows(x, 8)
-    product = values, ours.qweight.T
-    error_of = judge_rows(got.dtype, *product, a_scale=row_scale, b_scale=ours.scale)
-    rounding = (x / row_scale - values).abs().max().item() / 0.501
-    tile = explain(*product, a_scale=row_scale, b_scale=ours.scale, out_dtype=got.dtype).config
-    return Measurement(case, str(tile), max(error_of(got), rounding), *times)
+    values, row_scale = quantize(x, case.dtype, group_size=size)
+    product, terms = (values, ours.qweight.T), dict[str, Any](a_scale=row_scale, b_scale=ours.scale, group_size=size)
+    error_of = judge_rows(got.dtype, *product, **terms)
+    exact = x / row_scale.repeat_interleave(size or case.k, 1)[:, : case.k]
+    nearest = exact.to(values.dtype) if case.is_float8 else exact.round()
+    is_nearest = torch.equal(nearest.float(), values.float())
+    tile = explain(*product, **terms, out_dtype=got.dtype).config
+    return Measurement(case, str(tile), error_of(got) if is_nearest else torch.inf, *times)

@@ -12,6 +12,14 @@ from tritongemm.bench.binary import (
 )
 from tritongemm.bench.cases import LAYOUTS, Case
 from tritongemm.bench.dense import measure
+from tritongemm.bench.float8 import (
+    FLOAT8_SUITE,
+    ExpertsCase,
+    GroupedCase,
+    measure_experts,
+    measure_float8,
+    measure_grouped,
+)
 from tritongemm.bench.gather_scatter import measure_gather_scatter
 from tritongemm.bench.gather_scatter_cases import GATHER_SCATTER_SUITES, GatherScatterCase
 from tritongemm.bench.measurement import AnyCase, Measurement
@@ -72,6 +80,11 @@ DENSE_SUITES: dict[str, dict[str, list[Case]]] = {
         "int4 weights": [
             Case("int4-fp16", m, n, k, "nt") for n, k in _LAYERS for m in (1, 16, 64, 256, 4096)
         ],
+        "float weights": [
+            Case(f"{kind}-bf16", m, *_LAYERS[0], "nt")
+            for kind in ("e4m3", "mxfp4", "nvfp4")
+            for m in (16, 64)
+        ],
         "W8A8": [Case("int8", 4096, *nk, "nt", out_type="fp16", quantizes=True) for nk in _LAYERS],
     },
     "fp64": {
@@ -100,6 +113,8 @@ _MEASURES: dict[type, Callable[[Any, int], Measurement]] = {
     GatherScatterCase: measure_gather_scatter,
     Convolution: measure_convolution,
     MoeCase: measure_moe,
+    GroupedCase: measure_grouped,
+    ExpertsCase: measure_experts,
     Search: measure_search,
     ProgramCase: measure_program,
 }
@@ -112,6 +127,7 @@ def suites(seed: int = 0) -> dict[str, Groups]:
         **DENSE_SUITES,
         **GATHER_SCATTER_SUITES,
         "moe": MOE_SUITE,
+        "fp8": FLOAT8_SUITE,
         **BINARY_SUITES,
     }
 
@@ -122,4 +138,6 @@ def measure_case(case: AnyCase, rounds: int) -> Measurement:
         return _MEASURES[type(case)](case, rounds)
     if case.is_weight_only:
         return measure_weight_only(case, rounds)
-    return measure_quantizing(case, rounds) if case.quantizes else measure(case, rounds)
+    if case.quantizes:
+        return measure_quantizing(case, rounds)
+    return (measure_float8 if case.is_float8 else measure)(case, rounds)

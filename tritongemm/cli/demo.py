@@ -10,28 +10,30 @@ from rich.console import Console
 from rich.table import Table
 
 from tritongemm.bench.cases import TYPES, Case
-from tritongemm.bench.dense import measure
+from tritongemm.bench.suites import measure_case
+from tritongemm.bench.timing import ROUNDS
 from tritongemm.core.hardware import INTERPRETED, gpu_of
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.formats.tensor import plain
-from tritongemm.ops.dense.api import matmul
+from tritongemm.ops.dense.api import gemm
 from tritongemm.ops.explain.api import explain
 from tritongemm.ops.gather_scatter.api import gather_scatter_gemm
 from tritongemm.testing import accuracy, reference
 
-DEMO_KINDS = (*TYPES, "uint8", "int4", "w2a2", "w1a2", "int1", "uint1")
+DEMO_KINDS = (*TYPES, "uint8", "int4", "w2a2", "w1a2", "int1", "uint1", "fp8-blocks", "mxfp4-bf16")
 
 
 def _row(case: Case, device: str) -> tuple[list[str], bool]:
     a, b = case.operands(device)
-    got = matmul(a, b, precision=case.precision)
-    exact = reference.gemm(plain(a), plain(b))
+    terms = case.quantization(device)
+    got = gemm(a, b, precision=case.precision, **terms)
+    exact = reference.gemm(plain(a), plain(b), **terms)
     error = (got - exact).abs().max() / exact.abs().max()
-    right = accuracy.error_ratio(got, plain(a), plain(b), precision=case.precision) <= 1
-    tile = explain(a, b, precision=case.precision).config
+    right = accuracy.error_ratio(got, plain(a), plain(b), precision=case.precision, **terms) <= 1
+    tile = explain(a, b, precision=case.precision, **terms).config
     cells = [case.type, str(tile), f"{error:.1e}", "ok" if right else "[red]WRONG"]
     if not INTERPRETED:
-        timed = measure(case)
+        timed = measure_case(case, ROUNDS)
         times = (timed.microseconds, min(timed.peers.values()))
         cells += [f"{1e-6 * case.operations / time:.0f}" for time in times]
     return cells, right

@@ -16,6 +16,8 @@ _OTHER_NAMES = {
     **dict.fromkeys(("float32", "float", "f32"), "fp32"),
     **dict.fromkeys(("float64", "double", "f64"), "fp64"),
     "bfloat16": "bf16",
+    **dict.fromkeys(("fp8", "float8_e4m3fn"), "e4m3"),
+    "float8_e5m2": "e5m2",
 }
 
 
@@ -66,7 +68,7 @@ def add_kinds(parser: argparse.ArgumentParser, *, out_dtype: bool = False) -> No
         nargs="+",
         type=one_of(LAYOUTS),
         help="A then B, n row-major or t transposed: nt is x @ w.T; by default nn, and always nt "
-        "for packed types and quantized weights",
+        "for packed types and those with scales",
     )
     add("--batch", type=size, help="how many products")
     parser.set_defaults(out_dtype=None)
@@ -74,7 +76,7 @@ def add_kinds(parser: argparse.ArgumentParser, *, out_dtype: bool = False) -> No
         add(
             "--out-dtype",
             type=one_of(OUT_TYPES),
-            help="by default the operands', int32 for integers",
+            help="by default the operands', int32 for integers, bf16 for float8",
         )
 
 
@@ -105,7 +107,7 @@ def cases(arguments: argparse.Namespace, m: int, n: int, k: int, **own: Any) -> 
             arguments.parser.exit(2, f"{case}: only integer operands can give an integer result\n")
     return list(
         dict.fromkeys(
-            c._replace(layout="nt") if c.is_packed or c.is_weight_only else c for c in made
+            c._replace(layout="nt") if c.is_packed or c.is_scaled else c for c in made
         )
     )
 

@@ -15,6 +15,15 @@ def as_int(size: Any) -> Any:
     return size if isinstance(size, (int, torch.SymInt)) else int(size)
 
 
+def count(name: str, value: Any) -> int:
+    """Checks an int that must be at least 1."""
+    if not is_size(value):
+        raise TypeError(f"{name} must be an int, got {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} is {value}; it must be at least 1")
+    return as_int(value)
+
+
 def dense_tensor(name: str, tensor: Any) -> None:
     if not isinstance(tensor, torch.Tensor):
         kind = type(tensor)

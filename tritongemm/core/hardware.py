@@ -25,6 +25,7 @@ class Rates(NamedTuple):
     float64: int
     int4: int = 0  # 0 where ptxas emulates the instruction
     bit: int = 0
+    float8: int = 0  # 0 where its bytes are decoded to float16
 
 
 class Instruction(NamedTuple):
@@ -101,26 +102,29 @@ GPUS = {
             Rates(1024, 2048, 512, 64, 64, int4=4096, bit=16384), fp64_mma=NARROW_FP64,
         ),
         Gpu(86, 82, 101_376, 6 * _MIB, 24 * _GIB, 500, _NARROW_CONSUMER),
-        Gpu(89, 128, 101_376, 72 * _MIB, 24 * _GIB, 400, _NARROW_CONSUMER),
+        Gpu(89, 128, 101_376, 72 * _MIB, 24 * _GIB, 400, _NARROW_CONSUMER._replace(float8=1024)),
         Gpu(
             90, 132, 232_448, 50 * _MIB, 80 * _GIB, 1700,
-            Rates(2048, 4096, 1024, 128, 128, bit=32768),
+            Rates(2048, 4096, 1024, 128, 128, bit=32768, float8=4096),
             WGMMA, WIDE_FP64, tma=True, pdl=True,
         ),
         Gpu(
-            100, 148, 232_448, 126 * _MIB, 180 * _GIB, 4000, Rates(4096, 8192, 2048, 128, 64),
+            100, 148, 232_448, 126 * _MIB, 180 * _GIB, 4000,
+            Rates(4096, 8192, 2048, 128, 64, float8=8192),
             TCGEN05, NARROW_FP64, tma=True, pdl=True,
         ),
         Gpu(
-            103, 148, 232_448, 126 * _MIB, 270 * _GIB, 4000, Rates(4096, 256, 2048, 128, 2),
+            103, 148, 232_448, 126 * _MIB, 270 * _GIB, 4000,
+            Rates(4096, 256, 2048, 128, 2, float8=8192),
             TCGEN05, NARROW_FP64, int8_group_mma=False, tma=True, pdl=True,
         ),
         Gpu(
-            110, 20, 232_448, 32 * _MIB, 128 * _GIB, 200, Rates(4096, 2048, 2048, 128, 2),
+            110, 20, 232_448, 32 * _MIB, 128 * _GIB, 200,
+            Rates(4096, 2048, 2048, 128, 2, float8=8192),
             TCGEN05, NARROW_FP64, int8_group_mma=False, tma=True, pdl=True,
         ),
         Gpu(
-            120, 170, 101_376, 96 * _MIB, 32 * _GIB, 700, _CONSUMER,
+            120, 170, 101_376, 96 * _MIB, 32 * _GIB, 700, _CONSUMER._replace(float8=1024),
             tma=True, pdl=True,
         ),
     )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from tritongemm.core.minifloats import E2M1, MINIFLOATS, Minifloat
 from tritongemm.core import symbolic
 from tritongemm.core.packing import PackedDtype, Packing
 from tritongemm.core.rounding import ceil_div
@@ -23,14 +24,15 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 class Quantization(NamedTuple):
-    """The floats that an operand's integers stand for: `(value - zero) * scale`.
+    """The floats that an operand's values stand for: `(value - zero) * scale`.
 
-    Both tensors are `[the operand's rows, groups along K]`.
+    Both tensors are `[the operand's rows / block_rows, groups along K]`.
     """
 
     scale: "Layout | None"  # None with a single group, whose scale the epilogue applies
     zero: "Layout | None"
     group_size: int  # 0 for all of K
+    block_rows: int = 1  # that share a scale
 
     @property
     def tensors(self) -> dict[str, "Layout"]:
@@ -101,6 +103,12 @@ class Layout(NamedTuple):
     def integer_type(self) -> PackedDtype:
         """The range of an integer operand's values."""
         return self.packing.dtype if self.packing else PackedDtype(8, self.dtype.is_signed)
+
+    @property
+    def minifloat(self) -> Minifloat | None:
+        if self.packing and self.packing.dtype.is_floating_point:
+            return E2M1
+        return MINIFLOATS.get(self.dtype)
 
     @property
     def bits(self) -> int:

@@ -1,8 +1,9 @@
-"""The packed integer types, from 1 to 7 bits, and their layouts in memory."""
+"""The packed types, which are integers of 1 to 7 bits and float4, and their layouts in memory."""
 
 import dataclasses
 from typing import Literal
 
+from tritongemm.core.minifloats import E2M1
 from tritongemm.core.rounding import ceil_div
 
 Order = Literal["planes", "nibbles", "little", "big"]
@@ -13,7 +14,7 @@ _VECTOR_WORDS = 4
 
 @dataclasses.dataclass(frozen=True)
 class PackedDtype:
-    """An integer type of a few bits, whose values are `min + step * code`.
+    """A type of a few bits: `float4` (E2M1), or integers whose values are `min + step * code`.
 
     Example:
         >>> [(dtype.min, dtype.max) for dtype in (tg.uint1, tg.int1, tg.int4)]
@@ -22,13 +23,17 @@ class PackedDtype:
 
     bits: int
     signed: bool
+    is_floating_point: bool = False
 
     @property
     def name(self) -> str:
-        return f"{'' if self.signed else 'u'}int{self.bits}"
+        kind = "float" if self.is_floating_point else "int" if self.signed else "uint"
+        return f"{kind}{self.bits}"
 
     @property
     def min(self) -> int:
+        if self.is_floating_point:
+            return -self.max
         return -(2 ** (self.bits - 1)) if self.signed else 0
 
     @property
@@ -37,6 +42,8 @@ class PackedDtype:
 
     @property
     def max(self) -> int:
+        if self.is_floating_point:
+            return int(E2M1.max)
         return self.min + self.step * (2**self.bits - 1)
 
     @property
@@ -50,17 +57,20 @@ class PackedDtype:
         return -self.min if self.bits > 1 else 0
 
     @property
-    def is_floating_point(self) -> bool:
-        return False
+    def stored(self) -> "PackedDtype":
+        """The integers that lie in memory. For float4 those are its codes."""
+        return PackedDtype(self.bits, signed=False) if self.is_floating_point else self
 
     def __repr__(self) -> str:
         return f"tritongemm.{self.name}"
 
 
-PACKED_DTYPES = {
+PACKED_DTYPES = {  # the integers
     dtype.name: dtype
     for dtype in (PackedDtype(bits, signed) for signed in (False, True) for bits in range(1, 8))
 }
+FLOAT4 = PackedDtype(4, signed=True, is_floating_point=True)
+PACKED_BY_NAME = PACKED_DTYPES | {FLOAT4.name: FLOAT4}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,9 @@ from tritongemm.core.hardware import Gpu
 from tritongemm.core.layout import VECTOR_BYTES, WORD_BYTES, Layout
 from tritongemm.core.rounding import ceil_div, round_up
 
-GROUP_MULTIPLE = 32  # so that each quantization group starts on a packed word
+GROUP_MULTIPLE = 16  # of a quantization group: the K of a 16-bit MMA
+FLOAT8_GROUP_MULTIPLE = 32  # and of a float8 one
+_PROMOTION_DEPTH = 128
 HALF_MULTIPLE = 16  # of N/2, for vectors along N to be aligned in both halves of a gated GEMM
 INT32_MAX = 2**31 - 1
 _MAX_SPLITS = 128  # of a long integer sum. Rounding to whole k-tiles can add a few more
@@ -180,8 +182,9 @@ class Problem(NamedTuple):
 
     @property
     def has_tiny_groups(self) -> bool:
-        """Whether 16-bit groups average four rows or fewer, as experts do in decoding."""
-        return self.row_groups > 0 and self.a.bits == 16 and self.m <= 4 * self.row_groups
+        """Whether groups of narrow floats average four rows or fewer, as experts do in decoding."""
+        is_narrow = self.a.bits == 16 or self.is_float8
+        return self.row_groups > 0 and is_narrow and self.m <= 4 * self.row_groups
 
     @property
     def can_split(self) -> bool:
@@ -193,7 +196,28 @@ class Problem(NamedTuple):
 
     @property
     def needs_path(self) -> bool:
-        return self.has_packed_operand or self.b.quantization is not None
+        return self.has_packed_operand or self.is_weight_only
+
+    @property
+    def is_float8(self) -> bool:
+        return self.a.minifloat is not None
+
+    @property
+    def is_weight_only(self) -> bool:
+        return self.b.quantization is not None and not self.is_float8
+
+    @property
+    def group_size(self) -> int:
+        """The K that shares a scale, in either operand; 0 for all of it."""
+        quantization = self.a.quantization or self.b.quantization
+        return quantization.group_size if quantization else 0
+
+    @property
+    def promotion_depth(self) -> int:
+        """The K after which float8 sums move from the tensor core to float32; 0 for never."""
+        if not self.is_float8 or (self.precision == "fast" and not self.group_size):
+            return 0
+        return math.gcd(self.group_size, _PROMOTION_DEPTH)
 
     @property
     def inputs(self) -> dict[str, Layout]:

@@ -32,6 +32,20 @@ def multiply(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr
 
 
 @triton.jit
+def multiply_float8(
+    a: tl.tensor, b: tl.tensor, scales: tl.tensor, acc: tl.tensor, PROMOTES: tl.constexpr
+) -> tl.tensor:
+    """`acc + scales * (a @ b)`. Operands that were decoded come as float32."""
+    if a.dtype == tl.float32:
+        a, b = a.to(tl.float16), b.to(tl.float16)
+    if PROMOTES:
+        # The limit also stops Triton from folding the addition into the dot.
+        return acc + scales * tl.dot(a, b, max_num_imprecise_acc=a.shape[1])
+    else:
+        return tl.dot(a, b, acc)
+
+
+@triton.jit
 def multiply_weighted(
     a: tl.tensor, weights: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr
 ) -> tl.tensor:

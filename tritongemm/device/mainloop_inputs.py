@@ -15,6 +15,7 @@ class OperandInputs(NamedTuple):
     scale: View | None
     zero: View | None
     group_size: tl.constexpr  # of the scales and zero points; 0 for all of K
+    block_rows: tl.constexpr  # that share a scale
 
 
 class MainloopInputs(NamedTuple):

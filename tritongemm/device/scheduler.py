@@ -12,12 +12,12 @@ import triton.language as tl
 
 from tritongemm.device.indexing import Index, entries
 from tritongemm.device.ptx import warp
+from tritongemm.device.ptx.barriers import is_first_warp
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.ptx.scalar import RUNS_ASM, prefetch
 from tritongemm.device.traits import constant
 
 RASTER_GROUP_ROWS = tl.constexpr(2048)
-_PREFETCHED_GROUPS = tl.constexpr(512)
 _ENDS_IN_A_SECTOR = tl.constexpr(8)
 
 
@@ -100,6 +100,18 @@ def _count_tiles(schedule: Schedule, rows: tl.tensor, batch: tl.tuple) -> tl.ten
 def count_work(schedule: Schedule) -> tl.tensor:
     """The number of work items, for a problem without groups or clusters."""
     return _count_tiles(schedule, schedule.m, schedule.batch)
+
+
+@triton.jit
+def count_blocks(
+    batch: tl.tuple, m: tl.tensor, n: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tensor:
+    """`count_work`, before there is a schedule."""
+    return count_work(
+        Schedule(
+            batch=batch, m=m, n=n, k=0, split_k_tiles=0, block_m=BLOCK_M, block_n=BLOCK_N, block_k=1
+        )
+    )
 
 
 @triton.jit
@@ -261,8 +273,10 @@ def first_work(schedule: Schedule, PDL: tl.constexpr) -> Cursor:
     else:
         pdl_wait(PDL)
         ends = schedule.k_offsets if schedule.row_offsets is None else schedule.row_offsets
-        for group in range(0, tl.minimum(schedule.batch[0], _PREFETCHED_GROUPS), _ENDS_IN_A_SECTOR):
-            prefetch(entries(ends, group))  # `_seek` would otherwise wait for each sector in turn
+        # `_seek` would wait for each sector in turn. If every warp asked, L2 would serve them so too.
+        if RUNS_ASM and is_first_warp():
+            group = tl.minimum(warp.lane_id() * _ENDS_IN_A_SECTOR, schedule.batch[0] - 1)
+            prefetch(entries(ends, group))
         top = tl.cast(0, schedule.m.dtype)
         return _moved(schedule, Cursor(none, none - 1, top, top, none, none), tl.program_id(0))
 

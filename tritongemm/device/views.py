@@ -23,6 +23,7 @@ class View(NamedTuple):
     column_run: tl.constexpr
     # A `Packing` or 0. Packed columns count words, and planes are a batch axis.
     packing: tl.constexpr
+    minifloat: tl.constexpr  # 0, or the exponent bits of the `Minifloat` whose codes it holds
 
 
 class TmaView(NamedTuple):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from tritongemm.core.argument_checks import as_int, dense_tensor, is_size
-from tritongemm.core.packing import PACKED_DTYPES, PackedDtype, Packing
+from tritongemm.core.packing import PACKED_BY_NAME, PackedDtype, Packing
 from tritongemm.formats.rows import Rows
 
 _INTEGERS = {
@@ -16,9 +16,9 @@ _INTEGERS = {
 
 def _rows(name: str, tensor: Any, dtype: Any) -> None:
     dense_tensor(name, tensor)
-    if dtype not in PACKED_DTYPES.values():
+    if dtype not in PACKED_BY_NAME.values():
         raise TypeError(
-            f"dtype is {dtype!r}; it must be one of tritongemm.uint1 to uint7, or int1 to int7"
+            f"dtype is {dtype!r}; it must be one of tritongemm.uint1 to uint7, int1 to int7, or float4"
         )
     if tensor.device.type not in ("cuda", "cpu", "meta"):
         raise ValueError(f"{name} is on {tensor.device}; use a CUDA or CPU tensor")
@@ -26,9 +26,9 @@ def _rows(name: str, tensor: Any, dtype: Any) -> None:
         raise ValueError(f"{name} has shape []; it needs an axis for its values to lie along")
 
 
-def integers(x: Any, dtype: Any) -> None:
+def values(x: Any, dtype: Any) -> None:
     _rows("x", x, dtype)
-    if x.dtype not in _INTEGERS:
+    if x.dtype not in _INTEGERS and not (dtype.is_floating_point and x.is_floating_point()):
         raise TypeError(f"x is {x.dtype}; it must hold integers or bools, so quantize it first")
 
 
@@ -40,7 +40,7 @@ def stream(data: Any, dtype: Any, length: Any, bit_order: Any) -> Rows:
         )
     if bit_order not in ("little", "big"):
         raise ValueError(f"bit_order is {bit_order!r}; it can be 'little' or 'big'")
-    packing, size = Packing(dtype, bit_order), data.shape[-1]
+    packing, size = Packing(dtype.stored, bit_order), data.shape[-1]
     if length is None:
         length = 8 * size // dtype.bits
     elif not is_size(length):

@@ -11,6 +11,7 @@ import torch
 
 from tritongemm.core.argument_checks import dense_tensor
 from tritongemm.core.layout import VECTOR_BYTES
+from tritongemm.core.minifloats import BY_EXPONENT_BITS, E2M1, Minifloat
 from tritongemm.core.packing import PackedDtype
 from tritongemm.runtime.torch_internals import OverridableModule
 
@@ -32,10 +33,12 @@ class Format(NamedTuple):
     group_size: int = 0  # 0 for one group
     has_zero: bool = False
     has_perm: bool = False
+    float8: Minifloat | None = None  # what the bytes are, if not int8
 
     def as_tensor(self, like: Tensor) -> Tensor:
         # No flag is a 1, which `copy_` would broadcast.
-        kind = 10 * self.dtype.bits + self.dtype.signed
+        floats = E2M1 if self.dtype.is_floating_point else self.float8
+        kind = 100 * (floats.exponent_bits if floats else 0) + 10 * self.dtype.bits + self.dtype.signed
         extras = _ZERO * self.has_zero + _PERM * self.has_perm
         shape = (0, STATE_VERSION, kind, self.length, self.group_size, extras)
         return like.new_empty(shape, dtype=torch.int32)
@@ -48,12 +51,14 @@ class Format(NamedTuple):
                 f"[0, {STATE_VERSION}]; if a later one saved it, upgrade tritongemm"
             )
         _, _, kind, length, group_size, extras = tensor.shape
-        dtype = PackedDtype(kind // 10, bool(kind % 10))
-        return cls(dtype, length, group_size, bool(extras & _ZERO), bool(extras & _PERM))
+        floats = BY_EXPONENT_BITS.get(kind // 100)
+        dtype = PackedDtype(kind // 10 % 10, bool(kind % 10), floats == E2M1)
+        flags = bool(extras & _ZERO), bool(extras & _PERM)
+        return cls(dtype, length, group_size, *flags, None if dtype.is_floating_point else floats)
 
     def __str__(self) -> str:
         groups = f" in groups of {self.group_size}" if self.group_size else ""
-        return f"rows of {self.length} {self.dtype.name}{groups}"
+        return f"rows of {self.length} {(self.float8 or self.dtype).name}{groups}"
 
     def check(self, saved: "Format") -> None:
         if saved._replace(has_zero=self.has_zero, has_perm=self.has_perm) != self:

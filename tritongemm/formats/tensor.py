@@ -4,8 +4,8 @@ from typing import Any, Literal, Self
 
 import torch
 
-from tritongemm.core.packing import PACKED_DTYPES, PackedDtype, Packing
-from tritongemm.formats import checks, conversions, on_device, state
+from tritongemm.core.packing import PACKED_BY_NAME, PackedDtype, Packing
+from tritongemm.formats import checks, conversions, float4, on_device, state
 from tritongemm.formats.conversions import Content, Pair
 from tritongemm.formats.member import Member, buffer
 from tritongemm.formats.rows import Rows
@@ -16,7 +16,7 @@ FORMAT_VERSION = 1  # of a pickled one. A module's state has its own, in state.p
 
 
 class PackedTensor(Member):
-    """Integers of 1 to 7 bits, packed along one axis. `pack` and `from_bytes` make one.
+    """Integers of 1 to 7 bits or `float4`, packed along one axis. `pack` and `from_bytes` make one.
 
     As an attribute of a module, it moves with that module, and its memory is in the `state_dict`.
     `torch.save` stores it as `to_bytes()`, whatever its layout in memory.
@@ -58,7 +58,7 @@ class PackedTensor(Member):
 
     def _unpacked(self, as_bytes: bool) -> torch.Tensor:
         words, _ = self.forward()
-        return conversions.unpack(words, self._dtype.name, self._length, as_bytes)
+        return conversions.unpack(words, self._dtype.stored.name, self._length, as_bytes)
 
     @classmethod
     def from_bytes(
@@ -98,13 +98,15 @@ class PackedTensor(Member):
         return self._unpacked(as_bytes=True)
 
     def unpack(self) -> torch.Tensor:
-        """The values, as int8.
+        """The values, as int8; for `float4`, as float32.
 
         Example:
             >>> tg.pack(torch.tensor([True, False]), tg.int1).unpack()
             tensor([ 1, -1], dtype=torch.int8)
         """
         values = self._unpacked(as_bytes=False)
+        if self._dtype.is_floating_point:
+            values = float4.values_of(values)
         return values.mT if self._transposed else values
 
     def to(self, device: torch.device | str | int) -> Self:  # type: ignore[override]
@@ -189,7 +191,7 @@ class PackedTensor(Member):
                 f"this PackedTensor was saved in format {version}, and this release reads format "
                 f"{FORMAT_VERSION}; upgrade tritongemm"
             )
-        dtype = PACKED_DTYPES.get(saved["dtype"], saved["dtype"])
+        dtype = PACKED_BY_NAME.get(saved["dtype"], saved["dtype"])
         data, length, packing = checks.stream(saved["bytes"], dtype, saved["length"], "little")
         content = conversions.read(Rows(data, length, packing))
         self._fill(content, dtype, length, saved["transposed"])
@@ -264,18 +266,18 @@ def from_words(words: torch.Tensor, dtype: PackedDtype, length: int) -> PackedTe
 
 
 def cast_and_pack(x: torch.Tensor, dtype: PackedDtype, check_range: bool = False) -> PackedTensor:
-    words, sums = conversions.pack(x, dtype.name, check_range)
+    words, sums = conversions.pack(x, dtype.stored.name, check_range)
     return from_content(words, sums, dtype, x.shape[-1])
 
 
 def pack(x: torch.Tensor, dtype: PackedDtype, *, check_range: bool = True) -> PackedTensor:
-    """Pack integers or bools along their last axis. As `int1`, False is -1.
+    """Pack integers or bools along their last axis. As `int1`, False is -1. `float4` takes floats too.
 
     Args:
         x: any strides, on a GPU or on the CPU.
-        dtype: `uint1` to `uint7`, or `int1` (-1 and +1) to `int7`.
+        dtype: `uint1` to `uint7`, `int1` (-1 and +1) to `int7`, or `float4`.
         check_range: raise `ValueError` for a value that `dtype` lacks. That waits for the GPU, and
-            graph capture skips it. Unchecked values saturate, and as `int1`, 0 is +1.
+            graph capture skips it. Unchecked values become the nearest, and as `int1`, 0 is +1.
 
     Example:
         >>> x = tg.pack(torch.tensor([[3, 0, 2]], device="cuda"), tg.uint2)
@@ -283,5 +285,7 @@ def pack(x: torch.Tensor, dtype: PackedDtype, *, check_range: bool = True) -> Pa
         >>> tg.matmul(x, w.T).tolist()
         [[1, -5]]
     """
-    checks.integers(x, dtype)
+    checks.values(x, dtype)
+    if dtype.is_floating_point:
+        return cast_and_pack(float4.codes_of(x, bool(check_range)), dtype)
     return cast_and_pack(x.resolve_neg(), dtype, bool(check_range))

@@ -18,7 +18,7 @@ Tensor = torch.Tensor
 
 def refuse_write() -> NoReturn:
     raise TypeError(
-        "a QuantLinear's weight is computed from integers, and cannot be written; change the float "
+        "a QuantLinear's weight is computed from quantized values, and cannot be written; change the float "
         "layer before quantizing it, or use load_state_dict"
     )
 

@@ -4,14 +4,16 @@ from typing import Any
 
 import torch
 
-from tritongemm.core.dtypes import FLOAT_DTYPES, accumulator_of
+from tritongemm.core.dtypes import FLOAT_DTYPES
+from tritongemm.core.hardware import gpu_of
 from tritongemm.core.packing import PackedDtype
 from tritongemm.formats.tensor import from_content
-from tritongemm.nn import quantize_rows
+from tritongemm.nn.quantization import for_activations
 from tritongemm.ops.common.short_path import Shortcut
 from tritongemm.ops.common.tensor_info import TensorInfo
 from tritongemm.ops.dense.plan import DensePlan, Options, Tensors
 from tritongemm.ops.dense.short_path import needs_gradients, shortcut
+from tritongemm.ops.quantize.plan import Quantizer
 
 Tensor = torch.Tensor
 
@@ -22,29 +24,33 @@ def prepare_layer(form: tuple[Any, ...], x: Tensor, qdata: Tensor, *rest: Tensor
     if x.dtype not in FLOAT_DTYPES or x.is_neg() or needs_gradients(x, *rest):
         return Shortcut(None)
     take = iter(rest).__next__
-    b: Any = qdata.T
+    b: Any
     if isinstance(weight_dtype, PackedDtype):
         b = from_content(qdata, take(), weight_dtype, in_features, transposed=True)
+    else:
+        b = qdata.view(weight_dtype).T
     scale, bias, zero = take(), None if lacks_bias else take(), None if lacks_zero else take()
     tensors = Tensors(x, b, b_scale=scale, bias=bias, b_zero=zero)
     if activation_dtype is None:
         return shortcut(tensors, Options(group_size=group_size, wide_a=True))
-    if activation_dtype is not torch.int8 or x.ndim < 2 or not x.is_contiguous():
+    is_matrix = x.ndim > 1 and x.is_contiguous() and x.numel() and not x.is_meta
+    if isinstance(activation_dtype, PackedDtype) or not is_matrix:
         return Shortcut(None)
-    return shortcut(tensors, Options(out_dtype=x.dtype), _Int8ActivationsPlan)
+    options = Options(out_dtype=x.dtype, group_size=group_size, quantizes_to=activation_dtype)
+    return shortcut(tensors, options, _QuantizingPlan)
 
 
-class _Int8ActivationsPlan(DensePlan):
-    """Quantizes each row of the matrix a, and then multiplies."""
+class _QuantizingPlan(DensePlan):
+    """Quantizes the matrix a, and then multiplies."""
 
-    def _describe(self, tensors: Tensors) -> dict[str, TensorInfo]:
-        infos = super()._describe(tensors)
-        self._input = x = infos["a"]
-        m, k = x.shape
-        values = TensorInfo((m, k), (k, 1), torch.int8, x.device, True, False)
-        scales = values._replace(shape=(m, 1), strides=(1, 1), dtype=accumulator_of(x.dtype))
-        return infos | {"a": values, "a_scale": scales}
+    def _describe(self, tensors: Tensors, options: Options) -> dict[str, TensorInfo]:
+        infos = super()._describe(tensors, options)
+        x, dtype = infos["a"], options.quantizes_to
+        assert dtype
+        how = for_activations(x.dtype, dtype, options.group_size)
+        self._quantizer = Quantizer(gpu_of(x.device), x, how, along_m=True)
+        return infos | {"a": self._quantizer.values, "a_scale": self._quantizer.scale}
 
     def launch(self, tensors: Tensors, alpha: Any, beta: Any) -> Any:
-        values, scales = quantize_rows.launch(self._gpu, self._input, tensors.a, bits=8)
+        values, scales = self._quantizer(tensors.a)
         return super().launch(tensors._replace(a=values, a_scale=scales), alpha, beta)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tritongemm.core.minifloats import MINIFLOATS
 from tritongemm.core.packing import PackedDtype
 from tritongemm.formats import state
 from tritongemm.formats.state import Format
@@ -20,7 +21,7 @@ from tritongemm.formats.tensor import (
     read_stored,
 )
 from tritongemm.nn import dequantized_weight
-from tritongemm.nn.quantization import integer_type, stored_as
+from tritongemm.nn.quantization import packed_type, stored_as
 from tritongemm.ops.common import graph_capture
 from tritongemm.ops.common.tensor_info import Dtype
 from tritongemm.runtime.torch_internals import (
@@ -47,9 +48,9 @@ class QuantState(state.CheckedModule):
     group_size: int | None
 
     format: Tensor
-    qdata: Tensor  # the words of packed weights, or int8 [N, K]
+    qdata: Tensor  # the words of packed weights, or bytes [N, K]
     sums: Tensor | None  # of each row of packed weights
-    scale: Tensor  # [groups, N]
+    scale: Tensor  # [groups, N], or for square blocks [groups, blocks]
     zero: Tensor | None
     perm: Tensor | None
     bias: torch.nn.Parameter | None
@@ -57,6 +58,7 @@ class QuantState(state.CheckedModule):
     _KEYS = (*_BUFFERS, "bias", "qweight")  # the last is format 1's
     # Which of zero and perm have come in a shard without a `format`, since the last with one.
     _loaded_apart: frozenset[str] = frozenset()
+    _own_dtype: torch.dtype | None = None  # the layer's, if its scales keep a type of their own
 
     def __init__(self) -> None:
         super().__init__()
@@ -70,6 +72,15 @@ class QuantState(state.CheckedModule):
         if name in ("zero", "perm"):
             self._record_format()
 
+    @property
+    def float_dtype(self) -> torch.dtype:
+        """The type that the layer was made for, or last cast to."""
+        return self._own_dtype or self.scale.dtype
+
+    def like_input(self) -> Tensor:
+        """A tensor of that type, on the layer's device."""
+        return self.scale.new_empty(0, dtype=self._own_dtype) if self._own_dtype else self.scale
+
     def _hold(
         self, values: Tensor, scale: Tensor, zero: Tensor | None, perm: Tensor | None
     ) -> None:
@@ -80,18 +91,22 @@ class QuantState(state.CheckedModule):
     def _record_format(self) -> None:
         k, size = self.in_features, self.group_size
         extras = self.zero is not None, self.perm is not None
-        form = Format(integer_type(self.weight_dtype), k, size if size and size < k else 0, *extras)
+        form = Format(packed_type(self.weight_dtype), k, size if size and size < k else 0, *extras)
+        if isinstance(self.weight_dtype, torch.dtype):
+            form = form._replace(float8=MINIFLOATS.get(self.weight_dtype))
         if self.format is None or Format.of(self.format) != form:
             self.format = form.as_tensor(self.qdata)
 
     def conversion_for(self, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        """A cast must not reach the integers, nor flush the scales."""
+        """A cast must not reach the values, nor flush the scales."""
+        if self._own_dtype:
+            self._own_dtype = convert(self.like_input()).dtype
         scale, integers = self.scale, (self.format, self.qdata, self.sums, self.zero, self.perm)
 
         def guarded(tensor: Tensor) -> Tensor:
             stays = any(tensor is each for each in integers)
             if tensor is scale:
-                stays = not _can_cast(scale, convert(scale.new_empty(0)).dtype)
+                stays = bool(self._own_dtype) or not _can_cast(scale, convert(scale.new_empty(0)).dtype)
             return state.only_moved(convert, tensor) if stays else convert(tensor)
 
         return guarded
@@ -145,7 +160,7 @@ def _from_format_1(layer: QuantState, own: Tensors, assign: bool) -> Tensors:
 
 def _with_sign_of(layer: QuantState, own: Tensors, saved: Format) -> Tensors:
     """Moves weights and zero points together, by half their range."""
-    dtype = integer_type(layer.weight_dtype)
+    dtype = packed_type(layer.weight_dtype)
     if missing := {"qdata", "sums", *["zero"] * saved.has_zero} - own.keys():
         raise ValueError(
             f"{min(missing)} is missing. {saved.dtype.name} weights load into a layer of "
@@ -185,8 +200,11 @@ def _fitted(layer: QuantState, own: Tensors, assign: bool) -> Tensors:
     form = Format.of(layer.format)
     saved = Format.of(own["format"]) if "format" in own else form
     can_change_sign = saved.dtype.bits == form.dtype.bits and layer.sums is not None
+    can_change_sign &= not (saved.dtype.is_floating_point or form.dtype.is_floating_point)
     form.check(saved._replace(dtype=form.dtype) if can_change_sign else saved)
     held = {name: getattr(layer, name) for name in ("qdata", "sums", "scale", "bias")}
+    if "scale" in own and own["scale"].dtype in MINIFLOATS and not layer._own_dtype:
+        own = own | {"scale": own["scale"].float()}  # with `assign`, it would be the layer's dtype
     if "zero" in own:
         held["zero"] = torch.empty(layer.scale.shape, dtype=own["zero"].dtype, device="meta")
     state.check_fit(own, held)

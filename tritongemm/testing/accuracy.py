@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tritongemm.core.dtypes import FLOAT8_DTYPES
 from tritongemm.core.packing import PackedDtype
 from tritongemm.device.epilogue.activations import ACTIVATIONS, needs_floats
 from tritongemm.ops.common.unfused import as_matrices, gate_and_up, joined, pool2d
@@ -15,6 +16,7 @@ from tritongemm.testing.reference import activated, apply_quantization, conv2d, 
 # Rounding errors allowed per element, in units of eps * (|A| @ |B|); reference BLAS's threshold.
 TOLERANCE = 16
 _TF32_ERROR = 2 * 2**-11  # both factors are rounded to ten bits
+_FLOAT8_ERROR = 2**-10  # of 128 products, which a tensor core sums in some 14 bits
 # The arguments that say where values go, and take no part in the arithmetic.
 _PLACEMENTS = (
     "a_rows", "b_cols", "a_cols", "b_rows", "out_rows", "out_cols", "offsets", "out_shape", "out",
@@ -70,11 +72,16 @@ def judge(
     relative = floats * TOLERANCE * eps + (precision == "tf32") * _TF32_ERROR
     if terms.get("k_weights") is not None and a.is_floating_point():
         relative += torch.finfo(a.dtype).eps / 2  # a weighted value is rounded to a's dtype
-    if terms.get("b_zero") is not None or terms.get("group_size"):
+    if a.dtype in FLOAT8_DTYPES:
+        runs = a.shape[-1] / 128 if precision == "fast" else 1
+        relative += a.is_cuda * _FLOAT8_ERROR * max(1, runs) ** 0.5
+        a, b = apply_quantization(*as_matrices(a, b), terms)
+    elif terms.get("b_zero") is not None or terms.get("group_size"):
         relative += torch.finfo(a.dtype).eps / 2  # and so is a dequantized weight
-        _, right = as_matrices(a, b)
-        matrices = apply_quantization(right, terms).abs()
-        b = matrices.clamp(min=torch.finfo(a.dtype).smallest_normal)
+        if "offsets" in terms and not terms.get("group_size") and terms["b_zero"].ndim == 2:
+            terms["b_zero"] = terms["b_zero"][:, None]
+        _, matrices = apply_quantization(*as_matrices(a, b), terms)
+        b = matrices.abs().clamp(min=torch.finfo(a.dtype).smallest_normal)
     magnitudes = terms | {name: _magnitude(values[name]) for name in values.keys() & terms.keys()}
     allowed = relative * operation(_magnitude(a), _magnitude(b), **magnitudes).abs()
     allowed = allowed.view_as(product)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from tritongemm.core.dtypes import FLOAT8_DTYPES
 from tritongemm.ops.common.unfused import (
     activate,
     as_matrices,
@@ -22,20 +23,24 @@ def widen(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.complex128 if x.is_complex() else torch.float64)
 
 
-def apply_quantization(b: torch.Tensor, terms: dict[str, Any]) -> torch.Tensor:
-    """Dequantizes b, and removes what that used from `terms`."""
+def apply_quantization(
+    a: torch.Tensor, b: torch.Tensor, terms: dict[str, Any]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Widens both, dequantizes them by any groups, and removes what that used from `terms`."""
     zero, group_size = terms.pop("b_zero", None), terms.pop("group_size", None)
-    scale = terms.pop("b_scale", None) if group_size else None
-    b = widen(b)
-    return dequantized(b, b.dtype, scale, zero, group_size)
+    b_scale = terms.pop("b_scale", None) if group_size else None
+    a_scale = terms.pop("a_scale", None) if group_size and a.dtype in FLOAT8_DTYPES else None
+    a, b = widen(a), widen(b)
+    if a_scale is not None:
+        a = dequantized(a.mT, a.dtype, torch.atleast_2d(a_scale).mT, None, group_size).mT
+    return a, dequantized(b, b.dtype, b_scale, zero, group_size)
 
 
 def gemm(
     a: torch.Tensor, b: torch.Tensor, c: torch.Tensor | None = None, **terms: Any
 ) -> torch.Tensor:
     """`tritongemm.gemm` in float64 or complex128, before its cast. Exact for integers."""
-    left, right = as_matrices(widen(a), b)
-    product = torch.matmul(left, apply_quantization(right, terms))
+    product = torch.matmul(*apply_quantization(*as_matrices(a, b), terms))
     return epilogue(product, (a.ndim == 1, b.ndim == 1), c, **terms)
 
 
@@ -70,8 +75,17 @@ def gather_scatter_gemm(
     out: torch.Tensor | None = None,
     activation: Any = None,
     gated: str | None = None,
+    **scales: Any,
 ) -> torch.Tensor:
     """`tritongemm.gather_scatter_gemm` in float64, unchecked. `out` is only read."""
+    for name in scales.keys() & {"b_scale", "b_zero"}:
+        if b.ndim == 3 and scales[name] is not None and scales[name].ndim == 2:
+            scales[name] = scales[name][:, None]
+    a, b = apply_quantization(a, b, scales)
+    if (a_scale := scales.get("a_scale")) is not None:
+        a = a * a_scale.double().reshape(-1, 1)
+    if (b_scale := scales.get("b_scale")) is not None:
+        b = b * b_scale.double()
     left = take(a.double(), 0, None if a_rows is None else a_rows.flatten())
     if a_rows is not None:
         left = left.reshape(len(a_rows), b.shape[-2])

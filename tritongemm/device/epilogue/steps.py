@@ -17,6 +17,7 @@ from tritongemm.device.epilogue.layouts import in_whole_sectors
 from tritongemm.device.epilogue.packed_io import load_values
 from tritongemm.device.epilogue.store import destinations
 from tritongemm.device.im2col import Im2col, pixel_at, pool_rows, unpooled
+from tritongemm.device.indexing import Index, gather_index
 from tritongemm.device.modular import residues_of
 from tritongemm.device.ptx.scalar import prefetch
 from tritongemm.device.scheduler import Tile, resized
@@ -36,6 +37,14 @@ class RowSums(NamedTuple):
     per_tap: tl.constexpr
 
 
+class GatheredScale(NamedTuple):
+    """A scale for each row of a, or for each column of b, with that operand's index."""
+
+    scale: View
+    index: Index
+    of_a: tl.constexpr
+
+
 @triton.jit
 def _load(view: View, tile: Tile, like: tl.tensor, OTHER: tl.constexpr = None) -> tl.tensor:
     pointers, mask = addresses_from(view, tile.batch, tile.row, tile.column, like, tile.m, tile.n)
@@ -45,6 +54,21 @@ def _load(view: View, tile: Tile, like: tl.tensor, OTHER: tl.constexpr = None) -
 @triton.jit
 def prefetch_vector(vector: View, tile: Tile, rows: tl.tensor, columns: tl.tensor) -> None:
     prefetch(addresses(vector, tile.batch, rows, columns, tile.m, tile.n)[0])
+
+
+@triton.jit
+def _gathered(given: GatheredScale, tile: Tile, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
+    rows, m = gather_index(given.index if given.of_a else None, rows, tile.m)
+    columns, n = gather_index(None if given.of_a else given.index, columns, tile.n)
+    return addresses(given.scale, tile.batch, rows, columns, m, n)
+
+
+@triton.jit
+def prefetch_gathered(
+    given: GatheredScale, tile: Tile, rows: tl.tensor, columns: tl.tensor
+) -> None:
+    pointers, mask = _gathered(given, tile, rows, columns)
+    prefetch(tl.where(mask, pointers, given.scale.base))
 
 
 @triton.jit
@@ -115,6 +139,15 @@ def multiply_by_vector(
     values: tl.tensor, vector: View, context: Context, OPTION: tl.constexpr
 ) -> tl.tensor:
     return values * _load(vector, context.tile, values)
+
+
+@triton.jit
+def multiply_by_gathered(
+    values: tl.tensor, given: GatheredScale, context: Context, OPTION: tl.constexpr
+) -> tl.tensor:
+    rows, columns = positions(context.tile.row, context.tile.column, values)
+    pointers, mask = _gathered(given, context.tile, rows, columns)
+    return values * tl.load(pointers, mask, other=0).to(values.dtype)
 
 
 @triton.jit

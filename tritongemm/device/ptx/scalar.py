@@ -51,6 +51,17 @@ def nearest_byte(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def nearest_float8(values: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    """Converts float32 to the bytes of "e4m3" or "e5m2", from sm_89 on. It saturates."""
+    CONVERT: tl.constexpr = "cvt.rn.satfinite." + NAME + "x2.f32 "
+    return tl.inline_asm_elementwise(
+        "{ .reg .b16 low, high; " + CONVERT + "low, $2, $1; " + CONVERT + "high, $4, $3; "
+        "mov.b32 $0, {low, high}; }",
+        "=r,f,f,f,f", [values], tl.uint8, True, 4,
+    )  # fmt: skip
+
+
+@triton.jit
 def nearest_tf32(values: tl.tensor) -> tl.tensor:
     """Rounds to TF32. Tensor cores would truncate, which pulls every product towards zero."""
     if RUNS_ASM:
@@ -113,3 +124,9 @@ def fma_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor, DTYPE: tl.constexpr) -> 
     return tl.inline_asm_elementwise(
         NAME + " $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.int32, True, 1
     )
+
+
+@triton.jit
+def max_pairs(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    NAME: tl.constexpr = "max.f16x2" if DTYPE.is_fp16() else "max.bf16x2"
+    return tl.inline_asm_elementwise(NAME + " $0, $1, $2;", "=r,r,r", [a, b], tl.int32, True, 1)

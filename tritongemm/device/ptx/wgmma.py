@@ -1,4 +1,4 @@
-"""Hopper's warpgroup MMA as inline asm, for fp16, bf16, TF32, int8, uint8 and 1-bit operands.
+"""Hopper's warpgroup MMA as inline asm, for fp16, bf16, TF32, fp8, int8, uint8 and 1-bit operands.
 
 An instruction's N is part of its opcode. To make a tile's width a run-time value, the asm holds the
 instructions for every width, and jumps to the right ones through a table. They all accumulate in
@@ -7,7 +7,7 @@ the first registers of one accumulator, so ptxas keeps them asynchronous.
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import triton
 import triton.language as tl
@@ -29,6 +29,19 @@ class SharedOperand:
 
 
 @dataclasses.dataclass(frozen=True)
+class Promotion:
+    """For `wgmma_promotion.py`. A stage has a line of float32 scales for each promotion."""
+
+    depth: int  # the K between two promotions
+    columns: int  # of the widest part whose sums the spare registers hold
+    a_run: int  # the rows of A that share a scale in that line; 0 if A has none
+    b_run: int
+    b_offset: int  # of B's scales in a line
+    line_bytes: int
+    consumers: int  # of a tile, which take turns
+
+
+@dataclasses.dataclass(frozen=True)
 class Wgmma:
     """The MMAs that a warpgroup issues for one k-tile.
 
@@ -45,6 +58,7 @@ class Wgmma:
     slices: int
     slice_bytes: int
     a_pitch: int  # bytes from one slice of A to the next
+    promotion: Promotion | None = None
 
     @property
     def a_in_registers(self) -> bool:
@@ -53,7 +67,9 @@ class Wgmma:
 
 
 @triton.constexpr_function
-def _descriptor(mma: Wgmma, name: str, operand: SharedOperand, row: int, step: int) -> str:
+def descriptor(
+    mma: Wgmma, name: str, operand: SharedOperand, row: int, step: int, start: str = ""
+) -> str:
     """PTX that builds a matrix descriptor, whose fields count in units of 16 bytes."""
     stride = 8 * operand.line_bytes  # between groups of 8 lines
     offset, leading = row * mma.slice_bytes + step * WGMMA.k_bytes, 0
@@ -65,7 +81,7 @@ def _descriptor(mma: Wgmma, name: str, operand: SharedOperand, row: int, step: i
         leading // 16 << 16 | offset // 16,
         _SWIZZLE_MODES[operand.line_bytes] << 30 | stride // 16,
     )
-    return f"add.s32 low, {name}_start, {low}; mov.b64 {name}, {{low, {high:#x}}};"
+    return f"add.s32 low, {start or name}_start, {low}; mov.b64 {name}, {{low, {high:#x}}};"
 
 
 @triton.constexpr_function
@@ -110,57 +126,69 @@ def _instructions(mma: Wgmma, width: int, registers: list[list[str]]) -> Iterato
     # Two instructions cut the accumulator near its middle, between two boxes of an MN-major B. If
     # the cut moved with the width, ptxas would serialise them.
     widest = mma.widths[-1] if mma.widths[-1] <= mma.max_n else (mma.widths[-1] + 127) // 128 * 64
+    yield "wgmma.fence.sync.aligned;"
     for index in range(mma.slices):
         if index:
             yield f"add.s32 a_start, a_start, {mma.a_pitch // 16}; add.s32 b_start, b_start, pitch;"
         for step in range(mma.slice_bytes // WGMMA.k_bytes):
             for column in range(0, width, widest):
                 n = min(widest, width - column)
-                yield _descriptor(mma, "b", mma.b, column, step)
+                yield descriptor(mma, "b", mma.b, column, step)
                 for block, accumulator in enumerate(registers):
                     if mma.a_in_registers:
                         a = f"{{{','.join(_fragment(index, step, block))}}}"
                     else:
                         a = "a"
-                        yield _descriptor(mma, a, mma.a, block * WGMMA.m, step)
+                        yield descriptor(mma, a, mma.a, block * WGMMA.m, step)
                     yield (
                         f"wgmma.mma_async.sync.aligned.m64n{n}k{mma.depth}.{mma.types}{suffix} "
                         f"{{{','.join(accumulator[column // 2 : (column + n) // 2])}}}, "
                         f"{a}, b, {immediates};"
                     )
+    yield "wgmma.commit_group.sync.aligned;"
 
 
 @triton.constexpr_function
-def _text(mma: Wgmma, subtiles: int) -> str:
+def for_every_width(
+    mma: Wgmma, subtiles: int, names: Sequence[str], k_tile: Callable[..., Iterable[str]],
+    before: Iterable[str] = (), after: Iterable[str] = (),
+) -> str:  # fmt: skip
+    """The asm for `update`, with `k_tile(mma, width, registers)` behind the jump table.
+
+    `names` are the registers that get its scalars. One more scalar picks the table's entry.
+    """
     total, blocks = mma.rows * mma.widths[-1] // _WARPGROUP_THREADS, mma.rows // WGMMA.m
     each = total // subtiles  # a subtile's registers: those of its first 64 rows, then the next
     registers = [
         [f"${i}" for i in range(total) if i % each * blocks // each == block]
         for block in range(blocks)
     ]
-    a, b, pitch, entry = (f"${2 * total + i * each}" for i in range(4))
+    *scalars, entry = (f"${2 * total + i * each}" for i in range(len(names) + 1))
     # A compiled kernel serves tiles over half its width. Narrower MMAs are only for a matrix's
     # edge, where coarser steps keep the code short.
     half = mma.widths[-1] // 2 if mma.widths[-1] > 64 else 0
     issued = [width for width in mma.widths if width > half or width % 32 == 0]
     labels = [f"width_{min(each for each in issued if each >= width)}" for width in mma.widths]
     lines = [
-        ".reg .b32 a_start, b_start, pitch, low; .reg .b64 a, b;",
-        f"mov.b32 a_start, {a}; mov.b32 b_start, {b}; mov.b32 pitch, {pitch};",
+        f".reg .b32 {', '.join(names)}, low; .reg .b64 a, b;",
+        *(f"mov.b32 {name}, {scalar};" for name, scalar in zip(names, scalars, strict=True)),
+        *before,
     ]
-    if mma.a_in_registers:
-        lines += _fragment_loads(mma)
     if len(labels) > 1:
         lines += [f"table: .branchtargets {', '.join(labels)};", f"brx.idx.uni {entry}, table;"]
     for width in issued:
-        lines += [
-            f"width_{width}: wgmma.fence.sync.aligned;",
-            *_instructions(mma, width, registers),
-        ]
-        lines += ["wgmma.commit_group.sync.aligned; bra.uni done;"]
+        lines += [f"width_{width}:", *k_tile(mma, width, registers), "bra.uni done;"]
+    return "\n".join(["{", *lines, "done:", *after, "}"])
+
+
+@triton.constexpr_function
+def _text(mma: Wgmma, subtiles: int) -> str:
+    names = "a_start", "b_start", "pitch"
+    if not mma.a_in_registers:
+        return for_every_width(mma, subtiles, names, _instructions)
     # If registers of A stayed in use past this asm, ptxas would serialise the MMAs.
-    lines += ["done:", *["wgmma.wait_group.sync.aligned 0;"] * mma.a_in_registers]
-    return "{\n" + "\n".join(lines) + "\n}"
+    wait = ["wgmma.wait_group.sync.aligned 0;"]
+    return for_every_width(mma, subtiles, names, _instructions, _fragment_loads(mma), wait)
 
 
 @triton.constexpr_function
@@ -176,7 +204,7 @@ def _repeated(dtype: tl.dtype, count: int) -> list[tl.dtype]:
 
 
 @triton.jit
-def _update(TEXT: tl.constexpr, acc: tl.tuple, scalars: tl.tuple) -> tl.tuple:
+def update(TEXT: tl.constexpr, acc: tl.tuple, scalars: tl.tuple) -> tl.tuple:
     """Runs asm on all of a thread's accumulator. Each scalar is repeated once for each register of
     a subtile.
     """
@@ -192,6 +220,12 @@ def _update(TEXT: tl.constexpr, acc: tl.tuple, scalars: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def descriptor_starts(a: tl.tensor, b: tl.tensor, b_pitch: tl.tensor) -> tl.tuple:
+    # In a cluster, an address also holds the program's rank, which is no part of a descriptor.
+    return (a & 0x3FFFF) >> 4, (b & 0x3FFFF) >> 4, b_pitch >> 4
+
+
+@triton.jit
 def wgmma(
     acc: tl.tuple, a: tl.tensor, b: tl.tensor, b_pitch: tl.tensor, entry: tl.tensor,
     MMA: tl.constexpr,
@@ -201,9 +235,10 @@ def wgmma(
     `acc` is the accumulator, in equal subtiles. `a` and `b` are the addresses of the first slice,
     and `b_pitch` is the distance to B's next.
     """
-    # In a cluster, an address also holds the program's rank, which is no part of a descriptor.
-    a_start = a + _fragment_offsets(acc[0], MMA) if MMA.a_in_registers else (a & 0x3FFFF) >> 4
-    return _update(_text(MMA, len(acc)), acc, (a_start, (b & 0x3FFFF) >> 4, b_pitch >> 4, entry))
+    a_start, b_start, pitch = descriptor_starts(a, b, b_pitch)
+    if MMA.a_in_registers:
+        a_start = a + _fragment_offsets(acc[0], MMA)
+    return update(_text(MMA, len(acc)), acc, (a_start, b_start, pitch, entry))
 
 
 @triton.jit
@@ -214,4 +249,4 @@ def wgmma_wait(PENDING: tl.constexpr) -> None:
 @triton.jit
 def wgmma_result(acc: tl.tuple) -> tl.tuple:
     """Waits for every MMA. Passing `acc` through here keeps all of its uses after the wait."""
-    return _update("wgmma.wait_group.sync.aligned 0;", acc, ())
+    return update("wgmma.wait_group.sync.aligned 0;", acc, ())

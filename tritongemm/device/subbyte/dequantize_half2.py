@@ -3,7 +3,8 @@
 Of each 32 weights, lane t of four needs the neighbours 2t and 2t + 1, and the pairs 8, 16 and 24
 further on. A reader gives it two int32 of bit fields. Each 16-bit half holds the code of one weight
 at its bottom, and above that the code of the weight 16 further on. Under a fixed exponent a code is
-a float, so one LOP3 and one FMA make a half2 of exact values.
+a float, so one LOP3 and one FMA make a half2 of exact values. `minifloats_half2.py` does the same
+for float4 and float8.
 
 The weights stay in their stored layout. One that suits the MMA's lanes would gain about 4%, and
 need a second copy of them.
@@ -14,6 +15,9 @@ import dataclasses
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from tritongemm.core.minifloats import Minifloat
+from tritongemm.device.subbyte.minifloats import decode
+from tritongemm.device.subbyte.minifloats_half2 import constant_pair, decode_pairs
 from tritongemm.core.packing import PackedDtype
 from tritongemm.device.ptx.mma_fragments import bases
 from tritongemm.device.ptx.scalar import fma_pairs, mask_and_flip, pair_of, pick_bytes, unpair
@@ -28,6 +32,8 @@ class WeightFormat:
     """What a weight-only kernel knows of its weights at compile time."""
 
     dtype: PackedDtype
+    minifloat: Minifloat | None  # if the weights are its codes
+    scale_minifloat: Minifloat | None
     planes: int  # 1 for nibbles and bytes
     per_element: int  # weights in an element of shared memory: a plane's word, else 16 bits
     group_size: int
@@ -97,12 +103,7 @@ def _read_planes(
 
 
 @gluon.jit
-def _constant(VALUE: gl.constexpr, DTYPE: gl.constexpr) -> gl.tensor:
-    return pair_of(gl.to_tensor(1.0 * VALUE).to(DTYPE))
-
-
-@gluon.jit
-def _values(
+def _integers(
     fields: gl.tensor, AT: gl.constexpr, zero: gl.tensor | None, FORMAT: gl.constexpr,
     DTYPE: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
@@ -119,15 +120,38 @@ def _values(
     else:
         MASK: gl.constexpr = (1 << WIDTH) - 1 << PLACE
         biased = mask_and_flip(fields, MASK * _BOTH, (EXPONENT | FLIP << PLACE) * _BOTH)
-        offset = _constant(FORMAT.dtype.min - (1 << MANTISSA - PLACE), DTYPE)
+        offset = constant_pair(FORMAT.dtype.min - (1 << MANTISSA - PLACE), DTYPE)
     if (
         zero is not None and DTYPE.is_fp16()
     ):  # float16 can fold the zero point into the offset exactly
-        offset = fma_pairs(zero, _constant(-1, DTYPE), offset, DTYPE)
-    values = fma_pairs(biased, _constant(1 / (1 << PLACE), DTYPE), offset, DTYPE)
+        offset = fma_pairs(zero, constant_pair(-1, DTYPE), offset, DTYPE)
+    values = fma_pairs(biased, constant_pair(1 / (1 << PLACE), DTYPE), offset, DTYPE)
     if zero is not None and not DTYPE.is_fp16():
-        values = fma_pairs(zero, _constant(-1, DTYPE), values, DTYPE)
+        values = fma_pairs(zero, constant_pair(-1, DTYPE), values, DTYPE)
     return values
+
+
+@gluon.jit
+def _values(
+    fields: gl.tensor, AT: gl.constexpr, zero: gl.tensor | None, FORMAT: gl.constexpr,
+    DTYPE: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    MINIFLOAT: gl.constexpr = FORMAT.minifloat
+    if MINIFLOAT is None:
+        return _integers(fields, AT, zero, FORMAT, DTYPE)
+    else:
+        return decode_pairs(fields, AT, MINIFLOAT, DTYPE)
+
+
+@gluon.jit
+def _scale_as_applied(scale: gl.tensor, FORMAT: gl.constexpr, DTYPE: gl.constexpr) -> gl.tensor:
+    MINIFLOAT: gl.constexpr = FORMAT.scale_minifloat
+    if MINIFLOAT is None:
+        return pair_of(scale) if FORMAT.in_half2 else scale
+    elif FORMAT.in_half2:
+        return decode_pairs(scale.to(gl.int32) * _BOTH, 0, MINIFLOAT, DTYPE)
+    else:
+        return decode(scale, MINIFLOAT)
 
 
 @gluon.jit
@@ -139,40 +163,50 @@ def _weights(
     DTYPE: gl.constexpr,
 ) -> gl.tensor:
     """Those weights with their scale applied, and a last axis for the two halves."""
+    scale = _scale_as_applied(scale_and_zero[0], FORMAT, DTYPE) if FORMAT.has_scale else None
+    zero = scale_and_zero[-1] if FORMAT.has_zero else None
     if FORMAT.in_half2:
         pairs = _values(
-            fields,
-            AT,
-            pair_of(scale_and_zero[-1].to(DTYPE)) if FORMAT.has_zero else None,
-            FORMAT,
-            DTYPE,
+            fields, AT, pair_of(zero.to(DTYPE)) if FORMAT.has_zero else None, FORMAT, DTYPE
         )
         if FORMAT.has_scale:
-            pairs = fma_pairs(pairs, pair_of(scale_and_zero[0]), _constant(0, DTYPE), DTYPE)
+            pairs = fma_pairs(pairs, scale, constant_pair(0, DTYPE), DTYPE)
         first, second = unpair(pairs, DTYPE)
     else:
+        EXACT: gl.constexpr = DTYPE if FORMAT.minifloat is None else gl.float16
         first, second = [
-            apply_scale_and_zero(
-                each,
-                scale_and_zero[-1] if FORMAT.has_zero else None,
-                scale_and_zero[0] if FORMAT.has_scale else None,
-                DTYPE,
-            )
-            for each in unpair(_values(fields, AT, None, FORMAT, DTYPE), DTYPE)
+            apply_scale_and_zero(each, zero, scale, DTYPE)
+            for each in unpair(_values(fields, AT, None, FORMAT, EXACT), EXACT)
         ]
     return gl.join(first, second)
 
 
 @gluon.jit
-def _load_per_group(
-    block: gl.shared_memory_descriptor, INDEX: gl.constexpr, GROUP: gl.constexpr, like: gl.tensor
+def _load_lines(
+    block: gl.shared_memory_descriptor, FIRST: gl.constexpr, COUNT: gl.constexpr, like: gl.tensor
 ) -> gl.tensor:
-    """A chunk's scales or zero points. A stage holds whole groups, or lies within one."""
-    COUNT: gl.constexpr = 2 if GROUP == CHUNK // 2 else 1
-    lines = block.slice(INDEX * CHUNK // GROUP if GROUP else 0, COUNT, 0)
     # Triton would ignore a transposition of the block itself, which has no swizzle.
-    loaded = lines.load(gl.SliceLayout(2, like.permute(1, 0, 2).type.layout)).permute(1, 0)
-    loaded = gl.convert_layout(loaded, gl.SliceLayout(2, like.type.layout), assert_trivial=True)
+    LINES: gl.constexpr = gl.SliceLayout(2, like.permute(1, 0, 2).type.layout)
+    loaded = block.slice(FIRST, COUNT, 0).load(LINES).permute(1, 0)
+    return gl.convert_layout(loaded, gl.SliceLayout(2, like.type.layout), assert_trivial=True)
+
+
+@gluon.jit
+def _load_per_group(
+    block: gl.shared_memory_descriptor, INDEX: gl.constexpr, IS_FAR: gl.constexpr,
+    GROUP: gl.constexpr, like: gl.tensor,
+) -> gl.tensor:  # fmt: skip
+    """The scales or zero points of the first 16 weights of each run in a chunk, or of the others.
+
+    A stage holds whole groups, or lies within one.
+    """
+    FIRST: gl.constexpr = INDEX * CHUNK // GROUP if GROUP else 0
+    if GROUP == CHUNK // 4:
+        runs = gl.arange(0, 2, gl.SliceLayout(0, gl.SliceLayout(2, like.type.layout)))[None, :]
+        first = _load_lines(block, FIRST + IS_FAR, 1, like)
+        loaded = gl.where(runs == 0, first, _load_lines(block, FIRST + IS_FAR + 2, 1, like))
+    else:
+        loaded = _load_lines(block, FIRST, 2 if GROUP == CHUNK // 2 else 1, like)
     return loaded[:, :, None]
 
 
@@ -192,10 +226,12 @@ def dequantize_chunk(
     else:
         fields = _read_bytes(blocks[0], INDEX, WARPS)
     fields = gl.convert_layout(fields, LAYOUT, assert_trivial=True)
-    scale_and_zero = [
-        _load_per_group(block, INDEX, FORMAT.group_size, fields) for block in scale_and_zero_blocks
-    ]
-    near = _weights(fields, 0, scale_and_zero, FORMAT, DTYPE)
-    far = _weights(fields, 4 if FORMAT.per_element == 4 else 8, scale_and_zero, FORMAT, DTYPE)
+    GROUP: gl.constexpr = FORMAT.group_size
+    of_near = [_load_per_group(each, INDEX, 0, GROUP, fields) for each in scale_and_zero_blocks]
+    of_far = of_near
+    if GROUP == CHUNK // 4:
+        of_far = [_load_per_group(each, INDEX, 1, GROUP, fields) for each in scale_and_zero_blocks]
+    near = _weights(fields, 0, of_near, FORMAT, DTYPE)
+    far = _weights(fields, 4 if FORMAT.per_element == 4 else 8, of_far, FORMAT, DTYPE)
     in_order = gl.join(near, far).permute(0, 1, 4, 2, 3).reshape(ROWS, CHUNK)
     return gl.convert_layout(in_order, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)

@@ -6,7 +6,6 @@ import torch
 
 from tritongemm.core.argument_checks import dense_tensor
 from tritongemm.core.packing import PACKED_DTYPES, WORD_BITS
-from tritongemm.core.problem import GROUP_MULTIPLE
 from tritongemm.core.rounding import ceil_div
 from tritongemm.formats.checkpoints.layer import (
     CheckpointLayer,
@@ -26,7 +25,7 @@ _GPTQ_BITS = (2, 3, 4, 8)
 def _implied_size(k: int, groups: int) -> int | None:
     """GPTQ's last group may be short, and then only a power of two is likely."""
     sizes = {2**i for i in range(k.bit_length()) if ceil_div(k, 2**i) == groups}
-    sizes |= {k // groups} if k % (groups * GROUP_MULTIPLE) == 0 else set()
+    sizes |= {k // groups} if k % (groups * WORD_BITS) == 0 else set()
     if len(sizes) > 1 and groups > 1:
         raise ValueError(
             f"g_idx is needed: {k} inputs in {groups} groups fit sizes {sorted(sizes)}"

@@ -12,7 +12,8 @@ import triton.language as tl
 
 from tritongemm.core.bundles import maker
 from tritongemm.core.conv_geometry import ConvGeometry
-from tritongemm.core.dtypes import OPERAND_TYPES, type_name
+from tritongemm.core.dtypes import type_name
+from tritongemm.core.minifloats import MINIFLOATS
 from tritongemm.core.layout import Layout, Quantization
 from tritongemm.core.problem import Arguments, IndexLayout, OperandTensors, Problem, is_beyond_int32
 from tritongemm.core.rounding import ceil_div
@@ -23,13 +24,13 @@ from tritongemm.device.traits import constant
 from tritongemm.device.views import View, encode_size
 from tritongemm.runtime.parameters import Binder, Reinterpreted
 
+_NATIVE = {torch.float8_e4m3fn: tl.float8e4nv, torch.float8_e5m2: tl.float8e5}
 _NONE: Any = None
 NO_TENSORS = Arguments(OperandTensors(_NONE), OperandTensors(_NONE), _NONE)
 
 
 def triton_dtype(dtype: torch.dtype) -> tl.dtype:
-    known = OPERAND_TYPES.get(dtype)
-    return getattr(tl, known.triton_name if known else type_name(dtype))
+    return tl.uint8 if dtype in MINIFLOATS else getattr(tl, type_name(dtype))
 
 
 def index_dtype(*sizes: int) -> tl.dtype:
@@ -42,14 +43,17 @@ def _with_base(template: View | Index) -> Binder:
     return lambda tensor: make((tensor, *rest))
 
 
-def bind_view(layout: Layout, *, broadcast: bool = False) -> Binder:
-    """With `broadcast`, an axis of stride 0 is left out of the addresses altogether."""
-    packing, layout = layout.packing, layout.stored
+def bind_view(layout: Layout, *, broadcast: bool = False, native: bool = False) -> Binder:
+    """With `broadcast`, an axis of stride 0 is left out of the addresses altogether.
+
+    Float8 comes as bytes, or with `native` as Triton's own type.
+    """
+    packing, minifloat, layout = layout.packing, not native and layout.minifloat, layout.stored
     row_stride, column_stride = (
         tl.constexpr(0) if broadcast and not stride else stride
         for stride in (layout.row_stride, layout.column_stride)
     )
-    return _with_base(
+    bind = _with_base(
         View(
             base=None,
             batch_strides=layout.batch_strides,
@@ -59,8 +63,13 @@ def bind_view(layout: Layout, *, broadcast: bool = False) -> Binder:
             column_run=tl.constexpr(layout.run),
             # Triton 3.6 cannot compare a tuple with None if the tuple holds one.
             packing=constant(packing) if packing else tl.constexpr(0),
+            minifloat=tl.constexpr(minifloat.exponent_bits if minifloat else 0),
         )
     )
+    if packing or layout.dtype not in MINIFLOATS:
+        return bind
+    seen = _NATIVE[layout.dtype] if native else tl.uint8
+    return lambda tensor: bind(Reinterpreted(tensor, seen))
 
 
 def as_elements(layout: Layout, dtype: torch.dtype) -> Layout:
@@ -120,11 +129,12 @@ def bind_operand_inputs(
 ) -> Callable[[OperandTensors, Any], OperandInputs]:
     """Gives a function of the operand's tensors and of its index."""
     quantization = operand.quantization or Quantization(None, None, 0)
-    make, group_size = maker(OperandInputs), tl.constexpr(quantization.group_size)
+    make, sizes = maker(OperandInputs), (quantization.group_size, quantization.block_rows)
+    group_size, block_rows = map(tl.constexpr, sizes)
     scale, zero = (x and bind_view(x) for x in (quantization.scale, quantization.zero))
     return lambda tensors, lines: make((
         bind_lines and bind_lines(lines), scale and scale(tensors.scale),
-        zero and zero(tensors.zero), group_size,
+        zero and zero(tensors.zero), group_size, block_rows,
     ))  # fmt: skip
 
 

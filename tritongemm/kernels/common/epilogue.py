@@ -13,7 +13,7 @@ from tritongemm.device.epilogue import backward, steps
 from tritongemm.device.epilogue.activation import activation_traits
 from tritongemm.device.epilogue.apply import Epilogue, EpilogueTraits, Step
 from tritongemm.device.epilogue.binary_metrics import key_of
-from tritongemm.device.epilogue.steps import RowSums
+from tritongemm.device.epilogue.steps import GatheredScale, RowSums
 from tritongemm.device.traits import constant
 from tritongemm.kernels.common.binding import (
     bind_im2col,
@@ -40,6 +40,23 @@ def _tensor_step(problem: Problem, name: str, apply: Any, prefetch: Any) -> Iter
             operator.attrgetter(f"epilogue.{name}"),
         )
         yield Step(apply=apply, prefetch=prefetch), lambda arguments: bind(tensor_of(arguments))
+
+
+def _scale_step(problem: Problem, operand: str) -> Iterator[BoundStep]:
+    """The scale of the operand "a" or "b", which follows any index of that."""
+    name, of_a = f"{operand}_scale", operand == "a"
+    layout, index = getattr(problem.epilogue, name), getattr(problem.indices, operand)
+    if not (layout and index and (layout.row_stride if of_a else layout.column_stride)):
+        yield from _tensor_step(problem, name, steps.multiply_by_vector, steps.prefetch_vector)
+        return
+    bind = bind_view(layout._replace(indexed_rows=True, indexed_columns=True), broadcast=True)
+    bind_lines, side = bind_index(index), tl.constexpr(of_a)
+
+    def read(call: Arguments) -> GatheredScale:
+        scale, lines = getattr(call.epilogue, name), getattr(call.indices, operand)
+        return GatheredScale(bind(scale), bind_lines(lines), side)
+
+    yield Step(apply=steps.multiply_by_gathered, prefetch=steps.prefetch_gathered), read
 
 
 def _row_sums(problem: Problem) -> Reader:
@@ -107,8 +124,8 @@ def _steps(problem: Problem) -> Iterator[BoundStep]:
     yield Step(apply=steps.convert, option=triton_dtype(problem.epilogue_dtype)), None
     if problem.has_alpha:
         yield Step(apply=steps.multiply_by_alpha), None
-    yield from _tensor_step(problem, "a_scale", steps.multiply_by_vector, steps.prefetch_vector)
-    yield from _tensor_step(problem, "b_scale", steps.multiply_by_vector, steps.prefetch_vector)
+    yield from _scale_step(problem, "a")
+    yield from _scale_step(problem, "b")
     yield from _tensor_step(problem, "bias", steps.add_vector, steps.prefetch_vector)
     if not problem.adds_c_last:
         yield from _tensor_step(problem, "c", steps.add_beta_c, None)

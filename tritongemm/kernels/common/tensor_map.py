@@ -8,7 +8,8 @@ from triton.experimental.gluon import language as gl
 
 from tritongemm.core import symbolic
 from tritongemm.core.layout import Layout
-from tritongemm.kernels.common.binding import triton_dtype
+from tritongemm.kernels.common.binding import reinterpreting, triton_dtype
+from tritongemm.core.minifloats import MINIFLOATS
 from tritongemm.runtime.parameters import Binder, Descriptor
 
 
@@ -49,6 +50,7 @@ class TensorMap(NamedTuple):
     block: list[int]
     matrix_strides: tuple[int, ...]
     transposed: bool
+    dtype: torch.dtype
 
     @classmethod
     def of(cls, layout: Layout, batch: tuple[int, ...], rows: int, columns: int) -> "TensorMap":
@@ -63,7 +65,7 @@ class TensorMap(NamedTuple):
         steps = tuple(stride // unit for stride in layout.batch_strides)
         matrices = 1 + sum((size - 1) * step for size, step in zip(batch, steps, strict=True))
         shape = [matrices, layout.rows, layout.columns]
-        return cls(shape, [unit, pitch, 1], [1, rows, columns], steps, transposed)
+        return cls(shape, [unit, pitch, 1], [1, rows, columns], steps, transposed, layout.dtype)
 
     def bind(
         self, descriptor_type: type, *layout: Any, box: tuple[int, ...] = (), tf32: bool = False
@@ -74,7 +76,11 @@ class TensorMap(NamedTuple):
         rounds what it loads, at no cost.
         """
         fields = tuple(self.shape), tuple(self.strides), tuple(self.block), box, tf32
-        return lambda tensor: Descriptor(tensor, *fields, descriptor_type, layout)
+
+        def bind(tensor: Any) -> Descriptor:
+            return Descriptor(tensor, *fields, descriptor_type, layout)
+
+        return reinterpreting(bind, torch.uint8) if self.dtype in MINIFLOATS else bind
 
     @property
     def lines(self) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import triton
 import triton.language as tl
 
+from tritongemm.device.subbyte.minifloats import values_of
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import OperandTensors, Problem
 from tritongemm.core.rounding import ceil_div
@@ -35,7 +36,7 @@ def dequantize_weights(
     outer, depth = tile.row + tl.arange(0, BLOCK_N)[None, :], tl.arange(0, BLOCK_K)[:, None]
     block = Block(outer, depth, tile.column, n, k)
     pdl_wait(PDL)
-    weights = LOAD(source, with_plane(tile.batch, 0), block)
+    weights = values_of(LOAD(source, with_plane(tile.batch, 0), block), source)
     values = dequantize_block(weights, operand, tile.batch, block, target.base.dtype.element_ty)
     pdl_launch_dependents(PDL)
     pointers, mask = addresses(target, tile.batch, outer, tile.column + depth, n, k)

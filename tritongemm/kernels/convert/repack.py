@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from tritongemm.device.subbyte.minifloats import values_of
 from tritongemm.autotune.keys import side_bucket
 from tritongemm.core import symbolic
 from tritongemm.core.layout import CACHE_LINE_BYTES, Layout
@@ -23,15 +24,20 @@ from tritongemm.runtime.recording import allocate
 @triton.jit(do_not_specialize=("m", "n", "width"))
 def repack(
     source: View, target: View, batch: tl.tuple, m: tl.tensor, n: tl.tensor, width: tl.tensor,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, REPEAT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Copies `[m, n]` matrices, padding rows with zeros to `width`. A program takes one tile."""
+    """Copies `[m, n]` matrices, padding rows with zeros to `width`. A program takes one tile.
+
+    Each column of the source makes REPEAT of the target.
+    """
     tile = locate_block(batch, m, n, BLOCK_M, BLOCK_N, tl.program_id(0))
     rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
     columns = tile.column + tl.arange(0, BLOCK_N)[None, :]
-    pointers, mask = addresses(source, tile.batch, rows, columns, m, n)
+    pointers, mask = addresses(source, tile.batch, rows, columns // REPEAT, m, tl.cdiv(n, REPEAT))
     pdl_wait(PDL)
-    values = tl.load(pointers, mask, other=0.0)
+    values = tl.load(pointers, mask, other=0)
+    if target.minifloat == 0:
+        values = values_of(values, source)
     pdl_launch_dependents(PDL)
     pointers, mask = addresses(target, tile.batch, rows, columns, m, width)
     tl.store(pointers, values, mask)
@@ -59,8 +65,9 @@ def aligned_layout(operand: Layout, batch: tuple[int, ...]) -> Layout:
 
 
 def prepare(
-    problem: Problem, source: Layout, target: Layout
+    problem: Problem, source: Layout, target: Layout, repeat: int = 1
 ) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Each value makes `repeat` neighbours along the target's contiguous axis."""
     if target.column_stride != 1:
         source, target = source.transposed, target.transposed
     batch = source.own_batch(problem.batch)
@@ -69,12 +76,12 @@ def prepare(
     else:
         block_n = min(256, next_power_of_2(target.row_stride))
         block_m = 2048 // block_n
-    tiles = ceil_div(source.rows, block_m) * ceil_div(source.columns, block_n)
-    width = min(target.row_stride, round_up(source.columns, target.vector))  # with the zeros
+    tiles = ceil_div(source.rows, block_m) * ceil_div(target.columns, block_n)
+    width = min(target.row_stride, round_up(target.columns, target.vector))  # with the zeros
     launch = Launch(
         repack, problem.gpu, math.prod(batch) * tiles, (bind_view(source), bind_view(target)),
-        batch=batch, m=source.rows, n=source.columns, width=width,
-        BLOCK_M=block_m, BLOCK_N=block_n,
+        batch=batch, m=source.rows, n=target.columns, width=width,
+        BLOCK_M=block_m, BLOCK_N=block_n, REPEAT=repeat,
     )  # fmt: skip
     length = math.prod(batch) * target.rows * target.row_stride
 

@@ -21,7 +21,7 @@ _TYPICAL_ROWS_FOR_WEIGHTS = 64  # quantized weights mostly serve small batches
 def _typical(problem: Problem) -> Problem:
     """The same weights, by a fixed count of aligned rows in each group, with no epilogue."""
     batch = problem.batch if problem.indices.offsets else (1,) * len(problem.batch)
-    rows = _TYPICAL_ROWS_FOR_WEIGHTS if problem.b.quantization else _TYPICAL_ROWS
+    rows = _TYPICAL_ROWS_FOR_WEIGHTS if problem.is_weight_only else _TYPICAL_ROWS
     rows *= problem.row_groups or 1
     a, out = (
         Layout.dense(x.dtype, (1,) * len(batch), rows, x.columns)._replace(packing=x.packing)

@@ -1,6 +1,5 @@
 """The form in which a kernel reads each operand, and the copies that give it that form."""
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -15,7 +14,6 @@ from tritongemm.kernels.gemm.spec import KernelSpec
 from tritongemm.runtime.recording import allocate
 
 Copy = Callable[[OperandTensors], OperandTensors]
-_STAGED_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int8, torch.uint8)
 
 
 def _packing(operand: Layout, path: str | None, spec: KernelSpec) -> Packing | None:
@@ -30,36 +28,28 @@ def _packing(operand: Layout, path: str | None, spec: KernelSpec) -> Packing | N
 def _dequantized(problem: Problem) -> Layout:
     """The layout of b as floats. A zero point may vary along a batch axis that b does not."""
     strides, quantization = problem.b.batch_strides, problem.b.quantization
-    if quantization and quantization.zero and not quantization.group_size:
+    if quantization and quantization.zero:
         strides = tuple(map(max, strides, quantization.zero.batch_strides))
     varying = problem.b._replace(dtype=problem.a.dtype, batch_strides=strides)
     return repack.aligned_layout(varying, problem.batch)
 
 
-def _for_shared_memory(batch: tuple[int, ...], scales: Layout) -> Layout:
-    """Scales or zero points in vectors along N. They apply in float32, so no wider type is kept."""
-    dtype = scales.dtype if scales.dtype in _STAGED_DTYPES else torch.float32
-    if dtype == scales.dtype and scales.transposed.rows_vectorized and not scales.repeats:
-        return scales
-    return repack.aligned_layout(scales.transposed._replace(dtype=dtype), batch).transposed
-
-
 def on_path(problem: Problem, spec: KernelSpec, path: str | None) -> Problem:
-    """The problem with each operand packed as the path needs it."""
+    """The problem with each operand packed as the path needs it, and its scales as they are read."""
 
     def recoded(operand: Layout) -> Layout:
         quantization, batch = operand.quantization, problem.batch
-        if quantization and spec.stages_scales:
-            quantization = quantization.map(functools.partial(_for_shared_memory, batch))
-        if (packing := _packing(operand, path, spec)) == operand.packing:
+        if path is None or (packing := _packing(operand, path, spec)) == operand.packing:
             values = operand
         elif packing:
             values = Layout.packed(packing, operand.own_batch(batch), operand.rows, operand.columns)
         else:
             values = repack.aligned_layout(operand._replace(dtype=torch.int8), batch)
-        return values._replace(quantization=quantization) if quantization else values
+        if not quantization:
+            return values
+        return values._replace(quantization=spec.scales_as_read(problem, operand, quantization))
 
-    if path is None:
+    if path is None and not problem.group_size:
         return problem
     if path == "float":
         return problem._replace(b=_dequantized(problem))
@@ -103,9 +93,9 @@ def _recoding(problem: Problem, source: Layout, target: Layout, needs_sums: bool
     return run
 
 
-def _repacking(problem: Problem, name: str, source: Layout, target: Layout) -> Copy:
+def _repacking(problem: Problem, name: str, source: Layout, target: Layout, repeat: int = 1) -> Copy:
     """Copies the field `name` of an operand's tensors."""
-    copy = repack.prepare(problem, source, target)
+    copy = repack.prepare(problem, source, target, repeat)
     return lambda tensors: tensors._replace(**{name: copy(getattr(tensors, name))})
 
 
@@ -120,9 +110,10 @@ def prepare(problem: Problem, source: Layout, target: Layout, needs_sums: bool) 
         copies.append(_repacking(problem, "data", source, target))
     if source.quantization and target.quantization:
         targets = target.quantization.tensors
+        repeat = source.quantization.block_rows // target.quantization.block_rows
         for name, layout in source.quantization.tensors.items():
             if layout != targets[name]:
-                copies.append(_repacking(problem, name, layout, targets[name]))
+                copies.append(_repacking(problem, name, layout, targets[name], repeat))
 
     def run(tensors: OperandTensors) -> OperandTensors:
         for copy in copies:

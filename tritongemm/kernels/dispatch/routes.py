@@ -47,19 +47,23 @@ def choose_kernels(problem: Problem) -> list[str]:
 
 def choose_routes(problem: Problem) -> list[Route]:
     """The kernels and paths to try. The cost model, and then timing, decides between them."""
-    if problem.b.quantization:
+    if problem.is_weight_only:
         dequantized = operand_copies.on_path(problem, SPECS["pointer"], "float")
-        may_copy = problem.m > _MOST_ROWS_WITHOUT_A_COPY or problem.a.bits > 16
+        # A copy would also read the weights of groups that have no rows.
+        may_copy = problem.m > _MOST_ROWS_WITHOUT_A_COPY and not problem.row_groups
+        may_copy |= problem.a.bits > 16
         copying = choose_kernels(dequantized) if may_copy else []
         readable = SPECS["weights"].can_read(problem, problem.b) or repays_copy(problem, problem.b)
-        routes = [Route(name, "widen") for name in (*WEIGHT_ONLY_KERNELS * readable, "pointer")]
+        # Only Hopper's own kernel loads a group's first k-tiles during the previous tile.
+        names = WEIGHT_ONLY_KERNELS[: 1 if problem.row_groups and problem.gpu.wgmma else 2]
+        routes = [Route(name, "widen") for name in (*names * readable, "pointer")]
         routes += [Route(name, "float") for name in copying]
         return [route for route in routes if not whole_gemm.obstacle(problem, *route)]
     if problem.conv and not problem.k:  # there is nothing to copy
         return [Route("pointer", "widen" if problem.needs_path else None)]
     if not problem.has_packed_operand:
-        names = choose_kernels(problem)
-        return [Route(name) for name in names if not whole_gemm.obstacle(problem, name, None)]
+        kernels = choose_kernels(problem)
+        return [Route(name) for name in kernels if not whole_gemm.obstacle(problem, name, None)]
     routes, rates = [], problem.gpu.rates
     if problem.gpu == INTERPRETER:
         routes += [Route("pointer", "planes")]

@@ -55,13 +55,18 @@ def obstacle(problem: Problem, name: str | None, path: str | None) -> str | None
         return f"path: for these operands it must name one of {', '.join(PATH_NAMES)}"
     if path is not None and not problem.needs_path:
         return f"path: {path} needs a packed operand"
-    if problem.b.quantization and path not in ("widen", "float"):
+    if problem.is_weight_only and path not in ("widen", "float"):
         return f"path: {path} needs integer activations; with floats it can be widen or float"
     wide_a = problem.a.bits > 16 and problem.gpu != INTERPRETER
-    if problem.b.quantization and path == "widen" and wide_a:
+    if problem.is_weight_only and path == "widen" and wide_a:
         return "path: widen needs 16-bit activations; take float"
-    if path == "float" and not problem.b.quantization:
+    if path == "float" and not problem.is_weight_only:
         return "path: float needs float activations"
+    if problem.is_gather_scatter and problem.needs_path and not problem.is_weight_only:
+        if (name, path) != ("pointer", "widen"):
+            return "path: with indices, packed integers take widen, in pointer"
+    elif path == "float" and problem.indices.b:
+        return "path: float would copy the columns that b_cols leaves out; take widen"
     if problem.best_of and path not in ("planes", "widen"):
         return f"path: {path} would copy the database; a search takes planes or widen"
     if problem.best_of and path == "widen" and "planes" not in SPECS[name].widens:
@@ -102,9 +107,9 @@ def binary(problem: Problem, tile: TileConfig) -> Hashable:
         (keys.layout_word(layout), layout.row_stride % 16 == 0, layout.column_stride % 16 == 0)
         for layout in (inner.a, inner.b, inner.out)
     ]
-    if quantization := inner.b.quantization:
+    for quantization in filter(None, (inner.a.quantization, inner.b.quantization)):
         dtypes = [(name, layout.dtype) for name, layout in quantization.tensors.items()]
-        layouts += [quantization.group_size, *dtypes]
+        layouts += [quantization.group_size, quantization.block_rows, *dtypes]
     spec, splits = SPECS[tile.loop], inner.splits
     kernel = spec.compiled_as(inner, tile), spec.sums_splits(inner, tile)
     return kernel, inner.gated, splits > 1, splits % 16 == 0, *layouts

@@ -18,7 +18,7 @@ import triton
 from tritongemm.autotune.hooks import Request
 from tritongemm.autotune.rules import ResourceNeeds
 from tritongemm.autotune.space import Estimates
-from tritongemm.core.layout import Layout
+from tritongemm.core.layout import Layout, Quantization
 from tritongemm.core.packing import Order
 from tritongemm.core.problem import Arguments, Problem, Runner
 from tritongemm.core.tile_config import TileConfig, tile_of
@@ -61,7 +61,8 @@ class KernelSpec(NamedTuple):
     # A tile to run while this one compiles, since its own kernel compiles much faster.
     quick_tile: Callable[[Problem, TileConfig], TileConfig] = lambda _, tile: tile
     widens: tuple[Order, ...] = ()  # the packings that it can unpack in registers
-    stages_scales: bool = False  # it copies scales and zero points to shared memory, in vectors
+    # The form in which it reads an operand's scales and zero points. Any other is copied first.
+    scales_as_read: Callable[[Problem, Layout, Quantization], Quantization] = lambda _, __, x: x
     has_int64_accumulator: bool = False
 
 
@@ -121,7 +122,8 @@ def tile_from(config: triton.Config, block_k: int, num_stages: int = 0) -> TileC
 def common_traits(problem: Problem, tile: TileConfig) -> dict[str, Any]:
     """The fields of `GemmTraits`."""
     blocks = {"block_m": tile.height, "block_n": tile.width, "block_k": tile.block_k}
-    return {**blocks, "pdl": problem.gpu.pdl}
+    pdl = problem.gpu.pdl
+    return {**blocks, "pdl": pdl, "offsets_are_ready": pdl and problem.offsets_are_ready}
 
 
 def _a_b_and_out(arguments: Arguments) -> Sequence[torch.Tensor]:

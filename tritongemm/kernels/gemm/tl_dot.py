@@ -5,6 +5,7 @@ import math
 import torch
 
 from tritongemm.autotune.rules import ResourceNeeds
+from tritongemm.core.dtypes import FLOAT_DTYPES
 from tritongemm.core.hardware import (
     FMA,
     MMA_SYNC,
@@ -32,7 +33,7 @@ def uses_fma(problem: Problem) -> bool:
 
 def can_be_thin(problem: Problem) -> bool:
     """Whether a tile may be a single row or column. It then multiplies with FMAs."""
-    return problem.is_plain and problem.a.dtype.is_floating_point and not problem.gated
+    return problem.is_plain and problem.a.dtype in FLOAT_DTYPES and not problem.gated
 
 
 def thin_resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
@@ -90,12 +91,12 @@ def whole_accumulator_bytes(problem: Problem, tile: TileConfig) -> int:
 
 def _index_bytes(problem: Problem, tile: TileConfig) -> int:
     """The indices, weights or scales of one k-tile. Triton pipelines them like the operands."""
-    if quantization := problem.b.quantization:
-        run = math.gcd(quantization.group_size, tile.block_k)
-        each = sum(x.dtype.itemsize for x in quantization.tensors.values())
-        return tile.width * tile.block_k // run * each
     a, b, weights = problem.indices.a, problem.indices.b, problem.indices.k_weights
     total = sum(tile.block_k * x.dtype.itemsize for x in (a, b, weights) if x and x.along_k)
+    for operand, rows in ((problem.a, tile.height), (problem.b, tile.width)):
+        if quantization := operand.quantization:
+            each = sum(x.dtype.itemsize for x in quantization.tensors.values())
+            total += rows * tile.block_k // math.gcd(quantization.group_size, tile.block_k) * each
     if a and a.width:
         total += tile.height * (tile.block_k if a.width % tile.block_k else 1) * a.dtype.itemsize
     return total
@@ -113,8 +114,10 @@ def resource_needs(
     stages = max(2, tile.num_stages) + 2 * in_parts  # a layout conversion needs a second
     shared_bytes = stages * stage_bytes(problem, tile)
     converts_operands = (
-        needs_inline_asm(problem) or problem.indices.k_weights or problem.b.quantization
+        needs_inline_asm(problem) or problem.indices.k_weights or problem.is_weight_only
     )
+    if problem.is_float8 and not problem.gpu.rates.float8:
+        converts_operands, bits = True, 16
     if converts_operands:
         shared_bytes += 2 * (tile.height + tile.width) * tile.block_k * bits // 8
     shared_bytes += stages * _index_bytes(problem, tile)
@@ -128,5 +131,5 @@ def resource_needs(
         num_warps=(least_warps, 16),
         num_stages=(1, 16),
         shared_bytes=shared_bytes + BARRIER_BYTES * (instruction is TCGEN05),
-        accumulator_bytes=problem.accumulator.itemsize * (1 + in_parts),
+        accumulator_bytes=problem.accumulator.itemsize * (1 + (in_parts or problem.promotion_depth > 0)),
     )

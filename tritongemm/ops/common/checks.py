@@ -78,12 +78,12 @@ def check_options(out_dtype: Any, precision: Any, config: Any) -> None:
         raise TypeError(f"config must be a tritongemm.TileConfig, got {config!r}")
 
 
-def check_group_size(group_size: Any) -> None:
+def check_group_size(group_size: Any, multiple: int = GROUP_MULTIPLE) -> None:
     if group_size is None:
         return
     if not isinstance(group_size, int) or isinstance(group_size, bool):
         raise TypeError(f"group_size must be an int or None, got {group_size!r}")
-    if group_size <= 0 or group_size % GROUP_MULTIPLE:
+    if group_size <= 0 or group_size % multiple:
         raise ValueError(
-            f"group_size is {group_size}; it must be a positive multiple of {GROUP_MULTIPLE}"
+            f"group_size is {group_size}; it must be a positive multiple of {multiple}"
         )

@@ -1,7 +1,7 @@
 """`CallPlan`: all that follows from a call's options and from its tensors' shapes and strides."""
 
 import abc
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -79,13 +79,13 @@ class CallPlan(abc.ABC):
     def run_staged(self, run: Callable[[Any, Any], Any], tensors: Any, options: Any) -> Any:
         """Has `run` compute the staged call, and converts its result."""
 
-    def _place(self, infos: Mapping[str, TensorInfo], gpu: Gpu | None) -> None:
+    def _place(self, infos: Mapping[str, TensorInfo], gpu: Gpu | None, decoded: Collection[str] = ()) -> None:
         """Checks the device. Until a subclass sets `gemm`, there is nothing to multiply."""
         tune_mode()
         self.device = next(iter(infos.values())).device if gpu else tensor_info.common_device(infos)
         self.is_meta = not gpu and self.device.type == "meta"
         self.gemm = TunedGemm(None, None)
-        self._named_gpu, self._staging = gpu, Staging.on(gpu)
+        self._named_gpu, self._staging = gpu, Staging.on(gpu, decoded)
 
     @property
     def _gpu(self) -> Gpu:
@@ -99,7 +99,7 @@ class FloatPlan(CallPlan):
         return [self.dtype]
 
     def stage(self, tensors: Any, options: Any) -> tuple[Any, Any]:
-        return type(tensors)._make(map(self._staging.readable, tensors)), options
+        return self._staging.all_readable(tensors), options
 
     def run_staged(self, run: Callable[[Any, Any], Any], tensors: Any, options: Any) -> Any:
         results, dtypes = run(*self.stage(tensors, options)), self.result_dtypes(options)

@@ -13,7 +13,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tritongemm.core.packing import PACKED_DTYPES, PackedDtype
+from tritongemm.core.packing import PACKED_BY_NAME, PackedDtype
 from tritongemm.core.tile_config import KERNEL_NAMES, PATH_NAMES, TileConfig
 from tritongemm.formats.tensor import PackedTensor, data_and_sums, from_content
 from tritongemm.ops.common import checks, type_rules
@@ -78,12 +78,12 @@ def from_named(named: Mapping[str, Any], tensors_type: Any, options_type: Any) -
             return named.get(name)
         packed, length = named[f"{name}_type"], named[f"{name}_length"]
         transposed = named.get(f"{name}_transposed", False)
-        return from_content(named[name], sums, PACKED_DTYPES[packed], length, transposed)
+        return from_content(named[name], sums, PACKED_BY_NAME[packed], length, transposed)
 
     options = {name: named[name] for name in options_type._fields if name in named}
     options |= {name: tuple(x) for name, x in options.items() if isinstance(x, list)}
     if "tile" in named:
         options["config"] = tile_from_ints(named["tile"])
     if named.get("out_type"):
-        options["out_dtype"] = PACKED_DTYPES[named["out_type"]]
+        options["out_dtype"] = PACKED_BY_NAME[named["out_type"]]
     return tensors_type._make(map(tensor, tensors_type._fields)), options_type(**options)

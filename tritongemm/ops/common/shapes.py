@@ -8,14 +8,13 @@ import torch
 from tritongemm.core import symbolic
 from tritongemm.core.layout import Layout
 from tritongemm.core.packing import PackedDtype, Packing
-from tritongemm.core.rounding import ceil_div
 from tritongemm.ops.common.tensor_info import Dtype, TensorInfo
 
 Shape = tuple[int, ...]
 Layouts = dict[str, Layout]
 
 
-def _with_axis(tensor: TensorInfo, from_end: int) -> TensorInfo:
+def with_axis(tensor: TensorInfo, from_end: int) -> TensorInfo:
     """Insert an axis of size 1, with `from_end` axes after it."""
     at = max(0, len(tensor.shape) - from_end)
     return tensor._replace(
@@ -107,19 +106,19 @@ def lay_out(tensors: Mapping[str, TensorInfo], gated: str | None = None) -> tupl
 
     layouts = {
         "a": spread(a, (*batch, m, k)),
-        "b": spread(b if len(b.shape) > 1 else _with_axis(b, 0), (*batch, k, n)).transposed,
+        "b": spread(b if len(b.shape) > 1 else with_axis(b, 0), (*batch, k, n)).transposed,
     }
     for name, given in tensors.items():
         tensor = given
         if name in ("out", "c", "pre_activation"):
             check_broadcast(name, tensor.shape, result if name == "out" else product, given.shape)
             if len(b.shape) == 1:
-                tensor = _with_axis(tensor, 0)
+                tensor = with_axis(tensor, 0)
             if len(a.shape) == 1:
-                tensor = _with_axis(tensor, 1)
+                tensor = with_axis(tensor, 1)
         elif name == "a_scale":
             if len(tensor.shape) == 1:
-                tensor = _with_axis(tensor, 0)
+                tensor = with_axis(tensor, 0)
             check_broadcast(name, tensor.shape, (*batch, m, 1), given.shape)
         elif name in ("b_scale", "b_zero", "bias"):
             check_broadcast(name, tensor.shape, (*batch, 1, n), given.shape)
@@ -130,30 +129,6 @@ def lay_out(tensors: Mapping[str, TensorInfo], gated: str | None = None) -> tupl
     return batch, {
         name: x._replace(column_stride=1) if x.packing else x for name, x in layouts.items()
     }
-
-
-def lay_out_groups(tensors: Mapping[str, TensorInfo], group_size: int | None) -> Layouts:
-    """Checks b's scales and zero points. With groups, gives each as [N, groups]."""
-    present = {name: tensors[name] for name in ("b_scale", "b_zero") if name in tensors}
-    if group_size is None:
-        scale, zero = tensors.get("b_scale"), tensors.get("b_zero")
-        if scale and zero and scale.shape != zero.shape:
-            raise ValueError(
-                f"b_zero has shape {list(zero.shape)}; it must have b_scale's, {list(scale.shape)}"
-            )
-        return {}
-    if len(b := tensors["b"].shape) != 2:
-        raise ValueError(f"b has shape {list(b)}; with group_size it must be [K, N]")
-    if not present:
-        raise ValueError("group_size needs b_scale, with a row for each group")
-    shape = (ceil_div(b[0], group_size), b[1])
-    for name, each in present.items():
-        if each.shape != shape:
-            raise ValueError(
-                f"{name} has shape {list(each.shape)}; for b of shape {list(b)} in groups of "
-                f"{group_size} it must be {list(shape)}"
-            )
-    return {name: spread(each, shape).transposed for name, each in present.items()}
 
 
 def simplify(batch: Shape, layouts: Layouts) -> tuple[Shape, Layouts]:

@@ -1,12 +1,12 @@
 """Copies of tensors whose dtype, or lazy negation, the kernels cannot read or write."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from tritongemm.core.dtypes import OPERAND_TYPES
 from tritongemm.core.hardware import INTERPRETED, INTERPRETER, Gpu
+from tritongemm.core.minifloats import MINIFLOATS
 from tritongemm.ops.common.tensor_info import TensorInfo
 
 
@@ -17,17 +17,20 @@ def without_repeats(tensor: torch.Tensor, end: int | None = None) -> torch.Tenso
 
 class Staging(NamedTuple):
     interpreted: bool
+    decoded: Collection[str]  # the arguments whose float8 the kernels read themselves
 
     @classmethod
-    def on(cls, gpu: Gpu | None) -> "Staging":
-        return cls(gpu == INTERPRETER if gpu else INTERPRETED)
+    def on(cls, gpu: Gpu | None, decoded: Collection[str] = ()) -> "Staging":
+        return cls(gpu == INTERPRETER if gpu else INTERPRETED, decoded)
 
-    def dtype(self, dtype: torch.dtype) -> torch.dtype:
+    def dtype(self, dtype: torch.dtype, name: str = "") -> torch.dtype:
         """The type that kernels see: float32 for float8, and for bfloat16 in the interpreter.
 
         The interpreter miscomputes bfloat16.
         """
-        float8 = dtype.is_floating_point and dtype.itemsize == 1 and dtype not in OPERAND_TYPES
+        if name in self.decoded and dtype in MINIFLOATS:
+            return dtype
+        float8 = dtype.is_floating_point and dtype.itemsize == 1
         return torch.float32 if float8 or (self.interpreted and dtype == torch.bfloat16) else dtype
 
     def precision(self, operands: Any, asked: str | None) -> str | None:
@@ -35,13 +38,17 @@ class Staging(NamedTuple):
         return "tf32" if widened else asked  # which holds every bfloat16 exactly
 
     def needed_by(self, tensors: Mapping[str, TensorInfo]) -> list[str]:
-        return [name for name, x in tensors.items() if x.negated or x.dtype != self.dtype(x.dtype)]
+        return [name for name, x in tensors.items() if x.negated or x.dtype != self.dtype(x.dtype, name)]
 
-    def readable(self, tensor: Any) -> Any:
+    def readable(self, tensor: Any, name: str = "") -> Any:
         """A copy that kernels can load, and that stays broadcast. Anything but a tensor passes
         through.
         """
         if not isinstance(tensor, torch.Tensor):
             return tensor
         distinct = without_repeats(tensor)
-        return distinct.resolve_neg().to(self.dtype(tensor.dtype)).expand(tensor.shape)
+        return distinct.resolve_neg().to(self.dtype(tensor.dtype, name)).expand(tensor.shape)
+
+    def all_readable(self, tensors: Any) -> Any:
+        """`readable` for each of a call's tensors."""
+        return tensors._make(map(self.readable, tensors, tensors._fields))

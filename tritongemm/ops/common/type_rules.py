@@ -10,6 +10,7 @@ import torch
 from tritongemm.core.dtypes import (
     BYTE_DTYPES,
     COMPLEX_DTYPES,
+    FLOAT8_DTYPES,
     FLOAT_DTYPES,
     HALF_DTYPES,
     OPERAND_TYPES,
@@ -52,7 +53,7 @@ def has_floats(inputs: Mapping[str, TensorInfo], alpha: Any, beta: Any) -> bool:
     is_complex = inputs["a"].dtype.is_complex
     alpha, beta = (1.0 if is_complex and is_complex_scalar(x) else x for x in (alpha, beta))
     float_alpha, float_beta = is_float_scalar("alpha", alpha), is_float_scalar("beta", beta)
-    tensors = any(info.dtype.is_floating_point for info in inputs.values())
+    tensors = any(info.value_type.is_floating_point for info in inputs.values())
     return float_alpha or (float_beta and "c" in inputs) or tensors or is_complex
 
 
@@ -60,24 +61,28 @@ def _names(dtypes: Iterable[torch.dtype]) -> str:
     return ", ".join(map(type_name, dtypes))
 
 
+def is_quantized_weight(dtype: Dtype) -> bool:
+    return isinstance(dtype, PackedDtype) or dtype in (torch.int8, *FLOAT8_DTYPES)
+
+
 def is_weight_only(tensors: Mapping[str, TensorInfo]) -> bool:
-    b = tensors["b"]
-    return tensors["a"].dtype.is_floating_point and bool(b.packing or b.dtype == torch.int8)
+    return tensors["a"].dtype in FLOAT_DTYPES and is_quantized_weight(tensors["b"].value_type)
 
 
 def is_integer_operand(dtype: Dtype) -> bool:
-    return isinstance(dtype, PackedDtype) or dtype in BYTE_DTYPES
+    return not dtype.is_floating_point if isinstance(dtype, PackedDtype) else dtype in BYTE_DTYPES
 
 
-def check_operands(a: Dtype, b: Dtype, wide_a: bool) -> None:
-    is_quantized = isinstance(b, PackedDtype) or b == torch.int8
-    weights_only = is_quantized and a in (FLOAT_DTYPES if wide_a else HALF_DTYPES)
+def check_operands(a: Dtype, b: Dtype, wide_a: bool, is_real: bool = False) -> None:
+    weights_only = is_quantized_weight(b) and a in (FLOAT_DTYPES if wide_a else HALF_DTYPES)
     integers = is_integer_operand(a) and is_integer_operand(b)
-    floats = (*FLOAT_DTYPES, *COMPLEX_DTYPES)
-    if not integers and not weights_only and (a != b or a not in floats):
+    float8 = a in FLOAT8_DTYPES and b in FLOAT8_DTYPES
+    floats = FLOAT_DTYPES if is_real else (*FLOAT_DTYPES, *COMPLEX_DTYPES)
+    if not (integers or weights_only or float8) and (a != b or a not in floats):
         raise TypeError(
             f"a is {a} and b is {b}; both must be the same one of {_names(floats)}, or each "
-            "must be int8, uint8 or packed, or a must be float16 or bfloat16 and b int8 or packed"
+            "must be int8, uint8 or packed integers, or each float8_e4m3fn or float8_e5m2, or a "
+            "must be float16 or bfloat16 and b int8, float8 or packed"
         )
 
 
@@ -123,8 +128,9 @@ def result_dtype(
         allowed, default = INTEGER_RESULTS + allowed, torch.float32 if has_floats else torch.int32
     chosen = dtype_of_out(out.dtype, out_dtype) if out else out_dtype or default
     packable = torch.int32 in allowed
-    if chosen not in allowed and not (packable and isinstance(chosen, PackedDtype)):
-        name, others = "out" if out else "out_dtype", ", or a packed type" * packable
+    is_packed = isinstance(chosen, PackedDtype) and not chosen.is_floating_point
+    if chosen not in allowed and not (packable and is_packed):
+        name, others = "out" if out else "out_dtype", ", or a packed integer type" * packable
         raise TypeError(
             f"{name} is {chosen}; {operands} operands can give {_names(allowed)}{others}"
         )
@@ -136,7 +142,9 @@ def check_precision(operands: Dtype, precision: str | None) -> str:
     known = _PRECISIONS.get(operands, ())
     if precision is not None and precision not in known:
         raise ValueError(f"precision is {precision!r}; for {operands} it can be {(None, *known)}")
-    return (precision or torch_precision()) if operands == torch.float32 else "ieee"
+    if operands == torch.float32:
+        return precision or torch_precision()
+    return "fast" if precision == "fast" else "ieee"
 
 
 def torch_precision() -> str:

@@ -82,13 +82,16 @@ def dequantized(
     b_zero: torch.Tensor | None = None,
     group_size: int | None = None,
 ) -> torch.Tensor:
-    """The floats that quantized weights stand for."""
+    """The floats that quantized weights `[..., K, N]` stand for."""
 
     def of_each_weight(term: torch.Tensor) -> torch.Tensor:
         term = term.to(dtype)
-        return term.repeat_interleave(group_size, 0)[: b.shape[0]] if group_size else term
+        for axis in (-2, -1) if group_size else ():
+            if term.shape[axis] != b.shape[axis]:
+                term = term.repeat_interleave(group_size, axis).narrow(axis, 0, b.shape[axis])
+        return term
 
-    values = b.to(dtype) if b_zero is None else b - of_each_weight(b_zero)
+    values = b.to(dtype) if b_zero is None else b.to(dtype) - of_each_weight(b_zero)
     return values if b_scale is None else values * of_each_weight(b_scale)
 
 

@@ -12,7 +12,7 @@ from tritongemm.ops.common.checks import activation_name
 from tritongemm.ops.common.tensor_info import Dtype, Operand
 from tritongemm.ops.dense.operation import GATED_GEMM, GEMM
 from tritongemm.ops.dense.plan import Options, Tensors
-from tritongemm.ops.dense.short_path import PLAIN, product
+from tritongemm.ops.dense.short_path import PLAIN, product, scaled_product
 
 _tensors, _options = maker(Tensors), maker(Options)
 _NO_MORE = Options()[Options._fields.index("activation") :]
@@ -31,15 +31,17 @@ def matmul(
 
     Args:
         a, b: both float16, bfloat16, float32, float64, complex64 or complex128, with any strides;
-            or each int8, uint8 or a `PackedTensor` that is packed along K. Or weights only: `a`
-            is float16 or bfloat16, and `b` is int8 or packed.
+            or each int8, uint8 or a `PackedTensor` that is packed along K. Or each float8, as
+            e4m3fn or e5m2. Or weights only: `a` is float16 or bfloat16, and `b` is int8, float8 or
+            packed.
         out: where to write; it must have the result's shape and overlap no input.
-        out_dtype: by default the operands' type, and int32 for integers. A packed type gives a
-            `PackedTensor`, ready to be the next `a`.
+        out_dtype: by default the operands' type, int32 for integers and bfloat16 for float8. A
+            packed type gives a `PackedTensor`, ready to be the next `a`.
         precision: for float32, `"ieee"`, `"tf32"` or `"tf32x3"`. None follows
             `torch.backends.cuda.matmul.fp32_precision`. For float64, `"ieee"` or `"emulated"`:
             int8 products wherever they are faster and keep float64's error bound. A complex
-            type takes those of its parts.
+            type takes those of its parts. Float8 sums reach float32 every 128 of K, unless this is
+            `"fast"`.
         config: a tile to use instead of the tuned one.
 
     Example:
@@ -85,9 +87,11 @@ def gemm(
         c: broadcasts to the result, and may be `out`. With `beta=0` it is never read.
         a_scale: broadcasts to `[..., M, 1]`; a 1-D one is per row.
         b_scale, bias: broadcast to `[..., 1, N]`.
-        b_zero, group_size: for weight-only GEMMs. With `group_size`, a multiple of 32,
-            `b_scale` and `b_zero` are `[ceil(K / group_size), N]`, and `b` stands for
-            `(b - b_zero) * b_scale`, each by its group's row.
+        b_zero: for weight-only GEMMs, where `b` stands for `(b - b_zero) * b_scale`.
+        group_size: the length g of K that shares a scale: a multiple of 16 for weights only, and of
+            32 for float8. `b_scale` and `b_zero` are then `[ceil(K / g), N]`, or `b_scale` alone is
+            `[ceil(K / g), ceil(N / g)]` for square blocks. A float8 `a` has an `a_scale` of
+            `[..., M, ceil(K / g)]`.
         activation: None, `"relu"`, `"gelu"`, `"gelu_tanh"`, `"silu"` or an `Activation`.
         gated: the result is `activation(gate) * up`, with N/2 columns. With `"halves"` the gates
             are the first N/2 columns, and with `"interleaved"` the even ones. The scales, `bias`
@@ -102,15 +106,18 @@ def gemm(
     a, b = operands(a, b, out, precision)
     if activation is not None:
         activation = activation_name(activation)
-    is_common = c is a_scale is b_scale is b_zero is group_size is precision is config is None
-    if is_common and out is None and type(alpha) is type(beta) is int and alpha == 1:
-        form = bias is not None, False, activation, out_dtype, gated
-        if (result := product(form, a, b, bias)) is not None:
+    if c is b_zero is config is out is None and type(alpha) is type(beta) is int and alpha == 1:
+        if a_scale is b_scale is group_size is precision is None:
+            result = product((bias is not None, False, activation, out_dtype, gated), a, b, bias)
+        else:
+            form = precision, out_dtype, activation, group_size, gated
+            result = scaled_product(form, a, b, a_scale, b_scale, bias)
+        if result is not None:
             return result
     return (GEMM if gated is None else GATED_GEMM).call(
         _tensors((a, b, a_scale, b_scale, bias, c, b_zero, out)),
         _options(
-            (alpha, beta, precision, out_dtype, config, activation, group_size, False, gated, False)
+            (alpha, beta, precision, out_dtype, config, activation, group_size, False, gated, False, None)
         ),
     )
 

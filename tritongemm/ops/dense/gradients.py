@@ -6,14 +6,14 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
+from tritongemm.core.dtypes import FLOAT8_DTYPES
 from tritongemm.core.problem import Derivative
 from tritongemm.device.epilogue.activations import ACTIVATIONS, is_users
 from tritongemm.formats.tensor import plain
-from tritongemm.ops.common import activation_backward, unfused
+from tritongemm.ops.common import activation_backward, dequantization, scales, unfused
 from tritongemm.ops.common.autograd import Gradients, Recorded
-from tritongemm.ops.common.type_rules import is_integer_operand
+from tritongemm.ops.common.type_rules import is_quantized_weight
 from tritongemm.ops.dense.plan import INPUTS, Options, Tensors
 from tritongemm.ops.dense.sharding import can_merge_rows
 
@@ -118,23 +118,6 @@ def _constant_weights(call: Recorded, value: int) -> Tensor:
     return call.values["a"].new_full((), value, dtype=torch.int8).expand(call.described["b"].shape)
 
 
-def _group_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
-    """The gradients of grouped scales and zero points, from that of the dequantized weights."""
-    of_weights, size = _b_gradient(call, grad, out_dtype=_wide(call)), call.options.group_size
-    b, scale, zero = (call.values[name] for name in ("b", "b_scale", "b_zero"))
-
-    def by_group(x: Tensor) -> Tensor:
-        return F.pad(x, (0, 0, 0, -x.shape[0] % size)).unflatten(0, (-1, size)).sum(1)
-
-    grads = {}
-    if "b_scale" in wanted:
-        unscaled = unfused.dequantized(plain(b), _wide(call), None, zero, size)
-        grads["b_scale"] = by_group(of_weights * unscaled)
-    if "b_zero" in wanted:
-        grads["b_zero"] = -by_group(of_weights) * (1 if scale is None else scale)
-    return grads
-
-
 def _scale_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
     grads = {}
     for name in ("a_scale",) if call.options.group_size else ("a_scale", "b_scale", "b_zero"):
@@ -150,11 +133,11 @@ def _operand_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) ->
     grads, wide, (shape, dtype, _) = {}, _wide(call), call.described["a"]
     left_shape, right_shape, _ = _matrix_shapes(call)
     a_scale, b_scale, b_zero = (call.values[name] for name in ("a_scale", "b_scale", "b_zero"))
-    quantized = is_integer_operand(call.described["b"].dtype)
+    quantized = is_quantized_weight(call.described["b"].dtype)
     # The small scales of quantized weights would flush the gradient, so they stay with b.
-    scales = {"a_scale": a_scale, "b_scale": None if quantized else b_scale}
-    if any(scale is not None for scale in scales.values()):
-        grad = unfused.epilogue(grad.to(wide), (False, False), **scales)
+    factors = {"a_scale": a_scale, "b_scale": None if quantized else b_scale}
+    if any(factor is not None for factor in factors.values()):
+        grad = unfused.epilogue(grad.to(wide), (False, False), **factors)
     grad = grad.to(dtype)
     if "a" in wanted:
         b = plain(call.values["b"]).reshape(right_shape)
@@ -164,10 +147,13 @@ def _operand_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) ->
         else:
             product = _matmul(call, grad, b.mT)
         grads["a"] = product.sum_to_size(left_shape).reshape(shape)
-    if "b" in wanted:
+    if quantized and not call.options.group_size and "b" in wanted and b_scale is not None:
+        grad, quantized = (grad * b_scale.to(wide)).to(dtype), False
+    if quantized and set(wanted) - {"a"}:
+        of_floats = _b_gradient(call, grad, out_dtype=wide)
+        grads |= dequantization.Operand(call, "b", scales.NAMES).chain(of_floats, wanted)
+    elif "b" in wanted:
         grads["b"] = _b_gradient(call, grad).reshape(call.described["b"].shape)
-    if "b_scale" in wanted or "b_zero" in wanted:
-        grads |= _group_gradients(call, grad, wanted)
     return grads
 
 
@@ -188,6 +174,10 @@ def _transposed(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradie
 
 
 def gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
+    if call.described["a"].dtype in FLOAT8_DTYPES:
+        by_group = scales.NAMES if call.options.group_size else ()
+        dtype = dequantization.float_type(grad.dtype)
+        return dequantization.through_floats(_transposed, call, grad, wanted, by_group, dtype)
     if not grad.is_complex():
         return _transposed(call, grad, wanted)
     return {  # the Jacobian's adjoint

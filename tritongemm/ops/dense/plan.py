@@ -7,7 +7,7 @@ import torch
 
 from tritongemm.core.hardware import Gpu
 from tritongemm.core.invariance import is_batch_invariant
-from tritongemm.core.layout import Quantization, contiguous_strides
+from tritongemm.core.layout import contiguous_strides
 from tritongemm.core.packing import PackedDtype, Packing
 from tritongemm.core.problem import (
     Arguments,
@@ -19,7 +19,7 @@ from tritongemm.core.tile_config import TileConfig
 from tritongemm.device.epilogue.activations import needs_floats
 from tritongemm.formats.tensor import cast_and_pack
 from tritongemm.kernels.dispatch.tuned import TunedGemm
-from tritongemm.ops.common import checks, graph_capture, shapes, tensor_info, type_rules
+from tritongemm.ops.common import checks, graph_capture, scales, shapes, tensor_info, type_rules
 from tritongemm.ops.common.plan import CallPlan, operand
 from tritongemm.ops.common.plan_cache import fields_except, gemm_key
 from tritongemm.ops.common.tensor_info import Dtype, TensorInfo
@@ -53,6 +53,7 @@ class Options(NamedTuple):
     wide_a: bool = False  # in a weight-only GEMM, a may be float32 or float64
     gated: str | None = None
     keeps: bool = False  # see `Operation.can_keep`
+    quantizes_to: torch.dtype | None = None  # for a plan that first quantizes a
 
 
 _fixed_options = fields_except(Options, "alpha", "beta")
@@ -70,9 +71,7 @@ def result_type(infos: Mapping[str, TensorInfo], options: Options) -> tuple[Dtyp
     checks.check_gate(options.activation, options.gated)
     has_floats |= needs_floats(options.activation, options.gated)
     type_rules.check_dtypes(infos, options.wide_a)
-    if ("b_zero" in infos or options.group_size) and not type_rules.is_weight_only(infos):
-        name = "b_zero" if "b_zero" in infos else "group_size"
-        raise ValueError(f"{name} is for weight-only GEMMs; with these operands leave it out")
+    scales.check_types(infos, options.group_size)
     for name in ("activation", "gated") if infos["a"].dtype.is_complex else ():
         if given := getattr(options, name):
             raise ValueError(f"{name} is {given!r}; complex operands take none")
@@ -89,12 +88,12 @@ def result_shape(a: Any, b: Any, options: Options) -> shapes.Shape:
 class DensePlan(CallPlan):
     def __init__(self, tensors: Tensors, options: Options, gpu: Gpu | None = None) -> None:
         check_options(options)
-        infos = self._describe(tensors)
+        infos = self._describe(tensors, options)
         inputs = {name: info for name, info in infos.items() if name != "out"}
         out, operands = infos.get("out"), inputs["a"].value_type
         self.dtype, has_floats = result_type(infos, options)
         checks.check_beta(options.beta, infos.get("c"), out)
-        self._place(infos, gpu)
+        self._place(infos, gpu, scales.decoded(infos, options.group_size))
         precision = type_rules.check_precision(operands, options.precision)
         product = shapes.result_shape(inputs["a"], inputs["b"])
         self.shape = result_shape(inputs["a"], inputs["b"], options)
@@ -120,9 +119,12 @@ class DensePlan(CallPlan):
         # No kernel packs along M, or after a gate.
         if self.packing and (len(inputs["b"].shape) == 1 or options.gated):
             self.staged.append("out")
-        groups = shapes.lay_out_groups(inputs, options.group_size)
-        whole = {name: info for name, info in inputs.items() if name not in groups}
+        by_group = scales.by_group(inputs, options.group_size)
+        whole = {name: info for name, info in inputs.items() if name not in by_group}
         batch, layouts = shapes.lay_out(whole | written, options.gated)
+        scales.check_shapes(inputs, options.group_size)
+        if "a_scale" in by_group:  # its batch axes merge as a's do
+            layouts["a_groups"] = scales.of_a(inputs, batch, options.group_size)
         self.c_may_be_out = layouts.get("c") == layouts["out"]
         if self.is_complex:
             self.staged, self.staged_form = ["one operand"], "a real matrix of twice its bytes"
@@ -132,18 +134,15 @@ class DensePlan(CallPlan):
             layouts.pop("c", None)
         batch, layouts = shapes.simplify(batch, layouts)
         epilogue = EpilogueInputs(**{name: layouts.get(name) for name in EpilogueInputs._fields})
-        b, has_alpha = layouts["b"], bool(options.alpha != 1)
-        if type_rules.is_weight_only(inputs):
-            zero = layouts["b_zero"].transposed._replace(columns=1) if "b_zero" in layouts else None
-            groups = {key: x._replace(batch_strides=(0,) * len(batch)) for key, x in groups.items()}
-            scale, zero = groups.get("b_scale"), groups.get("b_zero", zero)
-            b = b._replace(quantization=Quantization(scale, zero, options.group_size or 0))
+        a = scales.with_scales_of_a(layouts["a"], layouts.get("a_groups"), options.group_size)
+        b = scales.with_scales_of_b(layouts["b"], inputs, layouts.get("b_zero"), options.group_size)
+        has_alpha = bool(options.alpha != 1)
         safe_length = max_split_length(layouts["a"], layouts["b"], layouts["a"].columns)
         may_overflow = has_alpha or any(epilogue) or safe_length > 0
         problem = Problem(
             gpu=self._gpu,
             batch=batch,
-            a=layouts["a"],
+            a=a,
             b=b,
             out=layouts["out"],
             precision=precision,
@@ -159,7 +158,7 @@ class DensePlan(CallPlan):
         may_emulate = options.precision == "emulated" and not (options.gated or options.keeps)
         self.gemm = emulating(native) if may_emulate else native
 
-    def _describe(self, tensors: Tensors) -> dict[str, TensorInfo]:
+    def _describe(self, tensors: Tensors, options: Options) -> dict[str, TensorInfo]:
         return tensor_info.describe_all(tensors._asdict())
 
     @staticmethod
@@ -168,7 +167,7 @@ class DensePlan(CallPlan):
 
     def launch(self, tensors: Tensors, alpha: Any, beta: Any) -> Any:
         a, b, a_scale, b_scale, bias, c, b_zero, out = tensors
-        a, b = operand(a), operand(b)._replace(scale=b_scale, zero=b_zero)
+        a, b = operand(a)._replace(scale=a_scale), operand(b)._replace(scale=b_scale, zero=b_zero)
         if b_scale is not None:
             in_torch(graph_capture.note, b_scale)
         if out is None:
@@ -184,7 +183,7 @@ class DensePlan(CallPlan):
             return Tensors(*complex_gemm.real_operands(tensors.a, tensors.b)), real
         out_dtype = self._uncast if self.packing else self._staging.dtype(self.stored_dtype)
         precision = self._staging.precision(tensors.a.dtype, options.precision)
-        readable = Tensors._make(map(self._staging.readable, tensors._replace(out=None)))
+        readable = self._staging.all_readable(tensors._replace(out=None))
         return readable, options._replace(out_dtype=out_dtype, precision=precision, wide_a=True)
 
     def run_staged(self, run: Callable[[Any, Any], Any], tensors: Tensors, options: Options) -> Any:

@@ -59,8 +59,9 @@ def register(operation: Operation) -> None:
 
         yield {}
         for at, axis in enumerate(axes["out"]):
-            parts_pairs = options.gated and axis == "n"
-            if not parts_pairs and (split := along(axis)):
+            has_blocks = any("block" in each for each in axes.values())
+            parts_columns = axis == "n" and (options.gated or has_blocks)
+            if not parts_columns and (split := along(axis)):
                 yield split | {"out": Shard(at)}
         if not options.group_size and _can_sum_parts(inputs, options) and (split := along("k")):
             yield split | dict.fromkeys((*_ADDED, "out"), Partial())

@@ -1,4 +1,4 @@
-"""Dense calls on the short path: a product with any bias and activation, and its gradients."""
+"""Dense calls on the short path: a product with any scales, bias and activation."""
 
 from typing import Any, NamedTuple
 
@@ -36,7 +36,10 @@ PLAIN = Form()
 def shortcut(tensors: Tensors, options: Options, kind: type[DensePlan] = DensePlan) -> Shortcut:
     """For a call with no `out`, `c`, alpha or beta. It records no gradients."""
     a, b, bias, rows = tensors.a, tensors.b, tensors.bias, None
-    if a.ndim > 2 and len(b.shape) == 2 and a.is_contiguous() and (bias is None or bias.ndim < 2):
+    by_column = tensors.a_scale is None and all(
+        x is None or x.ndim < 2 + (x is not bias) for x in (bias, tensors.b_scale)
+    )
+    if a.ndim > 2 and len(b.shape) == 2 and a.is_contiguous() and by_column:
         # As one matrix, all batches with this many rows share a plan.
         rows, tensors = a.shape[:-1], tensors._replace(a=a.flatten(0, -2))
     sized = cached_plan(kind, tensors, options)
@@ -70,6 +73,27 @@ def prepare_product(form: Form, a: Tensor, b: Tensor, bias: Tensor | None = None
         lambda given, addresses, *_: _Product.apply((run, addresses, is_weight), *given),
         is_provisional,
     )
+
+
+def _prepare_scaled(key: tuple[Any, ...], a: Tensor, b: Tensor, *present: Tensor) -> Shortcut:
+    if needs_gradients(a, b, *present):
+        return Shortcut(None)
+    (precision, out_dtype, activation, group_size, gated), _, *are_absent = key
+    take = iter(present).__next__
+    tensors = Tensors(a, b, *[None if is_absent else take() for is_absent in are_absent])
+    options = Options(1, 1, precision, out_dtype, None, activation, group_size, gated=gated)
+    return shortcut(tensors, options)
+
+
+def scaled_product(
+    form: tuple[Any, ...], a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any
+) -> Tensor | None:
+    """`form` has the options that `_prepare_scaled` names. None if it takes the general path."""
+    if is_dynamo_compiling():
+        return None
+    key = form, type(form[3]), a_scale is None, b_scale is None, bias is None  # 128.0 is an error
+    terms = [x for x in (a_scale, b_scale, bias) if x is not None]
+    return short_call(_prepare_scaled, key, a, b, *terms)
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -148,9 +172,12 @@ def _for_operator(
     a_sums: Any, b_sums: Any, *_: Any,
 ) -> Tensor | None:  # fmt: skip
     """The short path for the operator's arguments, which is how compiled code calls it."""
-    is_common = group_size is a_scale is b_scale is c is b_zero is precision is tile is None
-    if not (is_common and a_sums is b_sums is None and type(alpha) is int and alpha == 1):
+    is_common = c is b_zero is tile is a_sums is b_sums is None
+    if not (is_common and type(alpha) is int and alpha == 1):
         return None
+    if not (group_size is a_scale is b_scale is precision is None):
+        form = precision, out_dtype, activation, group_size, None
+        return scaled_product(form, a, b, a_scale, b_scale, bias)
     if bias is None:
         return short_call(prepare_product, (False, False, activation, out_dtype, None), a, b)
     return short_call(prepare_product, (True, False, activation, out_dtype, None), a, b, bias)

@@ -7,10 +7,8 @@ import torch
 
 from tritongemm.formats.tensor import PackedTensor
 from tritongemm.ops.common.autograd import Multiply
-from tritongemm.ops.dense.axes import name_axes, with_batch
+from tritongemm.ops.dense.axes import has_groups_of_a, name_axes, with_batch
 from tritongemm.ops.dense.plan import INPUTS, Options, Tensors
-
-_MATRIX_AXES = {"a": "mk", "b": "kn"}
 
 
 def over_axis(
@@ -28,12 +26,15 @@ def over_axis(
             inputs[name] = mapped[name].new_empty(mapped[name].shape[1:], device="meta")
     named = name_axes(Tensors(**inputs), options)
     batch = sum(isinstance(axis, int) for axis in named["out"])
+    matrix_axes: dict[str, Any] = {"a": "mk", "b": "kn"}
+    if has_groups_of_a(tensors, options):
+        matrix_axes["a_scale"] = "m", "group"
 
     def laid_out(name: str, x: Any) -> Any:
         """With every axis of a batch of matrices, so that no 1-D rule applies."""
         if x is None or (name not in mapped and name != "c" and len(x.shape) > 1):
             return x
-        axes = with_batch(batch, *_MATRIX_AXES.get(name, "mn"))
+        axes = with_batch(batch, *matrix_axes.get(name, "mn"))
         index = [slice(None) if axis in named[name] else None for axis in axes]
         return mapped[name][:, *index] if name in mapped else x[*index]
 

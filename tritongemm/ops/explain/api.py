@@ -78,7 +78,7 @@ def _copies(problem: Problem, tile: TileConfig) -> list[str]:
         (f"b ({layout_word(problem.b.transposed)})", problem.b, read.b, ("columns", "rows")),
     ]
     sources, targets = problem.inputs, read.inputs
-    for name in ("b_scale", "b_zero"):
+    for name in ("a_scale", "b_scale", "b_zero"):
         if name in targets:
             operands.append((name, sources[name], targets[name], ("columns", "rows")))
     return [
@@ -98,7 +98,7 @@ def _path(problem: Problem, tile: TileConfig) -> dict[str, str]:
         "int8": "int8 products, of values that are copied first",
         "float": "float products, of weights that are dequantized first",
     }
-    if problem.b.quantization:
+    if problem.is_weight_only:
         meanings["widen"] = "float products, of weights that are dequantized in registers"
     return {"path": f"{tile.path}: {meanings[tile.path]}"} if tile.path else {}
 

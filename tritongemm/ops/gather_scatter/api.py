@@ -7,17 +7,19 @@ import torch
 from tritongemm.core.argument_checks import as_int, dense_tensor
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.device.epilogue.activation import Activation
+from tritongemm.formats.tensor import PackedTensor
 from tritongemm.kernels.gather_scatter.sorting import sort_ids
 from tritongemm.ops.common import autocast, checks, tensor_info
+from tritongemm.ops.common.tensor_info import Operand
 from tritongemm.ops.gather_scatter import index_checks
-from tritongemm.ops.gather_scatter.operation import ACTIVATED, GATHER_SCATTER
+from tritongemm.ops.gather_scatter.operation import ACTIVATED, GATHER_SCATTER, QUANTIZED
 from tritongemm.ops.gather_scatter.plan import Options, Tensors
 from tritongemm.runtime.operators import traceable
 
 
 def gather_scatter_gemm(
-    a: torch.Tensor,
-    b: torch.Tensor,
+    a: Operand,
+    b: Operand,
     c: torch.Tensor | None = None,
     *,
     a_rows: torch.Tensor | None = None,
@@ -26,6 +28,10 @@ def gather_scatter_gemm(
     out_cols: torch.Tensor | None = None,
     offsets: torch.Tensor | None = None,
     row_weights: torch.Tensor | None = None,
+    a_scale: torch.Tensor | None = None,
+    b_scale: torch.Tensor | None = None,
+    b_zero: torch.Tensor | None = None,
+    group_size: int | None = None,
     bias: torch.Tensor | None = None,
     activation: str | Activation | None = None,
     gated: str | None = None,
@@ -44,14 +50,17 @@ def gather_scatter_gemm(
     Product row i is `row_weights[i] * activation(alpha * a[a_rows[i]] @ b[:, b_cols] + bias)`,
     and its element j goes to `(out_rows[i], out_cols[j])`. A destination that is hit becomes
     `beta * c` plus the sum of all that hit it. Any other is `c`'s, else keeps `out`'s value, else
-    is zero. Types, `activation`, `gated`, `precision` and `config` are as for `gemm`, with real
-    floats or int8.
+    is zero. Types, `activation`, `gated`, `precision` and `config` are as for `gemm`, but nothing
+    is complex, and the result is not packed.
 
     Args:
         a_rows, b_cols, out_rows, out_cols: int32 or int64; None is the identity. -1 reads as
             zeros and drops a write. An `a_rows` of shape `[M, V]` joins V rows into one.
         offsets: `[G]`, where each group of product rows ends. `b` is then `[G, K, N]`, and rows
             past the last offset hit nothing.
+        a_scale, b_scale, b_zero, group_size: as for `gemm`. They belong to `a` and `b`, and are
+            gathered with them. With `offsets`, those of `b` have a leading G: `[G, N]`, or with
+            `group_size` `[G, ceil(K / group_size), N]`.
         bias: `[N]`, or with `offsets` also `[G, N]`.
         out_shape: the result's, where it is scattered and neither `out` nor `c` is given.
         unique: promises that no destination is hit twice, which is faster.
@@ -69,13 +78,17 @@ def gather_scatter_gemm(
     a, b = autocast.operands(a, b, out, precision)
     tensors = Tensors(
         a, b, c, bias=bias, row_weights=row_weights, a_rows=a_rows, b_cols=b_cols, offsets=offsets,
-        out_rows=out_rows, out_cols=out_cols, out=out,
+        out_rows=out_rows, out_cols=out_cols, a_scale=a_scale, b_scale=b_scale, b_zero=b_zero,
+        out=out,
     )  # fmt: skip
     options = Options(
         alpha, beta, precision, out_dtype, config, out_shape=index_checks.as_shape(out_shape),
         unique=bool(unique), check_indices=bool(check_indices),
-        activation=checks.activation_name(activation), gated=gated,
+        activation=checks.activation_name(activation), gated=gated, group_size=group_size,
     )  # fmt: skip
+    is_packed = isinstance(a, PackedTensor) or isinstance(b, PackedTensor)
+    if is_packed or not (a_scale is b_scale is b_zero is group_size is None):
+        return QUANTIZED.call(tensors, options)
     return (GATHER_SCATTER if activation is gated is None else ACTIVATED).call(tensors, options)
 
 

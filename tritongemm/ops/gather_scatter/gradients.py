@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tritongemm.core.dtypes import FLOAT_DTYPES
 from tritongemm.core.problem import Derivative
 from tritongemm.kernels.gather_scatter.routing_weights import routing_weights_backward
-from tritongemm.ops.common import activation_backward
+from tritongemm.ops.common import activation_backward, dequantization, scales
 from tritongemm.ops.common.autograd import Gradients, Multiply, Recorded
 from tritongemm.ops.common.staging import Staging
 from tritongemm.ops.common.unfused import places, take, widened
@@ -207,10 +208,18 @@ def needed(options: Options, wanted: Collection[str]) -> Collection[str]:
     return set(Tensors._fields) - {"c", "out"}
 
 
-def gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
+def _of_plain(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
     gemms, tensors = Gemms(call.multiply, call.options.precision), Tensors(**call.values)
     if call.options.along_k:
         grads = _gather_k(gemms, tensors, grad, wanted)
     else:
         grads = _gather_scatter(gemms, tensors, call.options, call.kept, grad, wanted)
     return {name: grads[name].sum_to_size(call.described[name].shape) for name in wanted}
+
+
+def gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
+    a, b = (call.described[name].dtype for name in "ab")
+    if a == b in (*FLOAT_DTYPES, torch.int8) and call.described.keys().isdisjoint(scales.NAMES):
+        return _of_plain(call, grad, wanted)
+    dtype = dequantization.float_type(torch.float64 if a == torch.float64 else grad.dtype)
+    return dequantization.through_floats(_of_plain, call, grad, wanted, scales.NAMES, dtype)

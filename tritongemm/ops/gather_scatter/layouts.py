@@ -1,11 +1,12 @@
 """The shape rules of the gather-scatter operations, and the layouts that they come to."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import EpilogueInputs, IndexInputs, IndexLayout
-from tritongemm.ops.common.shapes import Shape, check_broadcast, gated_shape, spread
+from tritongemm.ops.common import scales
+from tritongemm.ops.common.shapes import Layouts, Shape, check_broadcast, gated_shape, spread, with_axis
 from tritongemm.ops.common.tensor_info import TensorInfo
 
 Infos = Mapping[str, TensorInfo]
@@ -48,6 +49,11 @@ def _index(infos: Infos, name: str, limit: int, **fields: Any) -> IndexLayout | 
 
 def _over(info: TensorInfo, batch: Shape, shape: Shape | None = None) -> Layout:
     return spread(info, (*batch, *(shape or info.shape[-2:])))
+
+
+def _operand(layout: Layout) -> Layout:
+    """One packed value still lies in a run of words."""
+    return layout._replace(column_stride=1) if layout.packing else layout
 
 
 def _result_shape(infos: Infos, out_shape: Shape | None, product: Shape) -> Shape:
@@ -103,7 +109,44 @@ def _epilogue(infos: Infos, batch: Shape, product: Shape, result: Shape) -> Epil
     return epilogue
 
 
-def gather_scatter(infos: Infos, out_shape: Shape | None, gated: str | None) -> Inputs:
+def _line_scales(infos: Infos, batch: Shape, product: Shape, names: Collection[str]) -> Layouts:
+    """Those that have one value for a row of a, or for a column of b, as they lie before a gather."""
+    (m, n), found = product, {}
+    for name in names:
+        given = info = infos[name]
+        if name == "a_scale":
+            info = with_axis(info, 0) if len(info.shape) == 1 else info
+            check_broadcast(name, info.shape, (infos["a"].shape[0], 1), given.shape)
+        else:
+            info = with_axis(info, 1) if len(info.shape) == 2 and "offsets" in infos else info
+            *groups, _, columns = infos["b"].shape
+            check_broadcast(name, info.shape, (*groups, 1, columns), given.shape)
+        found[name] = _over(info, batch, (m, n))._replace(indexed_rows=True)
+    return found
+
+
+def _with_scales(infos: Infos, inputs: Inputs, group_size: int | None) -> Inputs:
+    batch, a, b, epilogue, indices, _ = inputs
+    scales.check_shapes(infos, group_size, batched="offsets" in infos)
+    by_group = scales.by_group(infos, group_size)
+    by_line = [name for name in scales.NAMES if name in infos and name not in by_group]
+    lines = _line_scales(infos, batch, (a.rows, b.rows), by_line)
+    groups_of_a = scales.of_a(infos, batch, group_size) if "a_scale" in by_group else None
+    varies = groups_of_a or ("a_scale" in lines and lines["a_scale"].row_stride)
+    if "a_rows" in infos and len(infos["a_rows"].shape) == 2 and (varies or a.packing):
+        raise ValueError(
+            "a_rows joins rows of a, so a must not be packed, and any a_scale must be a single value"
+        )
+    if a.columns:  # otherwise the product is zero, and no index is read
+        epilogue = epilogue._replace(a_scale=lines.get("a_scale"), b_scale=lines.get("b_scale"))
+    a = scales.with_scales_of_a(a, groups_of_a, group_size)
+    b = scales.with_scales_of_b(b, infos, lines.get("b_zero"), group_size)
+    return inputs._replace(a=a, b=b, epilogue=epilogue)
+
+
+def gather_scatter(
+    infos: Infos, out_shape: Shape | None, gated: str | None, group_size: int | None = None
+) -> Inputs:
     """Checks every shape. `epilogue.c` lies over the whole result."""
     a, b, grouped = infos["a"], infos["b"], "offsets" in infos
     _check_axes(infos, "a", "[rows, K]")
@@ -125,7 +168,7 @@ def gather_scatter(infos: Infos, out_shape: Shape | None, gated: str | None) -> 
     _check_lengths(infos, activated[1], "column of the product", "out_cols")
     shape = _result_shape(infos, out_shape, activated)
 
-    left, right = _over(a, batch), _over(b, batch).transposed
+    left, right = _operand(_over(a, batch)), _operand(_over(b, batch).transposed)
     width = a.shape[1] if slots else 0
     left = left._replace(
         rows=m,
@@ -141,7 +184,8 @@ def gather_scatter(infos: Infos, out_shape: Shape | None, gated: str | None) -> 
         out_columns=_index(infos, "out_cols", shape[1]),
     )
     right = right._replace(rows=n, indexed_rows="b_cols" in infos)
-    return Inputs(batch, left, right, _epilogue(infos, batch, (m, n), shape), indices, shape)
+    inputs = Inputs(batch, left, right, _epilogue(infos, batch, (m, n), shape), indices, shape)
+    return _with_scales(infos, inputs, group_size)
 
 
 def gather_k(infos: Infos) -> Inputs:

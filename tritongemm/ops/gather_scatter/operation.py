@@ -12,7 +12,7 @@ from tritongemm.ops.gather_scatter.plan import (
     GatherScatterPlan,
     Options,
     Tensors,
-    check_plain_types,
+    check_operand_types,
     result_type,
 )
 
@@ -33,7 +33,8 @@ class GatherScatter(Operation):
     def check(self, tensors: Tensors, options: Options) -> Options:
         tensor_info.check_tensors(schema.by_name(tensors))
         checks.check_options(options.out_dtype, options.precision, options.config)
-        check_plain_types(tensors.a.dtype, tensors.b.dtype, options.out_dtype)
+        checks.check_group_size(options.group_size)
+        check_operand_types(tensors.a.dtype, tensors.b.dtype, options)
         checks.check_beta(options.beta, tensors.c, tensors.out)
         return options._replace(check_indices=False) if torch.compiler.is_compiling() else options
 
@@ -65,6 +66,25 @@ class ActivatedGatherScatter(GatherScatter):
     can_keep = True
 
 
+class QuantizedGatherScatter(ActivatedGatherScatter):
+    """And another, for scales and packed operands."""
+
+    name = "quantized_indexed_gemm"
+    arguments = f"""{ActivatedGatherScatter.arguments},
+        Tensor? a_scale, Tensor? b_scale, Tensor? b_zero, int? group_size, bool wide_a,
+        Tensor? a_sums, Tensor? b_sums, str? a_type, str? b_type, SymInt a_length, SymInt b_length
+    """
+
+    def to_named(self, tensors: Tensors, options: Options) -> dict[str, Any]:
+        named = schema.to_named(tensors, options)
+        return named | {"b_length": tensors.b.shape[-2:][0] if named["b_type"] else 0}
+
+    def from_named(self, named: dict[str, Any]) -> tuple[Tensors, Options]:
+        return super().from_named(named | {"b_transposed": True})
+
+
 GATHER_SCATTER, ACTIVATED = GatherScatter(), ActivatedGatherScatter()
+QUANTIZED = QuantizedGatherScatter()
 GATHER_SCATTER.bypass_dispatcher()
 ACTIVATED.bypass_dispatcher()
+QUANTIZED.bypass_dispatcher()

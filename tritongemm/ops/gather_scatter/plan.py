@@ -14,7 +14,6 @@ from tritongemm.core.problem import (
     Arguments,
     EpilogueInputs,
     IndexInputs,
-    OperandTensors,
     Problem,
     Runner,
     max_split_length,
@@ -25,8 +24,8 @@ from tritongemm.device.epilogue.activations import needs_floats
 from tritongemm.kernels.dispatch.tuned import TunedGemm
 from tritongemm.kernels.gather_scatter import scatter
 from tritongemm.kernels.gather_scatter.finalize import Destinations
-from tritongemm.ops.common import checks, shapes, tensor_info, type_rules
-from tritongemm.ops.common.plan import CallPlan
+from tritongemm.ops.common import checks, scales, shapes, tensor_info, type_rules
+from tritongemm.ops.common.plan import CallPlan, operand
 from tritongemm.ops.common.plan_cache import fields_except, gemm_key
 from tritongemm.ops.common.tensor_info import TensorInfo
 from tritongemm.ops.gather_scatter import index_checks, layouts
@@ -51,6 +50,9 @@ class Tensors(NamedTuple):
     offsets: Any = None
     out_rows: Any = None
     out_cols: Any = None
+    a_scale: Any = None
+    b_scale: Any = None
+    b_zero: Any = None
     out: Any = None
 
     @property
@@ -73,20 +75,25 @@ class Options(NamedTuple):
     check_indices: bool = False
     activation: str | None = None
     gated: str | None = None
+    group_size: int | None = None
+    wide_a: bool = False  # as for `gemm`
     keeps: bool = False  # see `Operation.can_keep`
 
 
 _fixed_options = fields_except(Options, "alpha", "beta", "check_indices", "out_shape")
 
 
-def check_plain_types(a: tensor_info.Dtype, b: tensor_info.Dtype, out_dtype: Any) -> None:
-    if a != b or a not in (*FLOAT_DTYPES, torch.int8):
+def check_operand_types(a: tensor_info.Dtype, b: tensor_info.Dtype, options: Options) -> None:
+    if options.along_k and (a != b or a not in (*FLOAT_DTYPES, torch.int8)):
         raise TypeError(
             f"a is {a} and b is {b}; both must be the same one of float16, bfloat16, float32, "
             "float64, int8"
         )
-    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
-        raise TypeError(f"out_dtype is {out_dtype}; a gather-scatter GEMM needs a torch.dtype")
+    type_rules.check_operands(a, b, options.wide_a, is_real=True)
+    if options.out_dtype is not None and not isinstance(options.out_dtype, torch.dtype):
+        raise TypeError(
+            f"out_dtype is {options.out_dtype}; a gather-scatter GEMM needs a torch.dtype"
+        )
 
 
 def result_type(infos: dict[str, TensorInfo], options: Options) -> tuple[torch.dtype, bool]:
@@ -95,12 +102,13 @@ def result_type(infos: dict[str, TensorInfo], options: Options) -> tuple[torch.d
     has_floats = type_rules.has_floats(inputs, options.alpha, options.beta)
     checks.check_gate(options.activation, options.gated)
     has_floats |= needs_floats(options.activation, options.gated)
-    check_plain_types(infos["a"].value_type, infos["b"].value_type, options.out_dtype)
+    check_operand_types(infos["a"].value_type, infos["b"].value_type, options)
     for name in infos.keys() & INDICES:
         index_checks.check_dtype(name, infos[name])
-    type_rules.check_dtypes(infos)
+    type_rules.check_dtypes(infos, options.wide_a)
+    scales.check_types(infos, options.group_size)
     dtype = type_rules.result_dtype(
-        infos["a"].dtype, has_floats, infos.get("out"), options.out_dtype
+        infos["a"].value_type, has_floats, infos.get("out"), options.out_dtype
     )
     return cast(torch.dtype, dtype), has_floats
 
@@ -110,13 +118,14 @@ class GatherScatterPlan(CallPlan):
 
     def __init__(self, tensors: Tensors, options: Options, gpu: Gpu | None = None) -> None:
         checks.check_options(options.out_dtype, options.precision, options.config)
+        checks.check_group_size(options.group_size)
         infos = tensor_info.describe_all(tensors._asdict())
         out = infos.get("out")
         inputs = {name: info for name, info in infos.items() if name != "out"}
         self.dtype, has_floats = result_type(infos, options)
         checks.check_beta(options.beta, infos.get("c"), out)
-        self._place(infos, gpu)
-        dtype = infos["a"].dtype
+        self._place(infos, gpu, scales.decoded(infos, options.group_size))
+        dtype = infos["a"].value_type
         precision = type_rules.check_precision(dtype, options.precision)
         self.in_integers, self.has_c = not has_floats, "c" in inputs
         self.is_differentiable, self._along_k = self.dtype.is_floating_point, options.along_k
@@ -124,7 +133,7 @@ class GatherScatterPlan(CallPlan):
             operands = layouts.gather_k(infos)
         else:
             out_shape = options.out_shape and as_inputs(options.out_shape)
-            operands = layouts.gather_scatter(infos, out_shape, options.gated)
+            operands = layouts.gather_scatter(infos, out_shape, options.gated, options.group_size)
         batch, a, b, epilogue, indices, self.shape = operands
         self.limits = _limits(infos, operands, options.along_k)
 
@@ -210,15 +219,17 @@ class GatherScatterPlan(CallPlan):
         return options._replace(check_indices=False)
 
     def launch(self, tensors: Tensors, alpha: Any, beta: Any) -> Any:
-        kept = self._kept and allocate(tensors.a, self._kept.shape, self._kept.dtype)
+        a = operand(tensors.a)._replace(scale=tensors.a_scale)
+        b = operand(tensors.b)._replace(scale=tensors.b_scale, zero=tensors.b_zero)
+        kept = self._kept and allocate(a.data, self._kept.shape, self._kept.dtype)
         if (out := tensors.out) is None:
-            out = allocate(tensors.a, self.shape, self.dtype)
+            out = allocate(a.data, self.shape, self.dtype)
         arguments = Arguments(
-            a=OperandTensors(tensors.a),
-            b=OperandTensors(tensors.b),
+            a=a,
+            b=b,
             out=out,
             epilogue=EpilogueInputs(
-                bias=tensors.bias, c=tensors.c, row_weights=tensors.row_weights, pre_activation=kept
+                a.scale, b.scale, tensors.bias, tensors.c, tensors.row_weights, kept
             ),
             alpha=alpha,
             beta=beta,
@@ -246,7 +257,7 @@ class GatherScatterPlan(CallPlan):
         precision = self._staging.precision(tensors.a.dtype, options.precision)
         dtype = self._staging.dtype(self.dtype)
         options = options._replace(precision=precision, out_dtype=dtype, check_indices=False)
-        return Tensors._make(map(self._staging.readable, tensors)), options
+        return self._staging.all_readable(tensors), options._replace(wide_a=True)
 
 
 def _alone(layout: Layout) -> Layout:

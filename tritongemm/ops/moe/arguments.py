@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from tritongemm.core.argument_checks import dense_tensor
 from tritongemm.core.dtypes import FLOAT_DTYPES
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.kernels.moe.routing import MAX_EXPERTS
@@ -79,6 +80,21 @@ def check_limits(infos: Mapping[str, TensorInfo]) -> None:
         raise ValueError(f"ids has {tokens * top:,} elements; split the tokens to stay below 2^30")
 
 
+def check_activation(activation: str | None, gated: str | None) -> None:
+    checks.check_gate(activation, gated)
+    if not (activation or gated):
+        raise ValueError("activation and gated are both None; a layer of experts needs either")
+
+
+def check(infos: Mapping[str, TensorInfo], options: Any) -> None:
+    checks.check_options(None, options.precision, getattr(options, "config", None))
+    check_activation(options.activation, options.gated)
+    _check_types(infos)
+    type_rules.check_precision(infos["x"].dtype, options.precision)
+    _check_shapes(infos, options.gated)
+    tensor_info.one_device(infos)
+
+
 def checked(tensors: Any, options: Any, fake: bool = False) -> dict[str, TensorInfo]:
     """Describes the tensors that are present."""
     infos = {
@@ -86,12 +102,13 @@ def checked(tensors: Any, options: Any, fake: bool = False) -> dict[str, TensorI
         for name, tensor in tensors._asdict().items()
         if tensor is not None or not name.endswith("bias")
     }
-    checks.check_options(None, options.precision, getattr(options, "config", None))
-    checks.check_gate(options.activation, options.gated)
-    if not (options.activation or options.gated):
-        raise ValueError("activation and gated are both None; a layer of experts needs either")
-    _check_types(infos)
-    type_rules.check_precision(infos["x"].dtype, options.precision)
-    _check_shapes(infos, options.gated)
-    tensor_info.one_device(infos)
+    check(infos, options)
     return infos
+
+
+def check_weights(gate_up: Any, down: Any, gate_up_bias: Any, down_bias: Any, gated: Any) -> None:
+    """A layer's own tensors, as a call with no tokens would check them."""
+    dense_tensor("down", down)
+    x, weights = down.new_empty(0, *down.shape[1:2] or (0,)), down.new_empty(0, 1)
+    tensors = Tensors(x, gate_up, down, weights.long(), weights, gate_up_bias, down_bias)
+    checked(tensors, Options("relu", gated), fake=True)

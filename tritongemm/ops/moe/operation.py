@@ -31,7 +31,7 @@ def _by_composing(call: Recorded, grad: torch.Tensor, wanted: Collection[str]) -
     return dict(zip(leaves, grads, strict=True))
 
 
-def _gradients(call: Recorded, grad: torch.Tensor, wanted: Collection[str]) -> Gradients:
+def gradients(call: Recorded, grad: torch.Tensor, wanted: Collection[str]) -> Gradients:
     if needs_recomputing() or is_legacy_batched(grad):
         return _by_composing(call, grad, wanted)
     tensors, pre = Tensors(**call.values), call.kept
@@ -63,7 +63,7 @@ class Moe(Operation):
         Tensor? down_bias, str? activation, str? gated, str? precision, int[]? tile
     """
     tensors_type, options_type, plan_type = Tensors, Options, MoePlan
-    derivatives = Derivatives(lambda *_: Tensors._fields, _gradients)
+    derivatives = Derivatives(lambda *_: Tensors._fields, gradients)
     operands = ("x", "gate_up", "down")
     can_keep = True
 

@@ -8,12 +8,12 @@ import torch
 from tritongemm.core.hardware import Gpu
 from tritongemm.core.invariance import is_batch_invariant
 from tritongemm.core.layout import Layout
-from tritongemm.core.problem import Arguments, EpilogueInputs, IndexInputs, OperandTensors, Problem
+from tritongemm.core.problem import Arguments, EpilogueInputs, IndexInputs, Problem, max_split_length
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.kernels.dispatch.tuned import TunedGemm
 from tritongemm.kernels.moe import combine, dispatch, routing
 from tritongemm.ops.common import shapes, type_rules, unfused
-from tritongemm.ops.common.plan import FloatPlan
+from tritongemm.ops.common.plan import FloatPlan, operand
 from tritongemm.ops.common.tensor_info import TensorInfo
 from tritongemm.ops.gather_scatter import layouts
 from tritongemm.ops.moe import arguments
@@ -40,11 +40,10 @@ class ExpertGemm:
     def __call__(
         self, a: Any, b: Any, offsets: Any, a_index: Any = None, b_index: Any = None, **inputs: Any
     ) -> Any:
-        out = allocate(a, self._out.shape, self._out.dtype)
-        operands, indices = map(OperandTensors, (a, b)), IndexInputs(a_index, b_index, offsets)
-        self.tuned.run(
-            Arguments._make((*operands, out, EpilogueInputs(**inputs), 1.0, 0.0, indices))
-        )
+        a, b = operand(a), operand(b)
+        out = allocate(a.data, self._out.shape, self._out.dtype)
+        epilogue = EpilogueInputs(a.scale, b.scale, **inputs)
+        self.tuned.run(Arguments(a, b, out, epilogue, 1.0, 0.0, IndexInputs(a_index, b_index, offsets)))
         return out
 
 
@@ -70,10 +69,13 @@ class Gathered:
 class LayerPlan(FloatPlan):
     """What the plans of the forward and the backward pass share."""
 
+    _checked: Any = staticmethod(arguments.checked)
+    _decoded: tuple[str, ...] = ()  # see `Staging`
+
     def __init__(self, tensors: Any, options: Any, gpu: Gpu | None = None) -> None:
-        self._infos = infos = arguments.checked(tensors, options)
+        self._infos = infos = self._checked(tensors, options)
         arguments.check_limits(infos)
-        self._place(infos, gpu)
+        self._place(infos, gpu, self._decoded)
         self.dtype, self.staged = infos["x"].dtype, self._staging.needed_by(infos)
         self._precision = type_rules.check_precision(self.dtype, options.precision)
         self._config, self._experts = getattr(options, "config", None), infos["down"].shape[0]
@@ -105,7 +107,8 @@ class LayerPlan(FloatPlan):
 
     def _add_gemm(
         self, name: str, infos: Mapping[str, TensorInfo | None], *, along_k: bool = False,
-        beside: Mapping[str, TensorInfo] = {}, dtype: torch.dtype | None = None, **fields: Any,
+        beside: Mapping[str, TensorInfo] = {}, dtype: torch.dtype | None = None,
+        group_size: int | None = None, **fields: Any,
     ) -> TensorInfo:  # fmt: skip
         """Gives its result. `infos` has the gather-scatter operations' arguments.
 
@@ -116,7 +119,7 @@ class LayerPlan(FloatPlan):
         batch, a, b, epilogue, indices, shape = (
             layouts.gather_k(given)
             if along_k
-            else layouts.gather_scatter(given, None, fields.get("gated"))
+            else layouts.gather_scatter(given, None, fields.get("gated"), group_size)
         )
 
         def laid_out(info: TensorInfo) -> Layout:
@@ -129,7 +132,8 @@ class LayerPlan(FloatPlan):
             self._gpu, batch, a, b, laid_out(out), self._precision,
             unfused.widened(*(info.dtype for info in (out, *given.values()))),
             epilogue._replace(**{name: laid_out(info) for name, info in beside.items()}),
-            indices=indices, invariant=is_batch_invariant(), **fields,
+            indices=indices, max_split_length=max_split_length(a, b, a.columns),
+            invariant=is_batch_invariant(), **fields,
         )  # fmt: skip
         self.gemms[name] = ExpertGemm(problem, out, self._config)
         return out

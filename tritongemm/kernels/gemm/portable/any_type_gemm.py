@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tritongemm.autotune.hooks import PRUNE, do_bench
-from tritongemm.device.dot import multiply, multiply_weighted
+from tritongemm.device.dot import multiply, multiply_float8, multiply_weighted
 from tritongemm.device.epilogue.apply import Epilogue, Scalars, make_scalars
 from tritongemm.device.epilogue.gating import rows_of_b
 from tritongemm.device.epilogue.store import apply_epilogue_and_store
@@ -18,7 +18,8 @@ from tritongemm.device.mainloop_inputs import MainloopInputs
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.scheduler import Schedule, Tile, for_each_tile
 from tritongemm.device.subbyte.bit_planes import count_passes, doublings, first_pair, next_pair
-from tritongemm.device.subbyte.dequantize import dequantize_block
+from tritongemm.device.subbyte.dequantize import block_scales, dequantize_block
+from tritongemm.device.subbyte.minifloats import values_of
 from tritongemm.device.views import View, with_plane
 from tritongemm.kernels.gemm.portable import configs, host
 from tritongemm.kernels.gemm.spec import SIZES, gemm_kernel
@@ -36,10 +37,14 @@ def _mainloop(
         k = tile.k + k_tile * TRAITS.block_k
         a_block = TRAITS.load_a(a, a_batch, block_at(inputs.a.gather, a_first, k))
         b_block = TRAITS.load_b(b, b_batch, block_at(inputs.b.gather, b_first, k))
-        if a_block.dtype.is_floating() and b_block.dtype.is_int():
+        a_block, b_block = values_of(a_block, a), values_of(b_block, b)
+        if TRAITS.dequantizes:
             place = block_at(None, b_first, k)
             b_block = dequantize_block(b_block, inputs.b, tile.batch, place, a_block.dtype)
-        if inputs.k_weights is None:
+        if TRAITS.is_float8:
+            scales = block_scales(inputs, tile.batch, a_first, b_first, k)
+            acc = multiply_float8(a_block, b_block, scales, acc, TRAITS.promotes)
+        elif inputs.k_weights is None:
             acc = multiply(a_block, b_block, acc, TRAITS.precision)
         else:
             row = Block(tl.zeros((1, 1), tl.int32), a_first.depth, k, 1, tile.k_end)
@@ -84,8 +89,9 @@ def pointer_gemm(
     """Computes `out = epilogue(a @ b.T)` with pointer loads and `tl.dot`.
 
     `a` is `[M, K]` and `b` is `[N, K]`, with any strides. Packed integers are unpacked to int8 in
-    registers, and quantized weights are dequantized there. A program computes one tile, and all of
-    its warps both load and multiply, in the software pipeline that Triton builds.
+    registers, quantized weights are dequantized there, and so is float8 on a GPU that lacks it. A
+    program computes one tile, and all of its warps both load and multiply, in the software pipeline
+    that Triton builds.
     """
     m, n, k = m.to(TRAITS.index_dtype), n.to(TRAITS.index_dtype), k.to(TRAITS.index_dtype)
     for_each_tile(

@@ -26,6 +26,9 @@ _MANY_RESULTS = 2**23  # with fewer, a copy's launch costs what the copy saves
 class PortableTraits(GemmTraits):
     load_a: Any  # a function of `device/loaders.py`
     load_b: Any
+    dequantizes: bool
+    is_float8: bool
+    promotes: bool
     accumulator: tl.dtype
     precision: str
     index_dtype: tl.dtype
@@ -39,7 +42,7 @@ def _is_cheap_copy(problem: Problem, operand: Layout) -> bool:
 
 def _can_read(problem: Problem, operand: Layout) -> bool:
     """The kernel reads any layout. This says which it reads so fast that a copy would not pay."""
-    dequantized = problem.b.quantization and not operand.dtype.is_floating_point
+    dequantized = problem.is_weight_only and operand.bits <= 8
     if dequantized or operand.dtype == torch.float64 or not repays_copy(problem, operand):
         return True
     if problem.has_short_taps:
@@ -54,9 +57,9 @@ def _can_read(problem: Problem, operand: Layout) -> bool:
 
 
 def _deepest(problem: Problem) -> int:
-    """The largest `block_k`. A k-tile is one run of packed words, so it must stay within a tap."""
+    """The largest `block_k`. A k-tile must stay within a tap of packed words, or a promotion."""
     length = problem.tap_length if problem.conv and problem.has_packed_operand else 0
-    return math.gcd(length, _DEEPEST)
+    return math.gcd(length, problem.promotion_depth, _DEEPEST)
 
 
 def _size_config(problem: Problem, config: triton.Config) -> TileConfig:
@@ -75,7 +78,8 @@ def _resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
 def _binder_and_loader(problem: Problem, layout: Layout) -> tuple[Binder, Any]:
     if problem.path == "planes":
         return bind_view(layout.stored), load_plane
-    return bind_view(layout), load_widened if layout.packing else load_strided
+    native = problem.is_float8 and problem.gpu.rates.float8 > 0
+    return bind_view(layout, native=native), load_widened if layout.packing else load_strided
 
 
 def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
@@ -87,11 +91,13 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
         **common_traits(problem, tile),
         load_a=load_without_prefetch if tl_dot.prefetches_bytes(problem) else load_a,
         load_b=load_b,
+        dequantizes=problem.is_weight_only,
+        is_float8=problem.is_float8,
+        promotes=problem.promotion_depth > 0,
         accumulator=triton_dtype(problem.accumulator),
         precision=problem.precision,
         index_dtype=index_dtype(problem.m, problem.n, problem.k),
         subtile_n=subtile_n,
-        offsets_are_ready=problem.offsets_are_ready and problem.gpu.pdl,
         gate_run=subtile_n // 2 * problem.in_halves,
     )
     return bind_gemm(

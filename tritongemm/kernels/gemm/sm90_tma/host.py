@@ -33,7 +33,7 @@ def _can_implement(problem: Problem) -> bool:
         and typed
         and sized
         and not problem.is_gather_scatter
-        and not problem.b.quantization
+        and not (problem.is_weight_only or problem.is_float8)
     )
 
 

@@ -10,11 +10,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from tritongemm.device.ptx.wgmma_promotion import Loop, give_first_turn, promoting_loop
 from tritongemm.device.pipeline import advance
 from tritongemm.device.ptx.barriers import arrive, arrive_as_warp, arrive_in_cluster, wait_barrier
 from tritongemm.device.ptx.pdl import pdl_wait
 from tritongemm.device.ptx.wgmma import wgmma, wgmma_result, wgmma_wait
-from tritongemm.device.scheduler import Cursor, Schedule, first_work, next_work, tile_at
+from tritongemm.device.scheduler import Cursor, Schedule, Tile, first_work, next_work, tile_at
 from tritongemm.device.subbyte.bit_planes import count_passes, doublings, first_pair, next_pair
 from tritongemm.kernels.gemm.sm90_wgmma.cluster_split_k import sum_and_write
 from tritongemm.kernels.gemm.sm90_wgmma.epilogue_store import (
@@ -29,6 +30,7 @@ from tritongemm.kernels.gemm.sm90_wgmma.epilogue_store import (
 from tritongemm.kernels.gemm.sm90_wgmma.pipeline import (
     Pipeline,
     order_barrier,
+    scales_address,
     stage_address,
     stage_barriers,
 )
@@ -48,12 +50,19 @@ def _zeros(TRAITS: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def _after(stage: gl.tensor, phase: gl.tensor, k_tiles: gl.tensor, stages: gl.tensor) -> gl.tuple:
+    end = stage + k_tiles
+    return end % stages, phase ^ (end // stages & 1)
+
+
+@gluon.jit
 def _skip_tile(
     schedule: Schedule, cursor: Cursor, stage: gl.tensor, phase: gl.tensor, stages: gl.tensor
 ) -> gl.tuple:
     """Moves past the other ping-pong consumer's tile, and past its stages."""
-    end = stage + tile_at(schedule, cursor).k_tiles * count_passes(schedule)
-    return next_work(schedule, cursor), end % stages, phase ^ (end // stages & 1)
+    k_tiles = tile_at(schedule, cursor).k_tiles * count_passes(schedule)
+    stage, phase = _after(stage, phase, k_tiles, stages)
+    return next_work(schedule, cursor), stage, phase
 
 
 @gluon.jit
@@ -101,6 +110,29 @@ def _mainloop(
 
 
 @gluon.jit
+def _promoting_mainloop(
+    acc: gl.tuple, pipeline: Pipeline, stage: gl.tensor, phase: gl.tensor, k_tiles: gl.tensor,
+    part: Tile, CONSUMER: gl.constexpr, TRAITS: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """`_mainloop` for float8 that is promoted. It has finished on return."""
+    INDEX: gl.constexpr = CONSUMER % TRAITS.warpgroups
+    mma_a = pipeline.b if TRAITS.swap else pipeline.a
+    mma_b = pipeline.a if TRAITS.swap else pipeline.b
+    width = part.m - part.row if TRAITS.swap else part.n - part.column  # that of the whole tile
+    full, empty = stage_barriers(pipeline, 0)
+    loop = Loop(
+        a_first=mma_a.start + INDEX * TRAITS.consumer_rows * TRAITS.slice_bytes,
+        b_first=mma_b.start, pitch=gl.to_tensor(mma_b.pitch),
+        scales=scales_address(pipeline, 0, TRAITS), full=full, empty=empty,
+        first_program=pipeline.first_program, programs=pipeline.programs, stages=pipeline.stages,
+        stage=stage, phase=phase, k_tiles=k_tiles,
+    )  # fmt: skip
+    acc = promoting_loop(acc, loop, gl.maximum(width - 1, 0) // TRAITS.n_step, INDEX, TRAITS.mma)
+    stage, phase = _after(stage, phase, k_tiles, pipeline.stages)
+    return acc, stage, phase
+
+
+@gluon.jit
 def run_consumer(
     pipeline: Pipeline, to: Destination, schedule: Schedule, CONSUMER: gl.constexpr,
     TRAITS: gl.constexpr,
@@ -123,6 +155,8 @@ def run_consumer(
     width = 0  # of `part`, which has nothing to store yet
     turn = 1 - CONSUMER  # the phase of the other ping-pong consumer's barrier
     written = 0  # subtiles, so far
+    if TRAITS.mma.promotion is not None:
+        give_first_turn(CONSUMER % TRAITS.warpgroups, TRAITS.mma)
     pdl_wait(TRAITS.pdl)
 
     while cursor.work < cursor.end_work:
@@ -147,9 +181,14 @@ def run_consumer(
                 # Triton 3.6 would drop a running count that only bounds an inner loop.
                 left = gl.maximum(next_part.k_tiles - run * interval, 0)
                 length = gl.where(run < stops, gl.minimum(interval, left), left)
-                acc, stage, phase, held = _mainloop(
-                    acc, pipeline, stage, phase, held, length, next_width, CONSUMER, TRAITS
-                )
+                if TRAITS.mma.promotion is None:
+                    acc, stage, phase, held = _mainloop(
+                        acc, pipeline, stage, phase, held, length, next_width, CONSUMER, TRAITS
+                    )
+                else:
+                    acc, stage, phase = _promoting_mainloop(
+                        acc, pipeline, stage, phase, length, next_part, CONSUMER, TRAITS
+                    )
                 for i in gl.static_range(DEFERRED):
                     reach = gl.where((run == i) & (run < stops), width, 0)
                     written = store_results(

@@ -1,6 +1,6 @@
 """The Hopper GEMM, in Gluon and inline asm: persistent and warp-specialised, with TMA and `wgmma`.
 
-It runs fp16, bf16, TF32, int8, uint8 and 1-bit planes.
+It runs fp16, bf16, TF32, fp8, int8, uint8 and 1-bit planes.
 """
 
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from tritongemm.kernels.gemm.sm90_wgmma.block_scales import run_scale_producer
 from tritongemm.autotune.hooks import PRUNE, do_bench
 from tritongemm.device.epilogue.apply import Epilogue, Output, Scalars
 from tritongemm.device.mainloop_inputs import MainloopInputs
@@ -53,7 +54,7 @@ def _run_role(
     out: Output, out_edge: DescriptorOrView, buffers: gl.tuple, sizes: TileSizes,
     schedule: Schedule, TRAITS: gl.constexpr, ROLE: gl.constexpr,
 ) -> None:  # fmt: skip
-    """The roles are consumers, any store warps, producers, and spares that a cluster awaits."""
+    """The roles are consumers, any store warps, producers, and two warps for any scales."""
     CONSUMERS: gl.constexpr = TRAITS.warpgroups * TRAITS.ping_pong
     CONSUMER: gl.constexpr = ROLE % CONSUMERS
     pipeline = locate_pipeline(sizes, TRAITS)
@@ -74,6 +75,8 @@ def _run_role(
         run_producer(pipeline, a, b, sizes, inputs, strides, schedule, IS_B, TRAITS)
     elif TRAITS.producer_role + 1 == ROLE:
         run_producer(pipeline, a, b, sizes, inputs, strides, schedule, False, TRAITS)
+    elif TRAITS.scale_bytes:
+        run_scale_producer(pipeline, inputs, schedule, TRAITS)
 
 
 @gluon.jit
@@ -142,7 +145,8 @@ def wgmma_gemm(
     `wgmma` takes rows in steps of 64, and columns in steps of 8. With swap-AB it computes
     `b @ a.T`, so that M gets the fine steps.
 
-    - Producers (`producer.py`) fill a pipeline of shared-memory stages.
+    - Producers (`producer.py`) fill a pipeline of shared-memory stages, with float8's block
+      scales beside its values (`block_scales.py`).
     - One to three consumer warpgroups (`consumer.py`) issue the MMAs and run the epilogue.
     - Store warps (`epilogue_store.py`) write a result that TMA cannot.
     """

@@ -12,12 +12,12 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from tritongemm.core import symbolic
 from tritongemm.core.hardware import WARP_THREADS, WGMMA
-from tritongemm.core.layout import Layout
+from tritongemm.core.layout import VECTOR_BYTES, Layout, Quantization
 from tritongemm.core.problem import Arguments, Problem, Runner
-from tritongemm.core.rounding import ceil_div
+from tritongemm.core.rounding import ceil_div, next_power_of_2, round_up
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.device.loaders import copy_pixels, copy_to_addresses
-from tritongemm.device.ptx.wgmma import SharedOperand, Wgmma
+from tritongemm.device.ptx.wgmma import Promotion, SharedOperand, Wgmma
 from tritongemm.device.scheduler import RASTER_GROUP_ROWS
 from tritongemm.device.views import MatrixStrides, encode_size
 from tritongemm.kernels.common.binding import bind_optional, bind_view, triton_dtype
@@ -28,6 +28,7 @@ from tritongemm.kernels.gemm.sm90_wgmma import resources, tile_space
 from tritongemm.kernels.gemm.sm90_wgmma.epilogue_store import STACK
 from tritongemm.kernels.gemm.sm90_wgmma.pipeline import (
     OperandTraits,
+    ScaleTraits,
     StoreTraits,
     TileSizes,
     WgmmaTraits,
@@ -35,7 +36,7 @@ from tritongemm.kernels.gemm.sm90_wgmma.pipeline import (
 from tritongemm.kernels.gemm.spec import KernelSpec, bind_gemm, block_k_of, tile_from
 from tritongemm.runtime.parameters import Binder
 
-# The producer of a, and two warps that only pad its warpgroup and join `cluster_sync`.
+# The producer of a, and the rest of its warpgroup, which copies any block scales.
 _LAST_WARPS = (1, 2)
 _EPILOGUE_VECTORS = 2  # that a store warp's thread takes at once. More would spill
 _DESCRIPTOR_PARAMETERS = 7  # in PTX: the tensor map, three sizes and three strides
@@ -46,6 +47,7 @@ _LANES_IN_A_ROW = 8  # 128 bytes. With more, a thread would keep the addresses o
 def _can_implement(problem: Problem) -> bool:
     typed = problem.a.bits <= 16 or problem.precision == "tf32"
     typed &= problem.path in (None, "planes", "int8")
+    typed &= not problem.is_weight_only
     sized = problem.k > 0 and not problem.needs_int64
     readable = (
         _can_gather(problem)
@@ -202,10 +204,55 @@ def _result(problem: Problem, tile: TileConfig) -> _Result:
     return _Result(bind(), traits(), edge, tensor_map.matrix_strides)
 
 
+def _scales(problem: Problem, tile: TileConfig) -> list[ScaleTraits | None]:
+    """Those of a and of b. In a line, the scales of the MMA's A come first."""
+    slots = resources.scale_slots(problem, tile)
+    offsets = (0, round_up(4 * slots[tile.swap][1], VECTOR_BYTES))[:: -1 if tile.swap else 1]
+    return [
+        ScaleTraits(run=run, count=count, slots=next_power_of_2(count), offset=at) if run else None
+        for (run, count), at in zip(slots, offsets, strict=True)
+    ]
+
+
+def _promotion(problem: Problem, tile: TileConfig) -> Promotion | None:
+    if not (depth := problem.promotion_depth):
+        return None
+    (a_run, a_slots), (b_run, _) = resources.scale_slots(problem, tile)[:: -1 if tile.swap else 1]
+    return Promotion(
+        depth=depth,
+        columns=resources.promoted_columns(problem, tile),
+        a_run=a_run,
+        b_run=b_run,
+        b_offset=round_up(4 * a_slots, VECTOR_BYTES),
+        line_bytes=resources.scale_bytes(problem, tile) * depth // tile.block_k,
+        consumers=resources.count_warpgroups(tile),
+    )
+
+
+def _scales_as_read(problem: Problem, operand: Layout, given: Quantization) -> Quantization:
+    """`copy_words` takes float32, with a pitch that fits 32 bits.
+
+    Scales that lie along K take a cache line each, and slow the main loop by some 5%. In a large
+    GEMM that is more than a copy costs.
+    """
+    is_large = min(problem.m, problem.n) > 1024 and not problem.is_gather_scatter
+
+    def readable(scales: Layout) -> Layout:
+        is_slow = is_large and given.block_rows == 1 and scales.row_stride > 1
+        if scales.dtype == torch.float32 and scales.row_stride < 2**29 and not is_slow:
+            return scales
+        floats = scales._replace(dtype=torch.float32)
+        return aligned_layout(floats.transposed, problem.batch).transposed
+
+    return given.map(readable)
+
+
 def _mma(problem: Problem, tile: TileConfig, a: SharedOperand, b: SharedOperand) -> Wgmma:
     bits, slice_bytes = integer_mma.operand_bits(problem), resources.slice_bytes(problem, tile)
     if name := _FLOAT_TYPES.get(problem.a.dtype):
         types = ["f32", name, name]
+    elif problem.is_float8:
+        types = ["f32", *resources.float8_types(problem).split(".")[:: -1 if tile.swap else 1]]
     else:
         types = ["s32", *integer_mma.operand_types(problem).split(".")[:: -1 if tile.swap else 1]]
     step = resources.n_step(problem, tile.swap) if problem.is_plain else tile.mma_n
@@ -221,6 +268,7 @@ def _mma(problem: Problem, tile: TileConfig, a: SharedOperand, b: SharedOperand)
         slices=tile.block_k * bits // 8 // slice_bytes,
         slice_bytes=slice_bytes,
         a_pitch=tile.mma_m * slice_bytes,
+        promotion=_promotion(problem, tile),
     )
 
 
@@ -245,10 +293,11 @@ def _warp_roles(problem: Problem, tile: TileConfig) -> dict[str, Any]:
     registers = [roles.registers] * others + [roles.helper_registers] * len(helpers)
     if roles.epilogue_registers:
         registers[others : 2 * others + 1] = [roles.epilogue_registers] * (others + 1)
+    copying_warps = WGMMA.warps if any(gathers) else _LAST_WARPS[-1] * bool(problem.group_size)
     return {
         "gathers": any(gathers),
         "rounds_to_tf32": any(gathers) and problem.precision == "tf32",
-        "producer_arrivals": tma_loads + any(gathers) * WGMMA.warps * WARP_THREADS,
+        "producer_arrivals": tma_loads + copying_warps * WARP_THREADS,
         "warpgroups": resources.count_warpgroups(tile),
         "ping_pong": tile.teams,
         "roles": 1 + others + len(helpers),
@@ -300,10 +349,14 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
     splits = tile.split_k if resources.sums_splits(problem, tile) else 1
     count = 4 + (result.bind_edge is not None) * (1 if problem.row_groups else 2)
     descriptors = () if gathers_a or gathers_b else names[:count]
+    (a_scales, b_scales), scale_bytes = _scales(problem, tile), resources.scale_bytes(problem, tile)
     traits = WgmmaTraits(
         **_warp_roles(problem, tile),
         a=a.traits,
         b=b.traits,
+        a_scales=a_scales,
+        b_scales=b_scales,
+        scale_bytes=scale_bytes,
         store=result.traits,
         deferred_subtiles=resources.deferred_subtiles(problem, tile),
         swap=tile.swap,
@@ -345,7 +398,7 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
         chunks=chunks,
         cluster=tile.cluster_size * splits,
         shared_bytes=functools.partial(
-            resources.launch_bytes, resources.pipeline_bytes(problem, tile)
+            resources.launch_bytes, resources.pipeline_bytes(problem, tile), tile.num_stages * scale_bytes
         ),
         a_per_element=problem.a.per_element,
         num_warps=WGMMA.warps,
@@ -356,7 +409,7 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
 SPEC = KernelSpec(
     name="wgmma",
     can_implement=_can_implement,
-    requirements="planes, bytes, float16, bfloat16 or TF32 on sm_90, and sizes from 1 to 2^30. "
+    requirements="planes, bytes, float8, float16, bfloat16 or TF32 on sm_90, and sizes from 1 to 2^30. "
     "With indices: no k_weights, and aligned lines along K, or for 16-bit types along either axis. "
     "To convolve: filters of one plane, or of bytes in over 8 channels",
     can_read=_can_read,
@@ -370,4 +423,5 @@ SPEC = KernelSpec(
     rank=tile_space.rank,
     sums_in_order=True,
     quick_tile=tile_space.quick_tile,
+    scales_as_read=_scales_as_read,
 )

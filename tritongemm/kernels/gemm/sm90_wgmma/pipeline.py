@@ -4,7 +4,7 @@ The MMA's N, the count of stages and the cluster's shape are run-time values, so
 serves many tiles. Triton knows nothing of the pipeline, which only inline asm touches. Each launch
 asks for as much more shared memory as its stages need:
 
-    | Triton's allocations | barriers | stages of the MMA's A | stages of the MMA's B |
+    | Triton's allocations | any block scales | barriers | stages of the MMA's A | stages of the MMA's B |
 
 A stage holds one k-tile of an operand, as one or more slices of up to 128 bytes of K.
 """
@@ -52,6 +52,15 @@ class OperandTraits(Traits):
     rows: int = 0
 
 
+class ScaleTraits(Traits):
+    """One operand's part of a stage's line of block scales."""
+
+    run: int  # the tile's rows that share a slot
+    count: int  # of the slots
+    slots: int  # that count, rounded up to a power of two
+    offset: int  # of the first, in bytes
+
+
 class StoreTraits(Traits):
     """How results leave. `epilogue_store.py` describes the four ways."""
 
@@ -70,6 +79,9 @@ class StoreTraits(Traits):
 class WgmmaTraits(Traits):
     a: OperandTraits
     b: OperandTraits
+    a_scales: ScaleTraits | None
+    b_scales: ScaleTraits | None
+    scale_bytes: int  # in a stage
     store: StoreTraits
     deferred_subtiles: int  # of each tile, which are stored during the next tile's main loop
 
@@ -186,6 +198,11 @@ def locate_pipeline(sizes: TileSizes, TRAITS: gl.constexpr) -> Pipeline:
 @gluon.jit
 def stage_address(stages: Stages, stage: gl.tensor, TRAITS: gl.constexpr) -> gl.tensor:
     return stages.start + stage * (TRAITS.slices * stages.pitch)
+
+
+@gluon.jit
+def scales_address(pipeline: Pipeline, stage: gl.tensor, TRAITS: gl.constexpr) -> gl.tensor:
+    return pipeline.barriers - (stage + 1) * TRAITS.scale_bytes
 
 
 @gluon.jit

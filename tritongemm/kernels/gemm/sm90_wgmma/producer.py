@@ -8,6 +8,7 @@ instead. Its first warps issue any TMA loads.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from tritongemm.kernels.gemm.sm90_wgmma.block_scales import copy_scales, scale_rows
 from tritongemm.device.mainloop_inputs import MainloopInputs
 from tritongemm.device.pipeline import advance
 from tritongemm.device.ptx.barriers import expect_bytes, wait_barrier, warp_in_warpgroup
@@ -58,6 +59,7 @@ def run_producer(
         if TRAITS.gathers:
             pdl_wait(TRAITS.pdl)
             firsts = first_blocks(inputs, tile, TRAITS)
+            rows_of_scales = scale_rows(inputs, tile, TRAITS)
         for _ in range(count_passes(schedule)):
             if USES_TMA:
                 source = source_of(pipeline, schedule, strides, sizes, tile, pair, IS_B, TRAITS)
@@ -80,6 +82,8 @@ def run_producer(
                 if LOADS_BOTH and warp == 1:
                     _load(pipeline, stage, a_source, k, is_ragged, TRAITS.a, TRAITS)
                 if TRAITS.gathers:
+                    if TRAITS.scale_bytes:
+                        copy_scales(pipeline, stage, inputs, rows_of_scales, tile, k, TRAITS)
                     gather_stage(pipeline, stage, a, b, tile, pair, blocks, is_ragged, TRAITS)
                     blocks = following
                 if TRAITS.rounds_to_tf32:

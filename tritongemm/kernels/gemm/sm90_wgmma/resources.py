@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from tritongemm.core import symbolic
 from tritongemm.autotune.rules import MAX_STAGES, ResourceNeeds
 from tritongemm.core.hardware import TRITON_RELEASE, WGMMA
 from tritongemm.core.layout import VECTOR_BYTES, Layout
@@ -28,6 +29,7 @@ _DERIVATIVE_STAGES = 4  # which leaves buffers for a whole tile
 _GATE_RUN = 32
 _MOST_ACCUMULATORS = 160  # in a thread that has 232 registers
 _OTHER_REGISTERS = 40  # for addresses and counters. With too few, ptxas would serialise the MMAs
+_PROMOTING_REGISTERS = 32  # for addresses, counters and scales
 _EPILOGUE_REGISTERS = 32  # for a scatter's addresses, or for scales and a bias as they load
 
 
@@ -59,6 +61,7 @@ _HALF_ROLES = {
 # A producer that gathers keeps rows' addresses, and takes what the consumers can spare.
 _GATHERING_ROLES = WarpRoles(176, (4,), 152, 256)
 _WIDE_GATHERING_ROLES = WarpRoles(216, (4,), 72, 256)
+_PROMOTING_GATHERING_ROLES = WarpRoles(224, (4,), 56, 256)
 
 
 # For a derivative, by the count of consumers and whether the producer gathers. A spill misses L1
@@ -165,15 +168,59 @@ def fragment_registers(problem: Problem, tile: TileConfig) -> int:
     return _thread_registers(tile, tile.block_k) * is_transposed
 
 
+def promoted_columns(problem: Problem, tile: TileConfig) -> int:
+    """The widest part of the accumulator whose float8 sums fit in the spare registers."""
+    if not problem.promotion_depth:
+        return 0
+    widest = max_n(problem, tile)
+    spare = _full_roles(problem, tile).registers - _thread_registers(tile, widest)
+    most = max(16, (spare - _PROMOTING_REGISTERS) // 4 * WGMMA.n)
+    return round_up(ceil_div(widest, ceil_div(widest, most)), WGMMA.n)
+
+
+def _mainloop_registers(problem: Problem, tile: TileConfig) -> int:
+    """Those that the main loop needs beside the accumulator."""
+    return fragment_registers(problem, tile) + promoted_columns(problem, tile) // 2
+
+
+def _block_run(problem: Problem) -> int:
+    """The rows of b that are sure to share a scale, in a tile that starts at a multiple of them."""
+    quantization = problem.b.quantization
+    if not (quantization and problem.is_float8) or problem.indices.b:
+        return 1
+    return math.gcd(quantization.block_rows, WGMMA.m)
+
+
+def scale_slots(problem: Problem, tile: TileConfig) -> list[tuple[int, int]]:
+    """For a's block scales and for b's: the rows that share a slot of a stage, and the slots."""
+    b_run = _block_run(problem)
+    if problem.in_halves:
+        b_run = int(symbolic.gcd(b_run, gate_run(problem, tile), problem.n // 2))
+    sides = (tile.mma_m, max_n(problem, tile))[:: -1 if tile.swap else 1]
+    return [
+        (run, ceil_div(side, run)) if operand.quantization else (0, 0)
+        for operand, side, run in zip((problem.a, problem.b), sides, (1, b_run), strict=True)
+    ]
+
+
+def scale_bytes(problem: Problem, tile: TileConfig) -> int:
+    """In one stage."""
+    if not problem.group_size:
+        return 0
+    line = sum(round_up(4 * count, VECTOR_BYTES) for _, count in scale_slots(problem, tile))
+    return line * ceil_div(tile.block_k, problem.promotion_depth)
+
+
 def n_step(problem: Problem, swap: bool) -> int:
     """The MMA's N is a multiple of this, which also suits the swizzle and the result's vectors."""
     operand = problem.a if swap else problem.b
     along_outer = operand.row_stride == 1 or operand.transposed.rows_aligned  # so is any copy
     is_mn_major = along_outer and not operand.rows_aligned and operand.dtype.itemsize == 2
     vector = 0 if swap else VECTOR_BYTES // problem.out.dtype.itemsize * (1 + bool(problem.gated))
-    coarse = is_mn_major or not problem.a.dtype.is_floating_point
+    coarse = is_mn_major or not problem.a.dtype.is_floating_point or problem.promotion_depth > 0
     pair_of_runs = 2 * _GATE_RUN * problem.in_halves
-    return max(tiling.least_width(problem, WGMMA.n * (1 + coarse)), vector, pair_of_runs)
+    least = tiling.least_width(problem, WGMMA.n * (1 + coarse))
+    return max(least, vector, pair_of_runs, 0 if swap else _block_run(problem))
 
 
 def gate_run(problem: Problem, tile: TileConfig) -> int:
@@ -191,10 +238,10 @@ def pipeline_bytes(problem: Problem, tile: TileConfig) -> int:
     return tile.num_stages * tiling.stage_bytes(problem, tile)
 
 
-def launch_bytes(pipeline: int, tritons: int) -> int:
+def launch_bytes(pipeline: int, scales: int, tritons: int) -> int:
     """A launch's shared memory, from the bytes of the stages and of Triton's allocations."""
-    alignment = STAGE_ALIGNMENT.value
-    return round_up(tritons + BARRIER_BYTES.value, alignment) + round_up(pipeline, alignment)
+    alignment, before = STAGE_ALIGNMENT.value, tritons + scales + BARRIER_BYTES.value
+    return round_up(before, alignment) + round_up(pipeline, alignment)
 
 
 def can_sum_splits(problem: Problem) -> bool:
@@ -222,7 +269,8 @@ def _shared_bytes(problem: Problem, tile: TileConfig, columns: int) -> int:
     """With epilogue buffers for this many of the MMA's columns."""
     size = 0 if stores_from_registers(problem) else problem.out.dtype.itemsize
     buffers = tile.teams * tile.mma_m * columns * size // (1 + bool(problem.gated))
-    return pipeline_bytes(problem, tile) + buffers + _BOOKKEEPING_BYTES
+    scales = tile.num_stages * scale_bytes(problem, tile)
+    return pipeline_bytes(problem, tile) + scales + buffers + _BOOKKEEPING_BYTES
 
 
 def _preferred_subtile(problem: Problem, tile: TileConfig) -> int:
@@ -290,19 +338,32 @@ def compiled_as(problem: Problem, tile: TileConfig) -> Hashable:
     return "wgmma", shape, tile.num_warps, tile.teams, tile.swap, tile.path, swizzle, epilogue
 
 
-def warp_roles(problem: Problem, tile: TileConfig) -> WarpRoles:
+def _full_roles(problem: Problem, tile: TileConfig) -> WarpRoles:
+    """With all of the SM's registers."""
     accumulator = _thread_registers(tile, max_n(problem, tile))
     consumers = count_consumers(tile)
     if problem.derivative:
         return _DERIVATIVE_ROLES[consumers, any(gathered(problem))]
     if any(gathered(problem)):
+        if problem.promotion_depth and accumulator > 64:
+            return _PROMOTING_GATHERING_ROLES
         rounds_both = all(gathered(problem)) and problem.precision == "tf32"
         return _WIDE_GATHERING_ROLES if accumulator > 64 and not rounds_both else _GATHERING_ROLES
-    half, most = _HALF_ROLES.get(consumers, (None, 0))
+    # The rules refuse any other count of consumers.
+    return _ROLES.get((consumers, has_store_warps(problem)), _ROLES[2, False])
+
+
+def warp_roles(problem: Problem, tile: TileConfig) -> WarpRoles:
+    needed = _thread_registers(tile, max_n(problem, tile)) + _mainloop_registers(problem, tile)
+    half, most = _HALF_ROLES.get(count_consumers(tile), (None, 0))
     stores_by_tma = not (has_store_warps(problem) or problem.reduces or is_scattered(problem))
-    if half and accumulator + fragment_registers(problem, tile) <= most and stores_by_tma:
+    if half and needed <= most and stores_by_tma and not any(gathered(problem)):
         return half
-    return _ROLES[consumers, has_store_warps(problem)]
+    return _full_roles(problem, tile)
+
+
+def float8_types(problem: Problem) -> str:
+    return ".".join(x.minifloat.name for x in (problem.a, problem.b) if x.minifloat)
 
 
 def resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
@@ -310,6 +371,8 @@ def resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
     name = WGMMA.spell(bits)
     if integer_mma.needs_inline_asm(problem):
         name = integer_mma.spell(WGMMA, problem)
+    elif problem.is_float8:
+        name += f".{float8_types(problem)}"
     warpgroups = 2 if tile.num_warps > WGMMA.warps else 1
     has_third = count_warpgroups(tile) == 3
     is_dense = not (problem.is_gather_scatter or problem.conv)
@@ -318,6 +381,8 @@ def resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
     if not problem.is_plain and (problem.gated or problem.derivative):  # whole subtiles
         step = max(step, 32)
     accumulators = _MOST_ACCUMULATORS if is_roomy else 128
+    if problem.promotion_depth:
+        accumulators = 64 if has_third else 128
     if problem.derivative:
         accumulators = 64 if any(gathered(problem)) else 96
     # The steps along the MMA's M and N. A gathered operand is a Gluon tensor, so a power of two.
@@ -329,11 +394,12 @@ def resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
     if tile.swap:
         steps.reverse()
         bounds.reverse()
+    least_k = SWIZZLE_BYTES if problem.promotion_depth else WGMMA.depth(bits)
     return ResourceNeeds(
         instruction=name.replace("N", str(min(tile.mma_n, MAX_BOX))),
         block_m=bounds[0],
         block_n=bounds[1],
-        block_k=(WGMMA.depth(bits), 8 * SWIZZLE_BYTES if bits == 1 else 256),
+        block_k=(least_k, 8 * SWIZZLE_BYTES if bits == 1 else 256),
         num_warps=(WGMMA.warps, 2 * WGMMA.warps),
         num_stages=(2, _DERIVATIVE_STAGES if problem.derivative else MAX_STAGES),
         shared_bytes=_shared_bytes(problem, tile, subtile(problem, tile)),
@@ -367,7 +433,7 @@ def deferred_subtiles(problem: Problem, tile: TileConfig) -> int:
         return 0
     is_busy = is_scattered(problem) or (accumulator >= 128 and any(problem.epilogue))
     is_busy = is_busy or problem.row_groups > 0
-    reserved = _OTHER_REGISTERS + _EPILOGUE_REGISTERS * is_busy + fragment_registers(problem, tile)
+    reserved = _OTHER_REGISTERS + _EPILOGUE_REGISTERS * is_busy + _mainloop_registers(problem, tile)
     spare = warp_roles(problem, tile).registers - reserved - accumulator
     # Results for a TMA store wait as `stmatrix` takes them: 16-bit ones in pairs.
     size = problem.out.dtype.itemsize

@@ -15,6 +15,7 @@ from tritongemm.autotune.space import Estimates
 from tritongemm.autotune.wgmma_model import Tiles
 from tritongemm.core.hardware import WGMMA
 from tritongemm.core.problem import Problem
+from tritongemm.core.rounding import ceil_div
 from tritongemm.core.tile_config import TileConfig, tile_of
 from tritongemm.kernels.gemm.sm90_wgmma import resources
 from tritongemm.kernels.gemm.spec import block_k_of, tile_from
@@ -26,10 +27,17 @@ FILL_THE_GPU = 0  # stands for as many K splits as give each SM one. A second ke
 _known: dict[Hashable, Tiles] = {}
 
 
+def _count_parts(problem: Problem, tile: TileConfig) -> int:
+    """In which a consumer promotes its accumulator."""
+    across = ceil_div(tile.mma_n, resources.promoted_columns(problem, tile))
+    return across * resources.consumer_rows(tile) // WGMMA.m
+
+
 def describe(problem: Problem, tile: TileConfig) -> Tiles:
     """One tile, as the cost model sees it."""
     subtile = resources.subtile(problem, tile)
     run = resources.consumer_rows(tile) if tile.swap else subtile
+    promotions = problem.promotion_depth and tile.block_k // problem.promotion_depth
     return Tiles(
         mma_m=tile.mma_m,
         mma_n=tile.mma_n,
@@ -44,6 +52,9 @@ def describe(problem: Problem, tile: TileConfig) -> Tiles:
         deferred_n=subtile * resources.deferred_subtiles(problem, tile),
         loads_fragments=resources.fragment_registers(problem, tile) > 0,
         unaligned_run=run * resources.has_store_warps(problem),
+        promotions=promotions,
+        promoted_parts=promotions and promotions * _count_parts(problem, tile),
+        has_column_scales=resources.scale_slots(problem, tile)[not tile.swap][0] == 1,
     )
 
 
@@ -59,7 +70,8 @@ def _variants(problem: Problem, config: triton.Config) -> Iterator[Tiles]:
     elif widest.mma_n > resources.MAX_BOX:
         step = max(step, 16)
     described = describe(problem, widest)
-    below = max((n for n in resources.accumulator_widths(widest) if n < widest.mma_n), default=0)
+    widths, scales = resources.accumulator_widths(widest), resources.scale_bytes(problem, widest)
+    below = max((n for n in widths if n < widest.mma_n), default=0)
     for (down, across), splits, occupancy in itertools.product(
         options["CLUSTERS"], options.get("SPLITS", (1,)), options.get("OCCUPANCY", (1,))
     ):
@@ -71,7 +83,7 @@ def _variants(problem: Problem, config: triton.Config) -> Iterator[Tiles]:
         sms = gpu.sms_in_clusters(tile.cluster_size * tile.split_k)
         row = described._replace(cluster_m=down, cluster_n=across, sms=sms)
         for mma_n in range(below + step, widest.mma_n + 1, step):
-            stages = min(config.num_stages, room // ((row.mma_m + mma_n) * row.k_bytes))
+            stages = min(config.num_stages, room // ((row.mma_m + mma_n) * row.k_bytes + scales))
             if stages > 2:
                 yield row._replace(mma_n=mma_n, stages=stages, splits=splits)
 
@@ -81,7 +93,8 @@ def _all_tiles(problem: Problem, configs: Sequence[triton.Config]) -> Tiles:
     layouts = problem.a.rows_aligned, problem.b.rows_aligned, resources.has_store_warps(problem)
     types = problem.a.dtype, problem.out.dtype, any(problem.epilogue), bool(problem.epilogue.c)
     gate = problem.gated, bool(problem.epilogue.pre_activation)
-    key = problem.gpu, *types, *layouts, *gate, *map(id, configs)
+    scales = [x.quantization and x.quantization.block_rows for x in (problem.a, problem.b)]
+    key = problem.gpu, *types, *layouts, *gate, problem.promotion_depth, *scales, *map(id, configs)
     if key not in _known:
         rows = [row for config in configs for row in _variants(problem, config)]
         _known[key] = Tiles(*np.array(rows, dtype=np.float64).reshape(-1, len(Tiles._fields)).T)

@@ -1,3 +1,3 @@
-"""The `weights` and `weights_tma` kernels: 16-bit activations by int8, int4 or other packed
+"""The `weights` and `weights_tma` kernels: 16-bit activations by int8, float8 or packed
 weights.
 """

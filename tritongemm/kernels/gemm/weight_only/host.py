@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
-from triton.experimental.gluon import language as gl
 
 from tritongemm.autotune.rules import ResourceNeeds
 from tritongemm.core.hardware import INTERPRETER, MMA_SYNC, WARP_THREADS, WGMMA
-from tritongemm.core.layout import VECTOR_BYTES, Layout
+from tritongemm.core.layout import VECTOR_BYTES, Layout, Quantization
+from tritongemm.core.minifloats import E5M2
 from tritongemm.core.packing import WORD_BITS
 from tritongemm.core.problem import Arguments, Problem, Runner
 from tritongemm.core.rounding import round_up
@@ -18,6 +18,7 @@ from tritongemm.core.tile_config import TileConfig
 from tritongemm.device.subbyte.dequantize_half2 import CHUNK, WeightFormat
 from tritongemm.kernels.common.binding import as_elements, bind_optional, bind_view, reinterpreting
 from tritongemm.kernels.common.tensor_map import Buffer
+from tritongemm.kernels.convert.repack import aligned_layout
 from tritongemm.kernels.gemm import tiling
 from tritongemm.kernels.gemm.sm90_wgmma.resources import MAX_CLUSTER
 from tritongemm.kernels.gemm.spec import bind_gemm, common_traits, tile_from
@@ -26,14 +27,20 @@ from tritongemm.kernels.gemm.weight_only.mainloop import WeightOnlyTraits
 from tritongemm.runtime.parameters import Binder
 
 REQUIREMENTS = (
-    "float activations and quantized weights, in groups of 32 or of a multiple of 64 (128 for "
-    "planes), and sizes from 1 to 2^30"
+    "float activations and quantized weights, in groups of 16, 32 or a multiple of 64 (128 for "
+    "planes), and sizes from 1 to 2^30. With indices: no b_cols, and aligned lines along K"
 )
 _SUBTILE = 16  # rows of the result that go through the epilogue together
 _BLOCK_ALIGNMENT = 128  # that TMA needs in shared memory
 _BOOKKEEPING_BYTES = 2048  # barriers, the other warps' arguments, and what the driver keeps
 _MOST_STAGES = 8
 _MOST_PARTS_BYTES = 28 * 1024  # with more, one program would take too long over the sum
+_STAGED_ZEROS = (torch.float16, torch.bfloat16, torch.float32, torch.int8, torch.uint8)
+# For each type of activations, the scales that it holds exactly.
+_HALF2_SCALES = {
+    torch.float16: (torch.float16, torch.float8_e4m3fn),
+    torch.bfloat16: (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e8m0fnu),
+}
 
 
 class StageBlock(NamedTuple):
@@ -56,9 +63,11 @@ class StageBlock(NamedTuple):
 
 def _format(problem: Problem) -> WeightFormat:
     assert problem.b.quantization
-    (scale, zero, group_size), packing = problem.b.quantization, problem.b.packing
-    dtype, in_half2 = problem.b.integer_type, not scale or scale.dtype == problem.a.dtype
-    if zero and zero.dtype in (torch.int8, torch.uint8):
+    (scale, zero, group_size, _), packing = problem.b.quantization, problem.b.packing
+    dtype, minifloat = problem.b.integer_type, problem.b.minifloat
+    in_half2 = not scale or scale.dtype in _HALF2_SCALES.get(problem.a.dtype, ())
+    in_half2 &= minifloat != E5M2 or problem.a.dtype == torch.float16
+    if zero and zero.dtype in (torch.int8, torch.uint8) and not minifloat:
         zeros = zero.integer_type
         farthest = max(zeros.max - dtype.min, dtype.max - zeros.min)
         in_half2 &= farthest * torch.finfo(problem.a.dtype).eps <= 2  # each difference is exact
@@ -67,7 +76,25 @@ def _format(problem: Problem) -> WeightFormat:
     planes, per_element = 1, 16 // dtype.bits
     if packing and packing.order == "planes":
         planes, per_element = dtype.bits, WORD_BITS
-    return WeightFormat(dtype, planes, per_element, group_size, bool(scale), bool(zero), in_half2)
+    return WeightFormat(
+        dtype, minifloat, scale.minifloat if scale else None, planes, per_element, group_size,
+        bool(scale), bool(zero), in_half2,
+    )  # fmt: skip
+
+
+def scales_as_read(problem: Problem, operand: Layout, given: Quantization) -> Quantization:
+    """In vectors along N, with one for each row. They apply in float32, so no wider type is kept."""
+
+    def staged(x: Layout, is_scale: bool) -> Layout:
+        dtype = x.dtype if x.dtype in _STAGED_ZEROS or (is_scale and x.minifloat) else torch.float32
+        is_whole = x.transposed.rows_vectorized and not x.repeats and given.block_rows == 1
+        if dtype == x.dtype and is_whole:
+            return x
+        whole = x._replace(dtype=dtype, rows=operand.rows)
+        return aligned_layout(whole.transposed, problem.batch).transposed
+
+    scale, zero, group_size, _ = given
+    return Quantization(scale and staged(scale, True), zero and staged(zero, False), group_size)
 
 
 def _depths(problem: Problem) -> tuple[int, int]:
@@ -81,7 +108,11 @@ def _depths(problem: Problem) -> tuple[int, int]:
 
 def can_implement(problem: Problem) -> bool:
     sized = problem.k > 0 and not problem.needs_int64
-    if not problem.b.quantization or problem.gpu == INTERPRETER or not sized:
+    if not problem.is_weight_only or problem.gpu == INTERPRETER or not sized:
+        return False
+    # An operand with indices or groups is never copied first.
+    in_place = can_read(problem, problem.a) and can_read(problem, problem.b)
+    if problem.is_gather_scatter and (problem.indices.b or not in_place):
         return False
     least, most = _depths(problem)
     return least <= most
@@ -92,8 +123,8 @@ def can_read(_: Problem, operand: Layout) -> bool:
 
 
 def as_run(problem: Problem, tile: TileConfig) -> TileConfig:
-    """Halves a tile of 16 rows for M up to 8, which is the least that the MMA takes."""
-    thin = problem.m <= MMA_SYNC.n and tile.height == 16
+    """Halves a tile of 16 rows for M up to 8, or tiny groups. No MMA takes fewer."""
+    thin = (problem.m <= MMA_SYNC.n or problem.has_tiny_groups) and tile.height == 16
     return dataclasses.replace(tile, block_m=MMA_SYNC.n) if thin else tile
 
 
@@ -176,7 +207,8 @@ def with_cluster_sum(
     That depends on M, so batch-invariant mode leaves them to the second kernel.
     """
     gpu, splits, parts = problem.gpu, tile.split_k, _parts_bytes(problem, tile)
-    is_whole = gpu.wgmma and problem.splits == 1 and not problem.invariant
+    is_whole = gpu.wgmma and problem.splits == 1
+    is_whole &= not (problem.invariant or problem.is_gather_scatter)
     summing = needs._replace(shared_bytes=needs.shared_bytes + parts, sums_in_cluster=True)
     if not (is_whole and 1 < splits <= MAX_CLUSTER and parts <= _MOST_PARTS_BYTES):
         return needs
@@ -200,10 +232,10 @@ def traits(
 ) -> WeightOnlyTraits:
     buffers = {name: x.buffer for name, x in stage_blocks(problem, tile, consumers).items()}
     warps, width = tile.num_warps // consumers, tile.width // consumers
-    version, shape = ([3, 0], [16, tile.height, 16]) if wgmma else ([2, 0], [16, 8])
     store_layout = None
     if _regroups_result(problem, tile):
-        store_layout = tiling.copy_layout(problem.out, _SUBTILE, width, warps, WARP_THREADS)
+        columns = width // 2 if problem.gated else width
+        store_layout = tiling.copy_layout(problem.out, _SUBTILE, columns, warps, WARP_THREADS)
     return WeightOnlyTraits(
         **common_traits(problem, tile),
         format=_format(problem),
@@ -213,7 +245,9 @@ def traits(
         zero_buffer=buffers.get("zero"),
         stages=tile.num_stages,
         consumers=consumers,
-        mma_layout=gl.NVMMADistributedLayout(version, [warps, 1], shape),
+        warps=warps,
+        uses_wgmma=wgmma,
+        lanes_in_a_row=8 if problem.indices.a and tile.height > 16 else WARP_THREADS,
         subtile_m=_SUBTILE,
         store_layout=store_layout,
         **more,

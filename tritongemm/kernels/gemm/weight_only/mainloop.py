@@ -11,6 +11,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import ampere, hopper
 
+from tritongemm.core.hardware import WARP_THREADS
+from tritongemm.core.layout import VECTOR_BYTES
 from tritongemm.device.epilogue.apply import (
     Output,
     apply_epilogue,
@@ -18,11 +20,12 @@ from tritongemm.device.epilogue.apply import (
     split_subtiles,
 )
 from tritongemm.device.epilogue.store import store_subtile
-from tritongemm.device.loaders import allocate_buffers
+from tritongemm.device.indexing import Block, Index, block_at, first_block
+from tritongemm.device.loaders import allocate_buffers, copy_strided
 from tritongemm.device.scheduler import Tile, part_at
 from tritongemm.device.subbyte.dequantize_half2 import CHUNK, WeightFormat, dequantize_chunk
 from tritongemm.device.traits import GemmTraits
-from tritongemm.device.views import DescriptorOrView, as_matrix, with_plane
+from tritongemm.device.views import DescriptorOrView, View, as_matrix, with_plane
 from tritongemm.kernels.common.tensor_map import Buffer
 
 
@@ -34,13 +37,18 @@ class WeightOnlyTraits(GemmTraits):
     zero_buffer: Buffer | None
     stages: int
     consumers: int  # sets of warps, each of which dequantizes its own rows of the weights
-    mma_layout: gl.NVMMADistributedLayout  # the accumulator's, which picks the instruction
+    warps: int  # of each
+    uses_wgmma: bool
+    lanes_in_a_row: int  # of a, where threads copy it
     subtile_m: int
     store_layout: gl.BlockedLayout | None  # if results change layout, to be stored in vectors
     sums_splits: bool = False  # a cluster sums the K splits
     # These are for the warp-specialised kernel.
     roles: int = 0
-    stage_bytes: int = 0
+    halvings: int = 0  # that a group's last tile may have
+    producer_arrivals: int = 0
+    gathers: bool = False  # the producer copies a by `cp.async`
+    tma_bytes: int = 0  # of a stage
     worker_warps: tuple[int, ...] = ()
     worker_registers: tuple[int, ...] = ()
 
@@ -66,13 +74,50 @@ def allocate_stages(TRAITS: gl.constexpr) -> Stages:
     )
 
 
+@gluon.constexpr_function
+def copy_layout(length: int, bits: int, warps: int, most_lanes: int) -> gl.BlockedLayout:
+    run = 8 * VECTOR_BYTES // bits
+    lanes = min(most_lanes, length // run)
+    return gl.BlockedLayout([1, run], [WARP_THREADS // lanes, lanes], [warps, 1], [1, 0])
+
+
 @gluon.jit
-def fill_stage(
-    stages: Stages, stage: gl.tensor, a: DescriptorOrView, b: DescriptorOrView,
-    scale_and_zero: gl.tuple, tile: Tile, k_tile: gl.tensor, COPY: gl.constexpr,
-    context: gl.tensor, TRAITS: gl.constexpr,
+def _end_of_split(tile: Tile, TRAITS: gl.constexpr) -> gl.tensor:
+    return gl.minimum(tile.k_end, tile.k + tile.k_tiles * TRAITS.block_k)
+
+
+@gluon.jit
+def rows_of_a(gather: Index | None, tile: Tile, ROWS: gl.constexpr, TRAITS: gl.constexpr) -> Block:
+    """The coordinates for `copy_activations`. Each index is read once, for all k-tiles."""
+    LANES: gl.constexpr = copy_layout(TRAITS.block_k, 16, gl.num_warps(), TRAITS.lanes_in_a_row)
+    rows = tile.row + gl.arange(0, ROWS, gl.SliceLayout(1, LANES))[:, None]
+    depth = gl.arange(0, TRAITS.block_k, gl.SliceLayout(0, LANES))[None, :]
+    return first_block(gather, rows, depth, tile.m, _end_of_split(tile, TRAITS))
+
+
+@gluon.jit
+def _rows_in_stage(
+    stages: Stages, stage: gl.tensor, ROWS: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    a = as_matrix(stages.a.index(stage), False)
+    return a if a.shape[0] == ROWS else a.slice(0, ROWS, 0)
+
+
+@gluon.jit
+def copy_activations(
+    stages: Stages, stage: gl.tensor, a: View, gather: Index | None, rows: Block, tile: Tile,
+    k_tile: gl.tensor, TRAITS: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Starts the copies of one k-tile: activations, weights, and their scales and zero points.
+    block = block_at(gather, rows, (tile.k // TRAITS.block_k + k_tile) * TRAITS.block_k)
+    copy_strided(a, tile.batch, block, _rows_in_stage(stages, stage, rows.outer.shape[0]))
+
+
+@gluon.jit
+def copy_weights(
+    stages: Stages, stage: gl.tensor, b: DescriptorOrView, scale_and_zero: gl.tuple, tile: Tile,
+    k_tile: gl.tensor, COPY: gl.constexpr, context: gl.tensor, TRAITS: gl.constexpr,
+) -> None:  # fmt: skip
+    """Starts the copies of one k-tile of the weights, and of their scales and zero points.
 
     `COPY(source, batch, corner, ends, block, context)` starts the copy of one block.
     """
@@ -81,7 +126,7 @@ def fill_stage(
     BLOCK_K: gl.constexpr = TRAITS.block_k
     ROWS: gl.constexpr = stages.b.shape[2]
     reached = tile.k // BLOCK_K + k_tile
-    k, k_end = reached * BLOCK_K, gl.minimum(tile.k_end, tile.k + tile.k_tiles * BLOCK_K)
+    k, k_end = reached * BLOCK_K, _end_of_split(tile, TRAITS)
     element, elements = reached * stages.b.shape[3], gl.cdiv(k_end, FORMAT.per_element)
     group, groups = 0, 1
     if FORMAT.group_size:
@@ -94,15 +139,23 @@ def fill_stage(
         for i in gl.static_range(len(scale_and_zero)):
             block = stages.scale_and_zero[i].index(slot)
             COPY(scale_and_zero[i], tile.batch, (group, column), (groups, tile.n), block, context)
-    COPY(a, tile.batch, (tile.row, k), (tile.m, k_end), stages.a.index(stage), context)
+
+
+@gluon.constexpr_function
+def _mma_layout(uses_wgmma: bool, warps: int, rows: int) -> gl.NVMMADistributedLayout:
+    """The accumulator's, which picks the instruction."""
+    version, shape = ([3, 0], [16, rows, 16]) if uses_wgmma else ([2, 0], [16, 8])
+    return gl.NVMMADistributedLayout(version, [warps, 1], shape)
 
 
 @gluon.jit
-def begin_tile(out: Output, tile: Tile, CONSUMER: gl.constexpr, TRAITS: gl.constexpr) -> gl.tensor:
+def begin_tile(
+    out: Output, tile: Tile, ROWS: gl.constexpr, CONSUMER: gl.constexpr, TRAITS: gl.constexpr
+) -> gl.tensor:
     """Prefetches the epilogue's inputs, and gives a consumer's accumulator, which is `[N, M]`."""
-    ROWS: gl.constexpr = TRAITS.block_n // TRAITS.consumers
-    acc = gl.full([ROWS, TRAITS.block_m], 0, gl.float32, TRAITS.mma_layout)
-    WARPS: gl.constexpr = TRAITS.mma_layout.warps_per_cta[0]
+    WARPS: gl.constexpr = TRAITS.warps
+    MMA: gl.constexpr = _mma_layout(TRAITS.uses_wgmma, WARPS, ROWS)
+    acc = gl.full([TRAITS.block_n // TRAITS.consumers, ROWS], 0, gl.float32, MMA)
     lanes = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
     rows = tile.row + lanes * acc.shape[1] // lanes.numel
     columns = tile.column + CONSUMER * acc.shape[0] + lanes * acc.shape[0] // lanes.numel
@@ -116,8 +169,8 @@ def multiply_stage(
 ) -> gl.tensor:
     """Dequantizes and multiplies one k-tile. On return, the warp has read the stage."""
     PLANES: gl.constexpr = TRAITS.format.planes
-    MMA: gl.constexpr = TRAITS.mma_layout
-    slot, a = stage * TRAITS.consumers + CONSUMER, as_matrix(stages.a.index(stage), False)
+    MMA: gl.constexpr = acc.type.layout
+    slot, a = stage * TRAITS.consumers + CONSUMER, _rows_in_stage(stages, stage, acc.shape[1])
     blocks: gl.tuple = ()
     for plane in gl.static_range(PLANES):
         blocks += (as_matrix(stages.b.index(slot * PLANES + plane), False),)

@@ -6,15 +6,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from tritongemm.autotune.hooks import PRUNE, do_bench
-from tritongemm.core.hardware import WARP_THREADS
-from tritongemm.core.layout import VECTOR_BYTES
 from tritongemm.device.epilogue.apply import Epilogue, Output, Scalars
 from tritongemm.device.gluon_compat import barrier
-from tritongemm.device.indexing import Block
+from tritongemm.device.indexing import Block, Index
 from tritongemm.device.loaders import copy_strided
 from tritongemm.device.mainloop_inputs import MainloopInputs
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
-from tritongemm.device.scheduler import Schedule, Tile, locate
+from tritongemm.device.scheduler import Schedule, Tile, for_each_tile
 from tritongemm.device.views import DescriptorOrView, View, as_matrix
 from tritongemm.kernels.gemm.spec import SIZES, gemm_kernel
 from tritongemm.kernels.gemm.weight_only import configs, sm80_host
@@ -27,17 +25,13 @@ from tritongemm.kernels.gemm.weight_only.mainloop import (
     Stages,
     allocate_stages,
     begin_tile,
-    fill_stage,
+    copy_activations,
+    copy_layout,
+    copy_weights,
+    rows_of_a,
     multiply_stage,
     store_tile,
 )
-
-
-@gluon.constexpr_function
-def _copy_layout(length: int, bits: int, warps: int) -> gl.BlockedLayout:
-    run = 8 * VECTOR_BYTES // bits
-    lanes = min(WARP_THREADS, length // run)
-    return gl.BlockedLayout([1, run], [WARP_THREADS // lanes, lanes], [warps, 1], [1, 0])
 
 
 @gluon.jit
@@ -45,7 +39,7 @@ def _copy_block(
     view: View, batch: gl.tuple, corner: gl.tuple, ends: gl.tuple,
     block: gl.shared_memory_descriptor, WARPS: gl.constexpr,
 ) -> None:  # fmt: skip
-    LANES: gl.constexpr = _copy_layout(block.shape[2], block.dtype.primitive_bitwidth, WARPS)
+    LANES: gl.constexpr = copy_layout(block.shape[2], block.dtype.primitive_bitwidth, WARPS, 32)
     lines = corner[0] + gl.arange(0, block.shape[1], gl.SliceLayout(1, LANES))[:, None]
     depth = gl.arange(0, block.shape[2], gl.SliceLayout(0, LANES))[None, :]
     copy_strided(view, batch, Block(lines, depth, corner[1], *ends), as_matrix(block, False))
@@ -53,25 +47,28 @@ def _copy_block(
 
 @gluon.jit
 def _compute_tile(
-    stages: Stages, a: View, b: View, scale_and_zero: gl.tuple, out: Output, tile: Tile,
-    TRAITS: gl.constexpr,
+    stages: Stages, a: View, b: View, scale_and_zero: gl.tuple, gather: Index | None, out: Output,
+    schedule: Schedule, tile: Tile, TRAITS: gl.constexpr,
 ) -> None:  # fmt: skip
     STAGES: gl.constexpr = TRAITS.stages
-    WARPS: gl.constexpr = TRAITS.mma_layout.warps_per_cta[0]
+    WARPS: gl.constexpr = TRAITS.warps
     if TRAITS.sums_splits:
         prepare_to_receive()
     pdl_wait(TRAITS.pdl)
+    rows = rows_of_a(gather, tile, TRAITS.block_m, TRAITS)
     for first in gl.static_range(STAGES - 1):
-        fill_stage(stages, first, a, b, scale_and_zero, tile, first, _copy_block, WARPS, TRAITS)
+        copy_weights(stages, first, b, scale_and_zero, tile, first, _copy_block, WARPS, TRAITS)
+        copy_activations(stages, first, a, gather, rows, tile, first, TRAITS)
         async_copy.commit_group()
 
-    acc = begin_tile(out, tile, 0, TRAITS)
+    acc = begin_tile(out, tile, TRAITS.block_m, 0, TRAITS)
     stage, free = 0, STAGES - 1
     for k_tile in range(tile.k_tiles):
         async_copy.wait_group(STAGES - 2)
         barrier()
         ahead = k_tile + (STAGES - 1)
-        fill_stage(stages, free, a, b, scale_and_zero, tile, ahead, _copy_block, WARPS, TRAITS)
+        copy_weights(stages, free, b, scale_and_zero, tile, ahead, _copy_block, WARPS, TRAITS)
+        copy_activations(stages, free, a, gather, rows, tile, ahead, TRAITS)
         async_copy.commit_group()
         acc = multiply_stage(acc, stages, stage, 0, TRAITS)
         stage, free = gl.where(stage == STAGES - 1, 0, stage + 1), stage
@@ -96,25 +93,23 @@ def weights_gemm(
 ) -> None:  # fmt: skip
     """Computes `out = epilogue(a @ ((b - zero) * scale).T)` in a multistage pipeline.
 
-    `a` is fp16 or bf16 `[M, K]`, and `b` is int8 or packed `[N, K]`, both K-major and aligned.
+    `a` is fp16 or bf16 `[M, K]`, and `b` is int8, float8 or packed `[N, K]`, both K-major and aligned.
     `scale` and `zero` are `[groups, N]`. A program computes one tile. Every warp copies its share
     of each stage, and dequantizes and multiplies its own rows of `b`.
     """
     FIRST: gl.constexpr = 1 - TRAITS.format.has_scale
     END: gl.constexpr = 1 + TRAITS.format.has_zero
-    _compute_tile(
-        allocate_stages(TRAITS),
-        a,
-        b,
-        (scale, zero)[FIRST:END],
-        Output(target=out, matrix_strides=None, epilogue=epilogue, scalars=Scalars(alpha, beta)),
-        locate(
-            Schedule(
-                batch=batch, m=m, n=n, k=k, split_k_tiles=split_k_tiles,
-                block_m=TRAITS.block_m, block_n=TRAITS.block_n, block_k=TRAITS.block_k,
-                cluster=splits_as_cluster(m, n, TRAITS) if TRAITS.sums_splits else None,
-            ),
-            gl.program_id(0),
+    for_each_tile(
+        _compute_tile,
+        (
+            allocate_stages(TRAITS), a, b, (scale, zero)[FIRST:END], inputs.a.gather,
+            Output(target=out, matrix_strides=None, epilogue=epilogue, scalars=Scalars(alpha, beta)),
+        ),
+        Schedule(
+            batch=batch, m=m, n=n, k=k, split_k_tiles=split_k_tiles,
+            block_m=TRAITS.block_m, block_n=TRAITS.block_n, block_k=TRAITS.block_k,
+            row_offsets=inputs.row_offsets,
+            cluster=splits_as_cluster(m, n, TRAITS) if TRAITS.sums_splits else None,
         ),
         TRAITS,
     )  # fmt: skip

@@ -8,6 +8,7 @@ from tritongemm.autotune.rules import ResourceNeeds
 from tritongemm.core.problem import Problem, Runner
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.kernels.common.binding import bind_view
+from tritongemm.kernels.gemm import tiling
 from tritongemm.kernels.gemm.spec import KernelSpec
 from tritongemm.kernels.gemm.weight_only import host
 
@@ -23,9 +24,10 @@ def _sums_splits(problem: Problem, tile: TileConfig) -> bool:
 
 
 def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
-    sums_splits, tile = _sums_splits(problem, tile), host.as_run(problem, tile)
+    needs = _resource_needs(problem, tile)
+    sums_splits, tile = needs.sums_in_cluster, host.as_run(problem, tile)
     blocks = host.stage_blocks(problem, tile, consumers=1)
-    grid = {"programs": problem.count_tiles(tile.height, tile.width)}
+    grid = tiling.grid(problem, tile, needs)
     return host.bind_weight_only(
         kernel,
         problem,
@@ -48,5 +50,5 @@ SPEC = KernelSpec(
     compiled_as=host.compiled_as,
     sums_splits=_sums_splits,
     widens=("planes", "nibbles"),
-    stages_scales=True,
+    scales_as_read=host.scales_as_read,
 )

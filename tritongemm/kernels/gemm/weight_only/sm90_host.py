@@ -11,6 +11,7 @@ from tritongemm.core.problem import Problem, Runner
 from tritongemm.core.rounding import ceil_div
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.device.views import MatrixStrides
+from tritongemm.kernels.common.binding import bind_view
 from tritongemm.kernels.common.tensor_map import TensorMap
 from tritongemm.kernels.gemm.spec import KernelSpec
 from tritongemm.kernels.gemm.weight_only import host
@@ -19,6 +20,7 @@ _WARPGROUP_THREADS = WGMMA.warps * WARP_THREADS
 _PRODUCER_REGISTERS = 32
 _MOST_REGISTERS = 232
 _WITH_SPARE_WARPS = (1, 1, 2)  # the producer, and the rest of its warpgroup
+_LEAST_ROWS = 32  # with fewer, dequantizing takes longer than the MMAs
 _MOST_PROGRAMS = 4  # on an SM
 
 
@@ -31,12 +33,20 @@ def _uses_wgmma(tile: TileConfig) -> bool:
     return tile.height > 16
 
 
-def _registers(problem: Problem, consumers: int, programs: int) -> tuple[int, int]:
+def _producer_registers(problem: Problem, tile: TileConfig) -> int:
+    """One that gathers keeps its rows' addresses, and one that seeks groups a little state."""
+    if problem.indices.a:
+        return 56 if tile.height <= 128 else 88
+    return 40 if problem.row_groups else _PRODUCER_REGISTERS
+
+
+def _registers(problem: Problem, tile: TileConfig, programs: int) -> tuple[int, int]:
     """Registers per thread at the launch, and those of a consumer once the producer gives up its
     own.
     """
+    consumers, producer = _count_consumers(tile.num_warps), _producer_registers(problem, tile)
     at_launch = problem.gpu.registers // (programs * (consumers + 1) * _WARPGROUP_THREADS) // 8 * 8
-    shared_out = (at_launch * (consumers + 1) - _PRODUCER_REGISTERS) // consumers // 8 * 8
+    shared_out = (at_launch * (consumers + 1) - producer) // consumers // 8 * 8
     return at_launch, min(_MOST_REGISTERS, shared_out)
 
 
@@ -45,7 +55,7 @@ def _count_programs(problem: Problem, tile: TileConfig, shared_bytes: int) -> in
     consumers = _count_consumers(tile.num_warps)
     mmas = ceil_div(tile.width, consumers * WGMMA.m)
     for programs in range(min(_MOST_PROGRAMS, problem.gpu.shared_bytes // shared_bytes), 1, -1):
-        at_launch, later = _registers(problem, consumers, programs)
+        at_launch, later = _registers(problem, tile, programs)
         if at_launch >= tile.height // 2 + 32 and later >= mmas * (tile.height // 2 + 32) + 32:
             return programs
     return 1
@@ -75,11 +85,15 @@ def _size_config(problem: Problem, config: triton.Config) -> TileConfig:
 def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
     consumers, needs = _count_consumers(tile.num_warps), _resource_needs(problem, tile)
     residents, sums_splits = needs.residents, needs.sums_in_cluster
-    helpers = _WITH_SPARE_WARPS if sums_splits else (1,)
-    at_launch, registers = _registers(problem, consumers, residents)
+    gathers, producer_registers = bool(problem.indices.a), _producer_registers(problem, tile)
+    helpers = (WGMMA.warps,) if gathers else _WITH_SPARE_WARPS if sums_splits else (1,)
+    at_launch, registers = _registers(problem, tile, residents)
     tiles, tile = problem.count_tiles(tile.height, tile.width), host.as_run(problem, tile)
-    binders, strides = {}, {}
-    for name, block in host.stage_blocks(problem, tile, consumers).items():
+    blocks, tma_bytes = host.stage_blocks(problem, tile, consumers), host.stage_bytes(problem, tile, consumers)
+    binders, strides = {}, dict[str, Any](a=None)
+    if gathers:
+        binders["a"], tma_bytes = bind_view(problem.a), tma_bytes - blocks.pop("a").nbytes
+    for name, block in blocks.items():
         batch = (*problem.batch, block.planes)[: len(block.layout.batch_strides)]
         tensor_map = TensorMap.of(block.layout, batch, block.lines, block.length)
         binders[name] = tensor_map.bind(TensorDescriptor, block.buffer.layout)
@@ -91,10 +105,13 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
         _uses_wgmma(tile),
         sums_splits=sums_splits,
         roles=consumers + len(helpers),
-        stage_bytes=host.stage_bytes(problem, tile, consumers),
+        halvings=(tile.height // (2 * _LEAST_ROWS)).bit_length() if problem.row_groups else 0,
+        gathers=gathers,
+        producer_arrivals=1 + gathers * _WARPGROUP_THREADS,
+        tma_bytes=tma_bytes,
         # The first consumer is Gluon's default partition, and the producer follows the others.
         worker_warps=(WGMMA.warps,) * (consumers - 1) + helpers,
-        worker_registers=(registers,) * (consumers - 1) + (_PRODUCER_REGISTERS,) * len(helpers),
+        worker_registers=(registers,) * (consumers - 1) + (producer_registers,) * len(helpers),
     )
     grid = {"programs": min(tiles, residents * problem.gpu.sm_count)}
     return host.bind_weight_only(
@@ -121,5 +138,5 @@ SPEC = KernelSpec(
     compiled_as=host.compiled_as,
     sums_splits=_sums_splits,
     widens=("planes", "nibbles"),
-    stages_scales=True,
+    scales_as_read=host.scales_as_read,
 )

@@ -1,0 +1,1 @@
+"""`quantize`, and the same as a step of a layer's plan."""
