@@ -159,6 +159,30 @@ def emulated_binaries(capability, layout, k, count):
     return _inspect_all({kernel.key: kernel for kernel in compiled}.values())
 
 
+def scaled_binaries(capability, case, config):
+    use(capability)
+    options = {"precision": case.precision, **case.quantization("cpu")}
+    with dry_run() as compiled:
+        tg.gemm(*operands(case), config=config, **options)
+    return _inspect_all(compiled)
+
+
+def experts_binaries(capability, is_float8, tokens):
+    use(capability)
+    float8 = dict.fromkeys(("weight_dtype", "activation_dtype"), torch.float8_e4m3fn)
+    float4 = {"weight_dtype": tg.float4, "scale_dtype": torch.float8_e8m0fnu}
+    form = float8 | {"group_size": 128} if is_float8 else float4 | {"group_size": 32}
+    layer = tg.nn.QuantExperts(16, 1024, 512, **form, dtype=torch.bfloat16)
+    x, weights = torch.empty(tokens, 1024).bfloat16(), torch.empty(tokens, 2)
+    with dry_run() as compiled:
+        layer(x, weights.long(), weights)
+    return _inspect_all(compiled)
+
+
+def quantizing_binaries(capability, dtype, group_size, x):
+    return call_binaries(capability, tg.quantize, x, dtype=dtype, group_size=group_size)
+
+
 def packing_binaries(capability, dtype):
     """All that pack, to_bytes, from_bytes and unpack launch."""
     use(capability)

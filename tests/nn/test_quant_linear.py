@@ -10,7 +10,6 @@ from tests.integers import values_of
 from tests.support import DEVICE, ones, random
 from tritongemm.formats.tensor import plain
 from tritongemm.nn import QuantLinear
-from tritongemm.nn.quantization import quantize_rows
 from tritongemm.ops.common import unfused
 from tritongemm.testing import accuracy
 
@@ -64,8 +63,8 @@ def test_one_bit_keeps_signs_and_mean_magnitudes():
 )
 def test_rows_are_quantized_by_their_own_scales(bits, values, scales):
     x = torch.tensor([[254, -128, 0.5], [0, 0, 0]], dtype=torch.bfloat16, device=DEVICE)
-    got, got_scales = quantize_rows(x.T.contiguous().T, bits)
-    assert got.tolist() == values
+    got, got_scales = tg.quantize(x.T.contiguous().T, {8: torch.int8, 4: tg.int4, 1: tg.int1}[bits])
+    assert plain(got).tolist() == values
     assert got_scales.flatten().tolist() == pytest.approx(scales)
 
 

@@ -27,7 +27,10 @@ TYPES = dict(_plain_types())
 # Each of these is made of other kinds' products, so it has no tiles of its own.
 _COMPOSED = {"fp64 emulated": (torch.float64, "emulated"), "complex128": (torch.complex128, None)}
 # e4m3 with scales: for each row and column, the same with fast sums, and for square blocks.
-_SCALED = {f"fp8-{x}": (torch.float8_e4m3fn, "fast" if x == "fast" else None) for x in ("rows", "fast", "blocks")}
+_SCALED = {
+    f"fp8-{x}": (torch.float8_e4m3fn, "fast" if x == "fast" else None)
+    for x in ("rows", "fast", "blocks")
+}
 _PLAIN = TYPES | _COMPOSED | _SCALED
 _INTEGERS: dict[str, Dtype] = {**PACKED_DTYPES, "int8": torch.int8, "uint8": torch.uint8}
 # The types of a and b. In wXaY the weights, b, are signed, and the activations are not unless int8.

@@ -48,7 +48,9 @@ def search(case: Case, problem: Problem, tiles: list[TileConfig]) -> Timings:
     """The first tile is timed as closely as the winner, so that the two can be compared."""
     device = "cpu" if INTERPRETED else "cuda"
     readable = Staging.on(None, ("a", "b", "b_scale")).readable  # the interpreter widens bfloat16
-    inputs = [(readable(a, "a"), readable(b, "b")) for a, b in input_sets(case, device, CALLS_IN_A_SAMPLE)]
+    inputs = [
+        (readable(a, "a"), readable(b, "b")) for a, b in input_sets(case, device, CALLS_IN_A_SAMPLE)
+    ]
     terms = {name: readable(term, name) for name, term in case.quantization(device).items()}
     a, b = inputs[0]
     packing = problem.out.packing

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import importlib.util
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -53,13 +54,31 @@ def _torch_gemm(case: Case, terms: dict[str, Any]) -> Callable[[Tensor, Tensor],
     return multiply
 
 
+def _deep_gemm(case: Case, terms: dict[str, Any]) -> Callable[[Tensor, Tensor], Tensor] | None:
+    """DeepGEMM, if it is installed and takes the case. It gets a's scales in its own layout."""
+    suits = "group_size" in terms and case.batch == 1 and case.n % 16 == case.k % GROUP_SIZE == 0
+    if not (suits and case.out_dtype == torch.bfloat16 and importlib.util.find_spec("deep_gemm")):
+        return None
+    import deep_gemm
+
+    a_scale = deep_gemm.get_mn_major_tma_aligned_tensor(terms["a_scale"])
+    b_scale = terms["b_scale"].T.contiguous()
+
+    def multiply(a: Tensor, b: Tensor) -> Tensor:
+        out = a.new_empty(case.m, case.n, dtype=torch.bfloat16)
+        deep_gemm.fp8_gemm_nt((a, a_scale), (b.T, b_scale), out)
+        return out
+
+    return multiply
+
+
 def measure_float8(case: Case, rounds: int = timing.ROUNDS) -> Measurement:
     spare = -case.m % 4 if case.layout == "nt" and case.batch == 1 else 0
     inputs = [(a[..., : case.m, :], b) for a, b in input_sets(case._replace(m=case.m + spare))]
     options = {"precision": case.precision, **case.quantization("cuda")}
     forms: dict[str, Any] = {"ours": functools.partial(gemm, out_dtype=case.out_dtype, **options)}
-    if peer := _torch_gemm(case, options):
-        forms["torch._scaled_mm"] = peer
+    peers = {"torch._scaled_mm": _torch_gemm(case, options), "DeepGEMM": _deep_gemm(case, options)}
+    forms |= {name: peer for name, peer in peers.items() if peer}
     calls = {name: [functools.partial(form, *x) for x in inputs] for name, form in forms.items()}
     times, got = timing.time_in_graphs(calls, rounds), calls["ours"][-1]()
     error = judge_rows(got.dtype, *inputs[-1], **options)(got)
@@ -90,7 +109,12 @@ def measure_grouped(case: GroupedCase, rounds: int = timing.ROUNDS) -> Measureme
     rows, b = torch.randperm(groups * m, device="cuda") // 2, weights.mT
     offsets = m * torch.arange(1, groups + 1, dtype=torch.int32, device="cuda")
     a_scale, b_scale = (0.5 + torch.rand(x, device="cuda") for x in ((len(a),), (groups, n)))
-    terms: dict[str, Any] = {"a_rows": rows, "offsets": offsets, "a_scale": a_scale, "b_scale": b_scale}
+    terms: dict[str, Any] = {
+        "a_rows": rows,
+        "offsets": offsets,
+        "a_scale": a_scale,
+        "b_scale": b_scale,
+    }
 
     def theirs() -> Tensor:
         gathered = a.view(torch.int64)[rows].view(_E4M3)  # bytes would index far more slowly
@@ -133,7 +157,7 @@ def measure_experts(case: ExpertsCase, rounds: int = timing.ROUNDS) -> Measureme
     gc.collect()
     torch.cuda.empty_cache()  # which no capture can do
     sets = layer_inputs(case.layer)
-    layer = QuantExperts.from_weights(*sets[0][1:3], **_EXPERT_FORMATS[case.format])
+    layer = QuantExperts.from_weights(sets[0][1], sets[0][2], **_EXPERT_FORMATS[case.format])
     routed = [(x, ids, weights) for x, _, _, ids, weights in sets]
     calls: dict[str, timing.Calls] = {
         "ours": [functools.partial(layer, *each) for each in routed],
@@ -155,7 +179,9 @@ FLOAT8_SUITE: dict[str, list[Any]] = {
     "fp8 by rows": [Case("fp8-rows", *shape, "nt") for shape in _LARGE],
     "fp8 by rows, fast": [Case("fp8-fast", *shape, "nt") for shape in _LARGE],
     "fp8 by blocks": [Case("fp8-blocks", *shape, "nt") for shape in _LARGE],
-    "fp8, few rows": [Case(x, *shape, "nt") for x in ("fp8-rows", "fp8-blocks") for shape in _FEW_ROWS],
+    "fp8, few rows": [
+        Case(x, *shape, "nt") for x in ("fp8-rows", "fp8-blocks") for shape in _FEW_ROWS
+    ],
     "fp8 groups": [GroupedCase(8, 4096, 4096, 7168)],
     "fp8 QuantLinear": [
         Case("fp8-blocks", 4096, n, k, "nt", out_type="bf16", quantizes=True)

@@ -91,14 +91,19 @@ def measure_quantizing(case: Case, rounds: int = timing.ROUNDS) -> Measurement:
     size, inputs, layers = case.quantization("meta").get("group_size"), [], []
     for _ in range(count_input_sets(case.input_bytes)):
         linear = torch.nn.Linear(case.k, case.n, bias=False, device="cuda", dtype=half)
-        ours = QuantLinear.from_linear(linear, case.dtypes[1], group_size=size, activation_dtype=case.dtype)
+        ours = QuantLinear.from_linear(
+            linear, case.dtypes[1], group_size=size, activation_dtype=case.dtype
+        )
         inputs.append(torch.randn(case.m, case.k, device="cuda", dtype=half))
         layers.append(dict[str, Layer](ours=ours, torch=linear))
     times = _time_layers(inputs, layers, rounds)
 
     x, got = inputs[-1], ours(inputs[-1])
     values, row_scale = quantize(x, case.dtype, group_size=size)
-    product, terms = (values, ours.qweight.T), dict[str, Any](a_scale=row_scale, b_scale=ours.scale, group_size=size)
+    product, terms = (
+        (values, ours.qweight.T),
+        dict[str, Any](a_scale=row_scale, b_scale=ours.scale, group_size=size),
+    )
     error_of = judge_rows(got.dtype, *product, **terms)
     exact = x / row_scale.repeat_interleave(size or case.k, 1)[:, : case.k]
     nearest = exact.to(values.dtype) if case.is_float8 else exact.round()

@@ -106,9 +106,7 @@ def cases(arguments: argparse.Namespace, m: int, n: int, k: int, **own: Any) -> 
         if case.dtype.is_floating_point and not case.out_dtype.is_floating_point:
             arguments.parser.exit(2, f"{case}: only integer operands can give an integer result\n")
     return list(
-        dict.fromkeys(
-            c._replace(layout="nt") if c.is_packed or c.is_scaled else c for c in made
-        )
+        dict.fromkeys(c._replace(layout="nt") if c.is_packed or c.is_scaled else c for c in made)
     )
 
 

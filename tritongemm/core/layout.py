@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from tritongemm.core.minifloats import E2M1, MINIFLOATS, Minifloat
 from tritongemm.core import symbolic
+from tritongemm.core.minifloats import E2M1, MINIFLOATS, Minifloat
 from tritongemm.core.packing import PackedDtype, Packing
 from tritongemm.core.rounding import ceil_div
 

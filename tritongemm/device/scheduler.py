@@ -273,7 +273,7 @@ def first_work(schedule: Schedule, PDL: tl.constexpr) -> Cursor:
     else:
         pdl_wait(PDL)
         ends = schedule.k_offsets if schedule.row_offsets is None else schedule.row_offsets
-        # `_seek` would wait for each sector in turn. If every warp asked, L2 would serve them so too.
+        # `_seek` would wait for each sector in turn. Requests from every warp would queue in L2.
         if RUNS_ASM and is_first_warp():
             group = tl.minimum(warp.lane_id() * _ENDS_IN_A_SECTOR, schedule.batch[0] - 1)
             prefetch(entries(ends, group))

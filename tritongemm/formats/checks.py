@@ -18,7 +18,8 @@ def _rows(name: str, tensor: Any, dtype: Any) -> None:
     dense_tensor(name, tensor)
     if dtype not in PACKED_BY_NAME.values():
         raise TypeError(
-            f"dtype is {dtype!r}; it must be one of tritongemm.uint1 to uint7, int1 to int7, or float4"
+            f"dtype is {dtype!r}; it must be one of tritongemm.uint1 to uint7, int1 to int7, or "
+            "float4"
         )
     if tensor.device.type not in ("cuda", "cpu", "meta"):
         raise ValueError(f"{name} is on {tensor.device}; use a CUDA or CPU tensor")

@@ -21,8 +21,8 @@ def _codes(x: torch.Tensor, check_range: bool) -> torch.Tensor:
     if check_range and not (x.is_meta or is_capturing(x)):
         for index in (values_of(codes) != values).nonzero()[:1].tolist():
             raise ValueError(
-                f"x{index} is {values[*index].item()}; float4 holds only 0, 0.5, 1, 1.5, 2, 3, 4, 6 "
-                "and their negatives, so quantize it first"
+                f"x{index} is {values[*index].item()}; float4 holds only 0, 0.5, 1, 1.5, 2, 3, 4, "
+                "6 and their negatives, so quantize it first"
             )
     return codes.contiguous()
 

@@ -38,7 +38,9 @@ class Format(NamedTuple):
     def as_tensor(self, like: Tensor) -> Tensor:
         # No flag is a 1, which `copy_` would broadcast.
         floats = E2M1 if self.dtype.is_floating_point else self.float8
-        kind = 100 * (floats.exponent_bits if floats else 0) + 10 * self.dtype.bits + self.dtype.signed
+        kind = (
+            100 * (floats.exponent_bits if floats else 0) + 10 * self.dtype.bits + self.dtype.signed
+        )
         extras = _ZERO * self.has_zero + _PERM * self.has_perm
         shape = (0, STATE_VERSION, kind, self.length, self.group_size, extras)
         return like.new_empty(shape, dtype=torch.int32)

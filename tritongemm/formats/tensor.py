@@ -271,7 +271,7 @@ def cast_and_pack(x: torch.Tensor, dtype: PackedDtype, check_range: bool = False
 
 
 def pack(x: torch.Tensor, dtype: PackedDtype, *, check_range: bool = True) -> PackedTensor:
-    """Pack integers or bools along their last axis. As `int1`, False is -1. `float4` takes floats too.
+    """Pack integers or bools along their last axis, or floats as `float4`. As `int1`, False is -1.
 
     Args:
         x: any strides, on a GPU or on the CPU.

@@ -18,8 +18,8 @@ Tensor = torch.Tensor
 
 def refuse_write() -> NoReturn:
     raise TypeError(
-        "a QuantLinear's weight is computed from quantized values, and cannot be written; change the float "
-        "layer before quantizing it, or use load_state_dict"
+        "a QuantLinear's weight is computed from quantized values, and cannot be written; change "
+        "the float layer before quantizing it, or use load_state_dict"
     )
 
 

@@ -35,15 +35,22 @@ def _stored(matrix: Any) -> tuple[Any, ...]:
 def _by_expert(stored: tuple[Any, ...], experts: int, rows: int, dtype: Dtype) -> list[Any]:
     """Views of a `QuantWeights`' tensors, as the operator takes them."""
     qdata, scale, zero, bias = stored
-    values = qdata.view(dtype) if qdata.dtype == torch.uint8 else qdata  # type: ignore[arg-type]
-    scales = [x if x is None else x.detach().unflatten(1, (experts, -1)).transpose(0, 1) for x in (scale, zero)]
-    values, bias = (x if x is None else x.unflatten(0, (experts, -1))[:, :rows] for x in (values, bias))
+    values = qdata.view(dtype) if qdata.dtype == torch.uint8 else qdata
+    scales = [
+        x if x is None else x.detach().unflatten(1, (experts, -1)).transpose(0, 1)
+        for x in (scale, zero)
+    ]
+    values, bias = (
+        x if x is None else x.unflatten(0, (experts, -1))[:, :rows] for x in (values, bias)
+    )
     return [values, *scales, bias]
 
 
 def _call_of(form: tuple[Any, ...], tensors: tuple[Any, ...]) -> tuple[Tensors, Options]:
     experts, hidden, wide, dtype, activation, gated, group_size, activation_dtype = form
     x, ids, weights = tensors[:3]
+    for name, given in (("x", x), ("ids", ids), ("weights", weights)):
+        dense_tensor(name, given)
     if x.ndim != 2 or x.shape[1] != hidden:
         raise ValueError(f"x has shape {list(x.shape)}; it must be [T, {hidden}]")
     gate_up = _by_expert(tensors[3:7], experts, wide, dtype)
@@ -59,7 +66,7 @@ def _prepare(key: tuple[Any, ...], *present: Tensor) -> Shortcut:
     (form, are_absent), take = key, iter(present).__next__
     tensors = tuple(None if is_absent else take() for is_absent in are_absent)
     sized = cached_plan(QuantizedPlan, *_call_of(form, tensors))
-    return Shortcut(sized.program and sized.run, sized.is_provisional)
+    return Shortcut(sized.run if sized.program else None, sized.is_provisional)
 
 
 class QuantExperts(torch.nn.Module):
@@ -97,10 +104,13 @@ class QuantExperts(torch.nn.Module):
     ) -> None:
         super().__init__()
         if min(sizes := (num_experts, hidden_size, inner_size)) < 1:
-            raise ValueError(f"num_experts, hidden_size and inner_size are {sizes}; none may be below 1")
+            raise ValueError(
+                f"num_experts, hidden_size and inner_size are {sizes}; none may be below 1"
+            )
         if isinstance(activation_dtype, PackedDtype):
             raise TypeError(
-                f"activation_dtype is {activation_dtype}; experts take torch.int8, a float8 type or None"
+                f"activation_dtype is {activation_dtype}; experts take torch.int8, a float8 "
+                "type or None"
             )
         self.activation, self.gated = checks.activation_name(activation), gated
         arguments.check_activation(self.activation, gated)
@@ -132,7 +142,8 @@ class QuantExperts(torch.nn.Module):
         """`x` has `gate_up`'s outputs along its second axis."""
         if not (source and target) or source == target:
             return x
-        return unfused.joined(*unfused.gate_and_up(x.movedim(1, -1), source), target).movedim(-1, 1)
+        gate, up = unfused.gate_and_up(x.movedim(1, -1), source)
+        return unfused.joined(gate, up, target).movedim(-1, 1)
 
     @classmethod
     def from_weights(
@@ -154,8 +165,8 @@ class QuantExperts(torch.nn.Module):
         Example:
             >>> x, ids = torch.ones(1, 4, device="cuda"), torch.tensor([[0, 2]], device="cuda")
             >>> gate_up, down = x.new_full((3, 2, 4), 1.5), x.new_full((3, 4, 1), 3)
-            >>> experts = tg.nn.QuantExperts.from_weights(gate_up, down, tg.float4, activation="relu")
-            >>> experts(x, ids, x.new_tensor([[0.5, 0.25]])).tolist()
+            >>> layer = tg.nn.QuantExperts.from_weights(gate_up, down, tg.float4, activation="relu")
+            >>> layer(x, ids, x.new_tensor([[0.5, 0.25]])).tolist()
             [[81.0, 81.0, 81.0, 81.0]]
         """
         arguments.check_weights(gate_up, down, gate_up_bias, down_bias, gated)
@@ -165,7 +176,13 @@ class QuantExperts(torch.nn.Module):
             device="meta", dtype=down.dtype,
         )  # fmt: skip
         orders = (gated, layer._stored_gated), (None, None)
-        given = zip((layer.gate_up, layer.down), (gate_up, down), (gate_up_bias, down_bias), orders, strict=True)
+        given = zip(
+            (layer.gate_up, layer.down),
+            (gate_up, down),
+            (gate_up_bias, down_bias),
+            orders,
+            strict=True,
+        )
         for matrix, weight, bias, order in given:
             spare = layer._padded(weight.shape[1]) - weight.shape[1]
             # One expert at a time, since rounding takes several copies in float32.
@@ -184,7 +201,9 @@ class QuantExperts(torch.nn.Module):
             >>> [x.tolist() for x in tg.nn.QuantExperts.from_weights(gate_up, down).dequantize()]
             [[[[7.0], [7.0]]], [[[-3.5]]]]
         """
-        gate_up, down = (x.dequantize().unflatten(0, (self.num_experts, -1)) for x in (self.gate_up, self.down))
+        gate_up, down = (
+            x.dequantize().unflatten(0, (self.num_experts, -1)) for x in (self.gate_up, self.down)
+        )
         gate_up = self._reordered(gate_up[:, : self._wide], self._stored_gated, self.gated)
         return gate_up.contiguous(), down[:, : self.hidden_size].contiguous()
 
@@ -194,14 +213,18 @@ class QuantExperts(torch.nn.Module):
             self._stored_gated, self.group_size, self.activation_dtype,
         )  # fmt: skip
         matrices = children_of(self)
-        tensors = autocast.cast(x), ids, weights, *_stored(matrices["gate_up"]), *_stored(matrices["down"])
+        tensors = (
+            autocast.cast(x),
+            ids,
+            weights,
+            *_stored(matrices["gate_up"]),
+            *_stored(matrices["down"]),
+        )
         if not torch.compiler.is_dynamo_compiling():
             key = form, tuple([each is None for each in tensors])
             present = [each for each in tensors if each is not None]
             if (y := short_call(_prepare, key, *present)) is not None:
                 return y
-        for name, given in (("x", x), ("ids", ids), ("weights", weights)):
-            dense_tensor(name, given)
         return QUANTIZED_MOE.call(*_call_of(form, tensors))
 
     def extra_repr(self) -> str:

@@ -163,7 +163,9 @@ class QuantLinear(QuantWeights):
             b = self._values(transposed=True)
             return weight_only_linear(x, b, self.scale, self.zero, self.group_size, self.bias)
         rows, weights = x.reshape(-1, self.in_features), self._values(transposed=False)
-        y = multiply_quantized(rows, self.bias, weights, self.scale, self.activation_dtype, self.group_size)
+        y = multiply_quantized(
+            rows, self.bias, weights, self.scale, self.activation_dtype, self.group_size
+        )
         return y.view(*x.shape[:-1], self.out_features)
 
     def _short_call(self, x: Tensor) -> Tensor | None:

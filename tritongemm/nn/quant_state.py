@@ -106,7 +106,9 @@ class QuantState(state.CheckedModule):
         def guarded(tensor: Tensor) -> Tensor:
             stays = any(tensor is each for each in integers)
             if tensor is scale:
-                stays = bool(self._own_dtype) or not _can_cast(scale, convert(scale.new_empty(0)).dtype)
+                stays = bool(self._own_dtype) or not _can_cast(
+                    scale, convert(scale.new_empty(0)).dtype
+                )
             return state.only_moved(convert, tensor) if stays else convert(tensor)
 
         return guarded

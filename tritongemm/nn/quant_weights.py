@@ -60,7 +60,9 @@ def resolved_group_size(group_size: Any, activation_dtype: Dtype | None) -> int 
 
 def _finite(weight: Tensor) -> Tensor:
     if weight.is_complex() or not (weight.is_meta or weight.isfinite().all()):
-        raise NotConvertible("it has weights that are complex, infinite or NaN, which no scale fits")
+        raise NotConvertible(
+            "it has weights that are complex, infinite or NaN, which no scale fits"
+        )
     return weight
 
 

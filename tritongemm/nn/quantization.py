@@ -65,7 +65,9 @@ def quantize_weights(
             most = dtype.max if isinstance(dtype, PackedDtype) else torch.finfo(dtype).max
         # The values must suit the scale as it is stored.
         scale = _stored_scale(blocks.abs().amax((1, 3)) / most, scale_dtype)
-        values = (blocks / scale.to(blocks.dtype)[:, None, :, None]).nan_to_num_(0).clamp_(-most, most)
+        values = (
+            (blocks / scale.to(blocks.dtype)[:, None, :, None]).nan_to_num_(0).clamp_(-most, most)
+        )
     if dtype.is_floating_point:  # in one byte each, which holds float4 exactly
         narrow = float4.values_of(float4.codes_of(values, False)) if bits == 4 else values
         values = narrow.to(dtype if isinstance(dtype, torch.dtype) else torch.float8_e4m3fn)

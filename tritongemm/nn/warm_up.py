@@ -87,8 +87,8 @@ def warm_up(model: torch.nn.Module, tokens: int, *, backward: bool = False, top:
     tokens, top = count("tokens", tokens), count("top", top)
     if not (layers := _distinct_layers(model)):
         raise ValueError(
-            "model has no tritongemm.nn.Linear, QuantLinear or QuantExperts; replace_linears converts "
-            "a model"
+            "model has no tritongemm.nn.Linear, QuantLinear or QuantExperts; replace_linears "
+            "converts a model"
         )
     # The largest come first, since their kernels take longest to compile.
     calls = [(layer, rows) for rows in keys.row_counts(tokens)[::-1] for layer in layers]

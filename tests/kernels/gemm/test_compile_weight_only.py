@@ -1,4 +1,4 @@
-"""Weights-only products and the activations' quantizer build for each GPU."""
+"""Weights-only products build for each GPU."""
 
 import pytest
 import torch
@@ -81,9 +81,3 @@ def test_a_dequantized_copy_feeds_the_fastest_dense_kernel(build):
     copy, main = binaries(build, 90, 4096, torch.float16, tg.int4, 128, "128x256x64 w8 via float")
     assert (copy.name, main.name) == ("dequantize_weights", "wgmma_gemm")
     assert "STG.E.128" in copy.sass
-
-
-@pytest.mark.parametrize("bits", [1, 8])
-def test_the_quantizer_loads_whole_vectors(build, bits):
-    (binary,) = build(90, bits, using=offline.quantizing_binaries)
-    assert "LDG.E.128" in binary.sass

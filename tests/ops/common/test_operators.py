@@ -49,6 +49,11 @@ def experts():
     return tg.moe(leaf(3, 4), leaf(2, 6, 4), leaf(2, 4, 3), index(1, 0, 1)[:, None], leaf(3, 1))
 
 
+def quantized_rows():
+    a, b = leaf(3, 40).half(), packed(tg.int4, 6, 40).T
+    return tg.gather_scatter_gemm(a, b, a_rows=index(2, 0), b_scale=leaf(6), **GATE)
+
+
 CALLS = [
     ("gated_gemm", gated),
     ("gated_gemm_keeping", gated),
@@ -111,8 +116,18 @@ CALLS = [
         ),
     ),
     (
-        "quantize_rows",
+        "quantize",
         lambda: tg.nn.QuantLinear(4, 5, activation_dtype=torch.int8, device=DEVICE)(random(3, 4)),
+    ),
+    ("quantize_rows", lambda: torch.ops.tritongemm.quantize_rows(random(3, 4), 8)),
+    ("float4_codes", lambda: tg.pack(ones(3, 4), tg.float4)),
+    ("quantized_indexed_gemm", quantized_rows),
+    ("quantized_indexed_gemm_keeping", quantized_rows),
+    (
+        "quantized_moe",
+        lambda: tg.nn.QuantExperts.from_weights(random(2, 6, 4), random(2, 4, 3))(
+            leaf(3, 4), index(1, 0, 1)[:, None], leaf(3, 1)
+        ),
     ),
     ("weigh", weighted_backward),
     ("pack", lambda: packed(tg.int3, 2, 40)),

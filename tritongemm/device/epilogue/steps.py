@@ -41,7 +41,7 @@ class GatheredScale(NamedTuple):
     """A scale for each row of a, or for each column of b, with that operand's index."""
 
     scale: View
-    index: Index
+    gather: Index
     of_a: tl.constexpr
 
 
@@ -58,8 +58,8 @@ def prefetch_vector(vector: View, tile: Tile, rows: tl.tensor, columns: tl.tenso
 
 @triton.jit
 def _gathered(given: GatheredScale, tile: Tile, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
-    rows, m = gather_index(given.index if given.of_a else None, rows, tile.m)
-    columns, n = gather_index(None if given.of_a else given.index, columns, tile.n)
+    rows, m = gather_index(given.gather if given.of_a else None, rows, tile.m)
+    columns, n = gather_index(None if given.of_a else given.gather, columns, tile.n)
     return addresses(given.scale, tile.batch, rows, columns, m, n)
 
 

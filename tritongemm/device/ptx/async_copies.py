@@ -104,12 +104,12 @@ def copy_words(
     is_wanted: tl.tensor,
 ) -> None:  # fmt: skip
     """Starts 4-byte copies from `first + lines * pitch`, where wanted. Masked words get zeros."""
+    flags = mask.to(tl.int32), is_wanted.to(tl.int32)
     tl.inline_asm_elementwise(
         "{ .reg .b64 source; .reg .pred absent, wanted; mad.wide.u32 source, $3, $4, $2; "
         "setp.eq.u32 absent, $5, 0; setp.ne.u32 wanted, $6, 0; "
         "@wanted cp.async.ca.shared.global [$1], [source], 4, absent; } // $0",
-        "=r,r,l,r,r,r,r",
-        [targets, first, lines, tl.cast(pitch, tl.uint32), mask.to(tl.int32), is_wanted.to(tl.int32)],
+        "=r,r,l,r,r,r,r", (targets, first, lines, tl.cast(pitch, tl.uint32)) + flags,
         tl.int32, False, 1,
     )  # fmt: skip
 

@@ -91,7 +91,9 @@ def _scales(promotion: Promotion, run: int, block: int, column: int, count: int)
         if b_run == 1:
             text += f"ld.shared.v2.f32 {{column0, column1}}, [b_at+{start + 4 * at}]; "
         elif b_run and (at == column or at % b_run == 0):
-            text += f"ld.shared.f32 column0, [line+{start + promotion.b_offset + at // b_run * 4}]; "
+            text += (
+                f"ld.shared.f32 column0, [line+{start + promotion.b_offset + at // b_run * 4}]; "
+            )
         for i in range(4):  # ptxas merges the products that are equal
             factors = [f"row{i // 2 * (a_run == 1)}"] * bool(a_run)
             factors += [f"column{i % 2 * (b_run == 1)}"] * bool(b_run)

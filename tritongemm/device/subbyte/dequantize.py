@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from tritongemm.device.subbyte.minifloats import values_of
 from tritongemm.device.indexing import Block
 from tritongemm.device.mainloop_inputs import MainloopInputs, OperandInputs
+from tritongemm.device.subbyte.minifloats import values_of
 from tritongemm.device.views import View, addresses
 
 

@@ -16,12 +16,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tritongemm.core.minifloats import Minifloat
-from tritongemm.device.subbyte.minifloats import decode
-from tritongemm.device.subbyte.minifloats_half2 import constant_pair, decode_pairs
 from tritongemm.core.packing import PackedDtype
 from tritongemm.device.ptx.mma_fragments import bases
 from tritongemm.device.ptx.scalar import fma_pairs, mask_and_flip, pair_of, pick_bytes, unpair
 from tritongemm.device.subbyte.dequantize import apply_scale_and_zero
+from tritongemm.device.subbyte.minifloats import decode
+from tritongemm.device.subbyte.minifloats_half2 import constant_pair, decode_pairs
 
 CHUNK = gl.constexpr(64)  # weights of a row that are dequantized together
 _BOTH = gl.constexpr(0x00010001)
@@ -167,7 +167,7 @@ def _weights(
     zero = scale_and_zero[-1] if FORMAT.has_zero else None
     if FORMAT.in_half2:
         pairs = _values(
-            fields, AT, pair_of(zero.to(DTYPE)) if FORMAT.has_zero else None, FORMAT, DTYPE
+            fields, AT, None if zero is None else pair_of(zero.to(DTYPE)), FORMAT, DTYPE
         )
         if FORMAT.has_scale:
             pairs = fma_pairs(pairs, scale, constant_pair(0, DTYPE), DTYPE)

@@ -13,8 +13,8 @@ import triton.language as tl
 from tritongemm.core.bundles import maker
 from tritongemm.core.conv_geometry import ConvGeometry
 from tritongemm.core.dtypes import type_name
-from tritongemm.core.minifloats import MINIFLOATS
 from tritongemm.core.layout import Layout, Quantization
+from tritongemm.core.minifloats import MINIFLOATS
 from tritongemm.core.problem import Arguments, IndexLayout, OperandTensors, Problem, is_beyond_int32
 from tritongemm.core.rounding import ceil_div
 from tritongemm.device.im2col import Im2col

@@ -8,8 +8,8 @@ from triton.experimental.gluon import language as gl
 
 from tritongemm.core import symbolic
 from tritongemm.core.layout import Layout
-from tritongemm.kernels.common.binding import reinterpreting, triton_dtype
 from tritongemm.core.minifloats import MINIFLOATS
+from tritongemm.kernels.common.binding import reinterpreting, triton_dtype
 from tritongemm.runtime.parameters import Binder, Descriptor
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import triton
 import triton.language as tl
 
-from tritongemm.device.subbyte.minifloats import values_of
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import OperandTensors, Problem
 from tritongemm.core.rounding import ceil_div
@@ -16,6 +15,7 @@ from tritongemm.device.mainloop_inputs import OperandInputs
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.scheduler import locate_block
 from tritongemm.device.subbyte.dequantize import dequantize_block
+from tritongemm.device.subbyte.minifloats import values_of
 from tritongemm.device.views import View, addresses, with_plane
 from tritongemm.kernels.common.binding import bind_operand_inputs, bind_view, index_dtype
 from tritongemm.runtime.launch import Launch

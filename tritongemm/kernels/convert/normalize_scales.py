@@ -11,12 +11,12 @@ import torch
 import triton
 import triton.language as tl
 
-from tritongemm.device.subbyte.minifloats import values_of
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import Arguments, Problem, Runner
 from tritongemm.core.rounding import ceil_div
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.scheduler import locate_block
+from tritongemm.device.subbyte.minifloats import values_of
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.common.binding import bind_optional, bind_view
 from tritongemm.kernels.convert import repack
@@ -92,7 +92,11 @@ def _count_outputs(problem: Problem) -> int:
 
 def normalized(problem: Problem) -> Problem:
     """What the GEMM kernel runs: new group scales, and a factor for each column in the epilogue."""
-    quantization, old, n = problem.b.quantization, problem.inputs["b_scale"], _count_outputs(problem)
+    quantization, old, n = (
+        problem.b.quantization,
+        problem.inputs["b_scale"],
+        _count_outputs(problem),
+    )
     assert quantization
     is_narrow = old.dtype in (torch.bfloat16, torch.float8_e8m0fnu)
     wanted = old._replace(dtype=torch.bfloat16 if is_narrow else torch.float32, rows=n)
@@ -107,7 +111,8 @@ def normalized(problem: Problem) -> Problem:
 def before(multiply: Runner, problem: Problem) -> Runner:
     """Runs this kernel, and then `multiply`, which was prepared for `normalized(problem)`."""
     after, n = normalized(problem), _count_outputs(problem)
-    assert problem.b.quantization and after.epilogue.b_scale
+    assert problem.b.quantization
+    assert after.epilogue.b_scale
     scale, target = (x.inputs["b_scale"].transposed for x in (problem, after))
     binders = [bind_view(x) for x in (scale, target, after.epilogue.b_scale._replace(rows=1))]
     zero, floats = problem.inputs.get("b_zero"), problem.b.minifloat

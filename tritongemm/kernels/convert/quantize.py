@@ -27,7 +27,7 @@ from tritongemm.runtime.launch import Launch
 
 _USUAL = 2**16 if INTERPRETED else 2**11  # elements for a program, where blocks are small
 _MOST = 2**14  # that a program holds at once
-_IN_A_THREAD = 16
+_IN_A_THREAD = 32
 
 
 class QuantizeTraits(Traits):
@@ -149,7 +149,8 @@ def prepare(
     count = max(1, _USUAL // (rows * columns))
     minifloat, most = _type_traits(dtype)
     traits = QuantizeTraits(
-        minifloat=minifloat, most=float(most), is_sign=most == 1, group_size=group_size or 0,
+        minifloat=minifloat, most=float(most), is_sign=dtype == PackedDtype(1, signed=True),
+        group_size=group_size or 0,
         count=count, rows=rows, columns=columns, is_whole=length == columns and group_rows <= rows,
         index_dtype=index_dtype(m + group_rows, k + length, scales.rows * scales.columns),
     )  # fmt: skip
@@ -159,7 +160,7 @@ def prepare(
     binders = [bind_view(y._replace(indexed_rows=True, indexed_columns=is_cut)) for y in layouts]
     bind_scales = bind_view(scales._replace(indexed_rows=True, indexed_columns=True))
     programs = math.prod(batch) * ceil_div(scales.rows * scales.columns, count)
-    warps = min(16, max(4, count * rows * columns // (WARP_THREADS * _IN_A_THREAD * 2)))
+    warps = min(16, max(4, count * rows * columns // (WARP_THREADS * _IN_A_THREAD)))
     return Launch(
         quantize, gpu, programs, [*binders, bind_scales],
         batch=batch, m=m, k=k, group_rows=group_rows, TRAITS=traits, num_warps=warps,

@@ -7,7 +7,6 @@ import torch
 import triton
 import triton.language as tl
 
-from tritongemm.device.subbyte.minifloats import values_of
 from tritongemm.autotune.keys import side_bucket
 from tritongemm.core import symbolic
 from tritongemm.core.layout import CACHE_LINE_BYTES, Layout
@@ -15,6 +14,7 @@ from tritongemm.core.problem import Problem
 from tritongemm.core.rounding import ceil_div, next_power_of_2, round_up
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.scheduler import locate_block
+from tritongemm.device.subbyte.minifloats import values_of
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.common.binding import bind_view
 from tritongemm.runtime.launch import Launch

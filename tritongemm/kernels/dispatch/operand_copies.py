@@ -35,7 +35,7 @@ def _dequantized(problem: Problem) -> Layout:
 
 
 def on_path(problem: Problem, spec: KernelSpec, path: str | None) -> Problem:
-    """The problem with each operand packed as the path needs it, and its scales as they are read."""
+    """The problem with each operand packed as the path needs, and its scales as they are read."""
 
     def recoded(operand: Layout) -> Layout:
         quantization, batch = operand.quantization, problem.batch
@@ -93,7 +93,9 @@ def _recoding(problem: Problem, source: Layout, target: Layout, needs_sums: bool
     return run
 
 
-def _repacking(problem: Problem, name: str, source: Layout, target: Layout, repeat: int = 1) -> Copy:
+def _repacking(
+    problem: Problem, name: str, source: Layout, target: Layout, repeat: int = 1
+) -> Copy:
     """Copies the field `name` of an operand's tensors."""
     copy = repack.prepare(problem, source, target, repeat)
     return lambda tensors: tensors._replace(**{name: copy(getattr(tensors, name))})

@@ -131,5 +131,6 @@ def resource_needs(
         num_warps=(least_warps, 16),
         num_stages=(1, 16),
         shared_bytes=shared_bytes + BARRIER_BYTES * (instruction is TCGEN05),
-        accumulator_bytes=problem.accumulator.itemsize * (1 + (in_parts or problem.promotion_depth > 0)),
+        accumulator_bytes=problem.accumulator.itemsize
+        * (1 + (in_parts or problem.promotion_depth > 0)),
     )

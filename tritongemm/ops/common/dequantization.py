@@ -18,11 +18,13 @@ _TERMS = {"a": ("a_scale", "a_zero"), "b": ("b_scale", "b_zero")}
 
 
 class Operand:
-    """The operand "a" or "b" of a call, as `[..., K, M or N]`, with those of its terms in `names`."""
+    """A call's "a" or "b" as `[..., K, M or N]`, with those of its terms that are in `names`."""
 
     def __init__(self, call: Recorded, name: str, names: Collection[str]) -> None:
         self._call, self._name = call, name
-        self.scale, self.zero = (x if x in names and x in call.described else "" for x in _TERMS[name])
+        self.scale, self.zero = (
+            x if x in names and x in call.described else "" for x in _TERMS[name]
+        )
         is_grouped = name == "b" or call.described["a"].dtype in FLOAT8_DTYPES
         self._group_size = call.options.group_size if is_grouped else None
 
@@ -45,7 +47,7 @@ class Operand:
 
     def _as_given(self, name: str, x: Tensor) -> Tensor:
         """Sums a value for each element of the operand into the shape of this tensor."""
-        x, shape, size = self._turned(x), self._matrices(name), self._group_size
+        x, shape, size = self._turned(x), self._matrices(name), self._group_size or 0
         for axis in (-2, -1) if size else ():
             if x.shape[axis] != shape[axis]:
                 padded = F.pad(x, (0, 0) * (-1 - axis) + (0, -x.shape[axis] % size))
@@ -70,7 +72,9 @@ class Operand:
             grads[self.scale] = self._as_given(self.scale, grad * unscaled)
         for name, sign in ((self._name, 1), (self.zero, -1)):
             if name in wanted:
-                scaled = unfused.dequantized(grad, wide, self._value(self.scale), None, self._group_size)
+                scaled = unfused.dequantized(
+                    grad, wide, self._value(self.scale), None, self._group_size
+                )
                 grads[name] = self._as_given(name, sign * scaled)
         return grads
 
@@ -85,7 +89,9 @@ def through_floats(
     described = {name: x for name, x in call.described.items() if name not in terms}
     on_floats = call._replace(
         options=call.options._replace(group_size=None, precision=None),
-        values=call.values | dict.fromkeys(terms) | {name: x.floats(dtype) for name, x in operands.items()},
+        values=call.values
+        | dict.fromkeys(terms)
+        | {name: x.floats(dtype) for name, x in operands.items()},
         described=described | {name: described[name]._replace(dtype=dtype) for name in operands},
     )
     grads = gradients(on_floats, grad, set(wanted) - set(terms) | needed)

@@ -79,7 +79,9 @@ class CallPlan(abc.ABC):
     def run_staged(self, run: Callable[[Any, Any], Any], tensors: Any, options: Any) -> Any:
         """Has `run` compute the staged call, and converts its result."""
 
-    def _place(self, infos: Mapping[str, TensorInfo], gpu: Gpu | None, decoded: Collection[str] = ()) -> None:
+    def _place(
+        self, infos: Mapping[str, TensorInfo], gpu: Gpu | None, decoded: Collection[str] = ()
+    ) -> None:
         """Checks the device. Until a subclass sets `gemm`, there is nothing to multiply."""
         tune_mode()
         self.device = next(iter(infos.values())).device if gpu else tensor_info.common_device(infos)

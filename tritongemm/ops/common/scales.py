@@ -49,14 +49,15 @@ def check_shapes(infos: Infos, group_size: int | None, batched: bool = False) ->
         raise ValueError(f"b has shape {list(b)}; with group_size it must be [K, N]")
     if group_size and not by_group(infos, group_size):
         raise ValueError("group_size needs b_scale, with a row for each group")
-    for name in ("b_scale", "b_zero") if group_size else ():
-        *batch, k, n = b
-        whole, blocks = ((*batch, ceil_div(k, group_size or 1), x) for x in (n, ceil_div(n, group_size or 1)))
-        allowed = [whole] if zero else [whole, blocks]
-        if name in infos and infos[name].shape not in allowed:
+    for name in [x for x in NAMES[1:] if x in infos and group_size]:
+        (*batch, k, n), size = b, group_size or 1
+        widths = [n] if zero else [n, ceil_div(n, size)]
+        allowed = [(*batch, ceil_div(k, size), width) for width in widths]
+        if infos[name].shape not in allowed:
+            forms = " or, in square blocks, ".join(str(list(shape)) for shape in allowed)
             raise ValueError(
-                f"{name} has shape {list(infos[name].shape)}; for b of shape {list(b)} in groups of "
-                f"{group_size} it must be {' or, in square blocks, '.join(str(list(x)) for x in allowed)}"
+                f"{name} has shape {list(infos[name].shape)}; for b of shape {list(b)} in groups "
+                f"of {group_size} it must be {forms}"
             )
     if scale and zero and scale.shape != zero.shape:
         raise ValueError(

@@ -38,7 +38,9 @@ class Staging(NamedTuple):
         return "tf32" if widened else asked  # which holds every bfloat16 exactly
 
     def needed_by(self, tensors: Mapping[str, TensorInfo]) -> list[str]:
-        return [name for name, x in tensors.items() if x.negated or x.dtype != self.dtype(x.dtype, name)]
+        return [
+            name for name, x in tensors.items() if x.negated or x.dtype != self.dtype(x.dtype, name)
+        ]
 
     def readable(self, tensor: Any, name: str = "") -> Any:
         """A copy that kernels can load, and that stays broadcast. Anything but a tensor passes

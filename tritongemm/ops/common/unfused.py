@@ -86,8 +86,8 @@ def dequantized(
 
     def of_each_weight(term: torch.Tensor) -> torch.Tensor:
         term = term.to(dtype)
-        for axis in (-2, -1) if group_size else ():
-            if term.shape[axis] != b.shape[axis]:
+        for axis in (-2, -1):
+            if group_size and term.shape[axis] != b.shape[axis]:
                 term = term.repeat_interleave(group_size, axis).narrow(axis, 0, b.shape[axis])
         return term
 

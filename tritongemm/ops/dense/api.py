@@ -8,7 +8,7 @@ from tritongemm.core.bundles import maker
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.device.epilogue.activation import Activation
 from tritongemm.ops.common.autocast import operands
-from tritongemm.ops.common.checks import activation_name
+from tritongemm.ops.common.checks import activation_name, check_group_size
 from tritongemm.ops.common.tensor_info import Dtype, Operand
 from tritongemm.ops.dense.operation import GATED_GEMM, GEMM
 from tritongemm.ops.dense.plan import Options, Tensors
@@ -106,6 +106,8 @@ def gemm(
     a, b = operands(a, b, out, precision)
     if activation is not None:
         activation = activation_name(activation)
+    if group_size is not None:  # the caches would take 128.0 for 128
+        check_group_size(group_size)
     if c is b_zero is config is out is None and type(alpha) is type(beta) is int and alpha == 1:
         if a_scale is b_scale is group_size is precision is None:
             result = product((bias is not None, False, activation, out_dtype, gated), a, b, bias)
@@ -117,7 +119,19 @@ def gemm(
     return (GEMM if gated is None else GATED_GEMM).call(
         _tensors((a, b, a_scale, b_scale, bias, c, b_zero, out)),
         _options(
-            (alpha, beta, precision, out_dtype, config, activation, group_size, False, gated, False, None)
+            (
+                alpha,
+                beta,
+                precision,
+                out_dtype,
+                config,
+                activation,
+                group_size,
+                False,
+                gated,
+                False,
+                None,
+            )
         ),
     )
 

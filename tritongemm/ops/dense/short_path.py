@@ -78,7 +78,7 @@ def prepare_product(form: Form, a: Tensor, b: Tensor, bias: Tensor | None = None
 def _prepare_scaled(key: tuple[Any, ...], a: Tensor, b: Tensor, *present: Tensor) -> Shortcut:
     if needs_gradients(a, b, *present):
         return Shortcut(None)
-    (precision, out_dtype, activation, group_size, gated), _, *are_absent = key
+    (precision, out_dtype, activation, group_size, gated), *are_absent = key
     take = iter(present).__next__
     tensors = Tensors(a, b, *[None if is_absent else take() for is_absent in are_absent])
     options = Options(1, 1, precision, out_dtype, None, activation, group_size, gated=gated)
@@ -91,7 +91,7 @@ def scaled_product(
     """`form` has the options that `_prepare_scaled` names. None if it takes the general path."""
     if is_dynamo_compiling():
         return None
-    key = form, type(form[3]), a_scale is None, b_scale is None, bias is None  # 128.0 is an error
+    key = form, a_scale is None, b_scale is None, bias is None
     terms = [x for x in (a_scale, b_scale, bias) if x is not None]
     return short_call(_prepare_scaled, key, a, b, *terms)
 

@@ -75,6 +75,7 @@ def gather_scatter_gemm(
         >>> y.tolist()
         [[0.0, 0.0], [4.0, 40.0]]
     """
+    checks.check_group_size(group_size)
     a, b = autocast.operands(a, b, out, precision)
     tensors = Tensors(
         a, b, c, bias=bias, row_weights=row_weights, a_rows=a_rows, b_cols=b_cols, offsets=offsets,

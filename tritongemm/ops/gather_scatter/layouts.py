@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import EpilogueInputs, IndexInputs, IndexLayout
 from tritongemm.ops.common import scales
-from tritongemm.ops.common.shapes import Layouts, Shape, check_broadcast, gated_shape, spread, with_axis
+from tritongemm.ops.common.shapes import (
+    Layouts,
+    Shape,
+    check_broadcast,
+    gated_shape,
+    spread,
+    with_axis,
+)
 from tritongemm.ops.common.tensor_info import TensorInfo
 
 Infos = Mapping[str, TensorInfo]
@@ -110,7 +117,7 @@ def _epilogue(infos: Infos, batch: Shape, product: Shape, result: Shape) -> Epil
 
 
 def _line_scales(infos: Infos, batch: Shape, product: Shape, names: Collection[str]) -> Layouts:
-    """Those that have one value for a row of a, or for a column of b, as they lie before a gather."""
+    """Those with one value for a row of a, or for a column of b, as they lie before a gather."""
     (m, n), found = product, {}
     for name in names:
         given = info = infos[name]
@@ -126,7 +133,7 @@ def _line_scales(infos: Infos, batch: Shape, product: Shape, names: Collection[s
 
 
 def _with_scales(infos: Infos, inputs: Inputs, group_size: int | None) -> Inputs:
-    batch, a, b, epilogue, indices, _ = inputs
+    batch, a, b, epilogue, *_ = inputs
     scales.check_shapes(infos, group_size, batched="offsets" in infos)
     by_group = scales.by_group(infos, group_size)
     by_line = [name for name in scales.NAMES if name in infos and name not in by_group]
@@ -135,7 +142,7 @@ def _with_scales(infos: Infos, inputs: Inputs, group_size: int | None) -> Inputs
     varies = groups_of_a or ("a_scale" in lines and lines["a_scale"].row_stride)
     if "a_rows" in infos and len(infos["a_rows"].shape) == 2 and (varies or a.packing):
         raise ValueError(
-            "a_rows joins rows of a, so a must not be packed, and any a_scale must be a single value"
+            "a_rows joins rows of a, so a must not be packed, and any a_scale must be one value"
         )
     if a.columns:  # otherwise the product is zero, and no index is read
         epilogue = epilogue._replace(a_scale=lines.get("a_scale"), b_scale=lines.get("b_scale"))

@@ -33,7 +33,6 @@ class GatherScatter(Operation):
     def check(self, tensors: Tensors, options: Options) -> Options:
         tensor_info.check_tensors(schema.by_name(tensors))
         checks.check_options(options.out_dtype, options.precision, options.config)
-        checks.check_group_size(options.group_size)
         check_operand_types(tensors.a.dtype, tensors.b.dtype, options)
         checks.check_beta(options.beta, tensors.c, tensors.out)
         return options._replace(check_indices=False) if torch.compiler.is_compiling() else options

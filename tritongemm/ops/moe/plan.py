@@ -8,7 +8,13 @@ import torch
 from tritongemm.core.hardware import Gpu
 from tritongemm.core.invariance import is_batch_invariant
 from tritongemm.core.layout import Layout
-from tritongemm.core.problem import Arguments, EpilogueInputs, IndexInputs, Problem, max_split_length
+from tritongemm.core.problem import (
+    Arguments,
+    EpilogueInputs,
+    IndexInputs,
+    Problem,
+    max_split_length,
+)
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.kernels.dispatch.tuned import TunedGemm
 from tritongemm.kernels.moe import combine, dispatch, routing
@@ -43,7 +49,9 @@ class ExpertGemm:
         a, b = operand(a), operand(b)
         out = allocate(a.data, self._out.shape, self._out.dtype)
         epilogue = EpilogueInputs(a.scale, b.scale, **inputs)
-        self.tuned.run(Arguments(a, b, out, epilogue, 1.0, 0.0, IndexInputs(a_index, b_index, offsets)))
+        self.tuned.run(
+            Arguments(a, b, out, epilogue, 1.0, 0.0, IndexInputs(a_index, b_index, offsets))
+        )
         return out
 
 

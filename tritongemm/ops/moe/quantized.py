@@ -72,7 +72,9 @@ class QuantizedPlan(LayerPlan):
     _checked = staticmethod(_checked)
     _decoded = (*_WEIGHTS, "gate_up_scale", "down_scale")
 
-    def _add_layer(self, name: str, rows: TensorInfo, options: Options, **fields: Any) -> TensorInfo:
+    def _add_layer(
+        self, name: str, rows: TensorInfo, options: Options, **fields: Any
+    ) -> TensorInfo:
         """One GEMM, and ahead of it any quantizing of its rows."""
         index, named = fields.pop("index", None), {"a": rows}
         if options.activation_dtype:
@@ -98,7 +100,10 @@ class QuantizedPlan(LayerPlan):
     def _multiply(self, name: str, tensors: Tensors, rows: Any, *indices: Any) -> Any:
         scale, zero, bias = (getattr(tensors, f"{name}_{x}") for x in ("scale", "zero", "bias"))
         rows, row_scale = self._quantizers[name](rows) if self._quantizers else (rows, None)
-        a, b = OperandTensors(rows, None, row_scale), OperandTensors(getattr(tensors, name), None, scale, zero)
+        a, b = (
+            OperandTensors(rows, None, row_scale),
+            OperandTensors(getattr(tensors, name), None, scale, zero),
+        )
         return self.gemms[name](a, b, *indices, bias=bias)
 
     def launch(self, tensors: Tensors, alpha: Any, beta: Any) -> Any:

@@ -50,10 +50,12 @@ def _copy(
     operand: OperandInputs, rows: gl.tensor, tile: Tile, k: gl.tensor, line: gl.tensor,
     SCALES: gl.constexpr,
 ) -> None:  # fmt: skip
-    if SCALES is not None:
+    if operand.scale is not None:
         view, slots = operand.scale, _slots(SCALES)
         group = (k // operand.group_size).to(gl.int64)
-        first = view.base + batch_offset(tile.batch, view.batch_strides) + group * view.column_stride
+        first = (
+            view.base + batch_offset(tile.batch, view.batch_strides) + group * view.column_stride
+        )
         targets, is_present = line + SCALES.offset + 4 * slots, (rows >= 0) & (k < tile.k_end)
         copy_words(targets, first, rows, 4 * view.row_stride, is_present, slots < SCALES.count)
 

@@ -10,11 +10,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from tritongemm.device.ptx.wgmma_promotion import Loop, give_first_turn, promoting_loop
 from tritongemm.device.pipeline import advance
 from tritongemm.device.ptx.barriers import arrive, arrive_as_warp, arrive_in_cluster, wait_barrier
 from tritongemm.device.ptx.pdl import pdl_wait
 from tritongemm.device.ptx.wgmma import wgmma, wgmma_result, wgmma_wait
+from tritongemm.device.ptx.wgmma_promotion import Loop, give_first_turn, promoting_loop
 from tritongemm.device.scheduler import Cursor, Schedule, Tile, first_work, next_work, tile_at
 from tritongemm.device.subbyte.bit_planes import count_passes, doublings, first_pair, next_pair
 from tritongemm.kernels.gemm.sm90_wgmma.cluster_split_k import sum_and_write

@@ -10,7 +10,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from tritongemm.kernels.gemm.sm90_wgmma.block_scales import run_scale_producer
 from tritongemm.autotune.hooks import PRUNE, do_bench
 from tritongemm.device.epilogue.apply import Epilogue, Output, Scalars
 from tritongemm.device.mainloop_inputs import MainloopInputs
@@ -20,6 +19,7 @@ from tritongemm.device.ptx.scalar import pin
 from tritongemm.device.scheduler import Schedule
 from tritongemm.device.views import DescriptorOrView, MatrixStrides
 from tritongemm.kernels.gemm.sm90_wgmma import configs, host
+from tritongemm.kernels.gemm.sm90_wgmma.block_scales import run_scale_producer
 from tritongemm.kernels.gemm.sm90_wgmma.consumer import run_consumer
 from tritongemm.kernels.gemm.sm90_wgmma.epilogue_store import Destination, run_store_warps
 from tritongemm.kernels.gemm.sm90_wgmma.pipeline import (

@@ -398,7 +398,9 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
         chunks=chunks,
         cluster=tile.cluster_size * splits,
         shared_bytes=functools.partial(
-            resources.launch_bytes, resources.pipeline_bytes(problem, tile), tile.num_stages * scale_bytes
+            resources.launch_bytes,
+            resources.pipeline_bytes(problem, tile),
+            tile.num_stages * scale_bytes,
         ),
         a_per_element=problem.a.per_element,
         num_warps=WGMMA.warps,
@@ -409,7 +411,8 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
 SPEC = KernelSpec(
     name="wgmma",
     can_implement=_can_implement,
-    requirements="planes, bytes, float8, float16, bfloat16 or TF32 on sm_90, and sizes from 1 to 2^30. "
+    requirements="planes, bytes, float8, float16, bfloat16 or TF32 on sm_90, and sizes from 1 to "
+    "2^30. "
     "With indices: no k_weights, and aligned lines along K, or for 16-bit types along either axis. "
     "To convolve: filters of one plane, or of bytes in over 8 channels",
     can_read=_can_read,

@@ -4,7 +4,7 @@ The MMA's N, the count of stages and the cluster's shape are run-time values, so
 serves many tiles. Triton knows nothing of the pipeline, which only inline asm touches. Each launch
 asks for as much more shared memory as its stages need:
 
-    | Triton's allocations | any block scales | barriers | stages of the MMA's A | stages of the MMA's B |
+    | Triton's allocations | block scales | barriers | stages of the MMA's A | stages of its B |
 
 A stage holds one k-tile of an operand, as one or more slices of up to 128 bytes of K.
 """

@@ -8,7 +8,6 @@ instead. Its first warps issue any TMA loads.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tritongemm.kernels.gemm.sm90_wgmma.block_scales import copy_scales, scale_rows
 from tritongemm.device.mainloop_inputs import MainloopInputs
 from tritongemm.device.pipeline import advance
 from tritongemm.device.ptx.barriers import expect_bytes, wait_barrier, warp_in_warpgroup
@@ -16,6 +15,7 @@ from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.scheduler import Schedule, first_work, next_work, tile_at
 from tritongemm.device.subbyte.bit_planes import count_passes, first_pair, next_pair
 from tritongemm.device.views import DescriptorOrView, MatrixStrides
+from tritongemm.kernels.gemm.sm90_wgmma.block_scales import copy_scales, scale_rows
 from tritongemm.kernels.gemm.sm90_wgmma.gathers import (
     blocks_at,
     first_blocks,

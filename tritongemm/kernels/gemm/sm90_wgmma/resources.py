@@ -4,8 +4,8 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from tritongemm.core import symbolic
 from tritongemm.autotune.rules import MAX_STAGES, ResourceNeeds
+from tritongemm.core import symbolic
 from tritongemm.core.hardware import TRITON_RELEASE, WGMMA
 from tritongemm.core.layout import VECTOR_BYTES, Layout
 from tritongemm.core.problem import Problem

@@ -83,7 +83,7 @@ def _format(problem: Problem) -> WeightFormat:
 
 
 def scales_as_read(problem: Problem, operand: Layout, given: Quantization) -> Quantization:
-    """In vectors along N, with one for each row. They apply in float32, so no wider type is kept."""
+    """In vectors along N, and one for each row. They apply in float32, so none is kept wider."""
 
     def staged(x: Layout, is_scale: bool) -> Layout:
         dtype = x.dtype if x.dtype in _STAGED_ZEROS or (is_scale and x.minifloat) else torch.float32

@@ -28,8 +28,8 @@ from tritongemm.kernels.gemm.weight_only.mainloop import (
     copy_activations,
     copy_layout,
     copy_weights,
-    rows_of_a,
     multiply_stage,
+    rows_of_a,
     store_tile,
 )
 
@@ -93,9 +93,10 @@ def weights_gemm(
 ) -> None:  # fmt: skip
     """Computes `out = epilogue(a @ ((b - zero) * scale).T)` in a multistage pipeline.
 
-    `a` is fp16 or bf16 `[M, K]`, and `b` is int8, float8 or packed `[N, K]`, both K-major and aligned.
-    `scale` and `zero` are `[groups, N]`. A program computes one tile. Every warp copies its share
-    of each stage, and dequantizes and multiplies its own rows of `b`.
+    `a` is fp16 or bf16 `[M, K]`, and `b` is int8, float8 or packed `[N, K]`, both K-major and
+    aligned. `scale` and `zero` are `[groups, N]`. A program computes one tile, or with groups it
+    persists. Every warp copies its share of each stage, and dequantizes and multiplies its own rows
+    of `b`.
     """
     FIRST: gl.constexpr = 1 - TRAITS.format.has_scale
     END: gl.constexpr = 1 + TRAITS.format.has_zero
@@ -103,7 +104,9 @@ def weights_gemm(
         _compute_tile,
         (
             allocate_stages(TRAITS), a, b, (scale, zero)[FIRST:END], inputs.a.gather,
-            Output(target=out, matrix_strides=None, epilogue=epilogue, scalars=Scalars(alpha, beta)),
+            Output(
+                target=out, matrix_strides=None, epilogue=epilogue, scalars=Scalars(alpha, beta)
+            ),
         ),
         Schedule(
             batch=batch, m=m, n=n, k=k, split_k_tiles=split_k_tiles,

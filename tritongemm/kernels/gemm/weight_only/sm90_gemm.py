@@ -29,8 +29,8 @@ from tritongemm.kernels.gemm.weight_only.mainloop import (
     begin_tile,
     copy_activations,
     copy_weights,
-    rows_of_a,
     multiply_stage,
+    rows_of_a,
     store_tile,
 )
 
@@ -166,10 +166,10 @@ def weights_tma_gemm(
 ) -> None:  # fmt: skip
     """Computes `out = epilogue(a @ ((b - zero) * scale).T)`.
 
-    `a` is fp16 or bf16 `[M, K]`, and `b` is int8, float8 or packed `[N, K]`, both K-major and aligned.
-    `scale` and `zero` are `[groups, N]`, or None. One producer warp issues the TMA loads. Up to
-    four consumer warpgroups each dequantize and multiply their own rows of `b`. They meet only at
-    the pipeline's barriers, so one multiplies while another dequantizes.
+    `a` is fp16 or bf16 `[M, K]`, and `b` is int8, float8 or packed `[N, K]`, both K-major and
+    aligned. `scale` and `zero` are `[groups, N]`, or None. One producer warp issues the TMA loads.
+    Up to four consumer warpgroups each dequantize and multiply their own rows of `b`. They meet
+    only at the pipeline's barriers, so one multiplies while another dequantizes.
 
     If `a` is gathered, the producer has four warps, and copies it by `cp.async`. A group's last
     tile is halved while its rows fit, so that it takes less time.
