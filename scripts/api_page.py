@@ -13,7 +13,8 @@ PAGE = Path(__file__).parents[1] / "docs/api.md"
 HEADER = """# API reference
 
 `import tritongemm as tg`. `scripts/api_page.py` makes this page from the docstrings.
-The packed types are `tg.uint1` to `tg.uint7` and `tg.int1` to `tg.int7`, each a `tg.PackedDtype`.
+The packed types are `tg.uint1` to `tg.uint7`, `tg.int1` to `tg.int7` and `tg.float4`, each a
+`tg.PackedDtype`.
 """
 
 
@@ -25,8 +26,10 @@ def public_names(owner: Any = tg, path: str = "tg") -> Iterator[tuple[str, Any]]
             yield from public_names(found, f"{path}.{name}")
         elif callable(found):
             yield f"{path}.{name}", found
-            for method in vars(found) if inspect.isclass(found) else ():
-                text = getattr(found, method).__doc__ if not method.startswith("_") else None
+            classes = found.__mro__ if inspect.isclass(found) else ()
+            ours = [each for each in classes if each.__module__.startswith("tritongemm")]
+            for method in dict.fromkeys(name for each in ours for name in vars(each)):
+                text = getattr(found, method, None).__doc__ if not method.startswith("_") else None
                 if text and "Example:" in text:
                     yield f"{path}.{name}.{method}", getattr(found, method)
 

@@ -51,7 +51,7 @@ def kernel_table() -> str:
     fields, rows = ("block_m", "block_n", "block_k", "num_warps", "num_stages"), []
     for name, spec in SPECS.items():
         problem = next(filter(spec.can_implement, map(large, ("fp16", "fp64", "int4-fp16"))))
-        path = "widen" if problem.b.quantization else None
+        path = "widen" if problem.is_weight_only else None
         needs = whole_gemm.resource_needs(problem, TileConfig(128, 128, 64, loop=name, path=path))
         ranges = ("{} to {}".format(*getattr(needs, field)) for field in fields)
         rows.append((f"`{name}`", spec.requirements, *ranges))

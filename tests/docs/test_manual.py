@@ -52,6 +52,13 @@ def test_the_readme():
     assert torch.equal(made["signs"], reference.gemm((x > 0) * 2 - 1, (w.T > 0) * 2 - 1))
 
 
+def test_the_float8_page():
+    made = run_page("docs/float8.md")
+    x, exact = made["x"], made["x"].double() @ made["w"].double().T
+    assert (made["y"] - exact).norm() < 0.05 * exact.norm()
+    assert accuracy.error_ratio(made["z"], x.bfloat16(), made["b"].unpack(), alpha=0.25) <= 1
+
+
 def test_the_dense_page():
     made = run_page("docs/dense.md")
     a, b = made["a"], made["b"]

@@ -132,8 +132,9 @@ RULES = (
         _powers_of_two,
         "Block sizes, with any extras, `num_warps` and a cluster's sides are powers of two. In "
         "`wgmma`, `block_m` is a multiple of 64 and `block_n` of 8, or the reverse with `swap`. "
-        "Integers, a transposed operand and over 256 columns need steps of 16, and a gathered "
-        "operand a power of two.",
+        "Integers, promoted float8, a transposed operand and over 256 columns need steps of 16. "
+        "Columns with square blocks of scales need steps of up to 64, and a gathered operand a "
+        "power of two.",
     ),
     Rule(
         "instruction shape",
@@ -151,7 +152,8 @@ RULES = (
         _registers,
         f"The accumulator takes at most half of a thread's registers: {THREAD_REGISTERS // 2}, "
         "or fewer where the warps would not fit the SM. In `wgmma` it may take 160, where "
-        "TMA does all loads and stores and there is no third consumer.",
+        "TMA does all loads and stores and there is no third consumer. Promoted float8 needs "
+        "room for a part of it twice: 128, or with a third consumer 64.",
     ),
     Rule(
         "alignment",

@@ -97,6 +97,7 @@ class Case(NamedTuple):
     imbalance: int = 0  # a's columns are scaled by up to 2^±imbalance, and b's rows inversely
     invariant: bool = False  # it runs under `batch_invariant`
     updates: bool = False  # it is `c -= a @ b`, in place
+    scales_along_k: bool = False  # as `quantize` gives them; torch takes them only along M
     eager_peer: bool = False  # compiled torch is no peer, even where it would pad
 
     @property
@@ -159,7 +160,7 @@ class Case(NamedTuple):
         out = f" to {self.out_type}" if self.out_type else ""
         batch = f"{self.batch} of " if self.batch > 1 else ""
         fused = ", bias, GELU" * self.bias_gelu + ", quantizing" * self.quantizes
-        fused += ", in place" * self.updates
+        fused += ", in place" * self.updates + ", scales along K" * self.scales_along_k
         fused += f", scaled by 2^±{self.imbalance}" * bool(self.imbalance)
         return f"{self.type}{out} {batch}{self.m}x{self.n}x{self.k} {self.layout}{fused}"
 
@@ -171,7 +172,8 @@ class Case(NamedTuple):
 
         if self.type == "fp8-blocks":
             groups, blocks = (ceil_div(size, GROUP_SIZE) for size in (self.k, self.n))
-            by_group = {"a_scale": scales(self.m, groups), "b_scale": scales(blocks, groups).T}
+            of_a = scales(self.m, groups) if self.scales_along_k else scales(groups, self.m).T
+            by_group = {"a_scale": of_a, "b_scale": scales(blocks, groups).T}
             return {**by_group, "group_size": GROUP_SIZE}
         if self.type in _SCALED:
             return {"a_scale": scales(self.m, 1), "b_scale": scales(1, self.n)}

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from tritongemm.bench import timing
 from tritongemm.bench.cases import GROUP_SIZE, Case, random
@@ -43,7 +44,7 @@ def _torch_gemm(case: Case, terms: dict[str, Any]) -> Callable[[Tensor, Tensor],
     rows = case.m
     if "group_size" in terms:  # it takes whole vectors of scales, so it gets spare rows for free
         rows = -(-case.m // 4) * 4
-        a_scale = a_scale.new_ones(a_scale.shape[1], rows).T
+        a_scale = F.pad(a_scale.T, (0, rows - case.m)).contiguous().T
         b_scale = b_scale.T.contiguous().T
 
     def multiply(a: Tensor, b: Tensor) -> Tensor:
@@ -179,6 +180,9 @@ FLOAT8_SUITE: dict[str, list[Any]] = {
     "fp8 by rows": [Case("fp8-rows", *shape, "nt") for shape in _LARGE],
     "fp8 by rows, fast": [Case("fp8-fast", *shape, "nt") for shape in _LARGE],
     "fp8 by blocks": [Case("fp8-blocks", *shape, "nt") for shape in _LARGE],
+    "fp8 by blocks, with scales along K": [
+        Case("fp8-blocks", *shape, "nt", scales_along_k=True) for shape in _LARGE
+    ],
     "fp8, few rows": [
         Case(x, *shape, "nt") for x in ("fp8-rows", "fp8-blocks") for shape in _FEW_ROWS
     ],

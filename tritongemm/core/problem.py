@@ -182,9 +182,8 @@ class Problem(NamedTuple):
 
     @property
     def has_tiny_groups(self) -> bool:
-        """Whether groups of narrow floats average four rows or fewer, as experts do in decoding."""
-        is_narrow = self.a.bits == 16 or self.is_float8
-        return self.row_groups > 0 and is_narrow and self.m <= 4 * self.row_groups
+        """Whether 16-bit groups average four rows or fewer, as experts do in decoding."""
+        return self.row_groups > 0 and self.a.bits == 16 and self.m <= 4 * self.row_groups
 
     @property
     def can_split(self) -> bool:

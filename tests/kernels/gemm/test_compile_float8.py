@@ -48,7 +48,7 @@ def test_float_weights_are_decoded_in_registers(build, kind, capability):
 
 
 @pytest.mark.each_triton
-@pytest.mark.parametrize("tokens", [16, 4096])
+@pytest.mark.parametrize("tokens", [1, 4096])
 @pytest.mark.parametrize("capability", [90, 80])
 @pytest.mark.parametrize("is_float8", [False, True])
 def test_layers_of_experts(build, is_float8, capability, tokens):
@@ -73,4 +73,5 @@ def test_the_quantizer_moves_whole_vectors(build, capability, dtype, size):
     (binary,) = build(capability, dtype, size, x, using=offline.quantizing_binaries)
     assert "LDG.E.128" in binary.sass
     assert re.search(r"STG.E.(64|128)", binary.sass)
+    assert ("F2FP.SATFINITE" in binary.sass) == (dtype.is_floating_point and capability >= 89)
     assert not binary.stack_bytes

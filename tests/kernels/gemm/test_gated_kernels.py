@@ -58,6 +58,15 @@ def test_swap_ab_and_narrow_widths(tile, gated, out_layout):
     check(a, b, activation="silu", gated=gated, config=parse_tile(tile), layout=out_layout)
 
 
+@hopper
+def test_a_float32_result_of_halves_is_wider_than_a_swizzle():
+    a, b = random(333, 256, dtype=BF16), _weights(256, 2 * 528, BF16, "t")
+    terms = {"activation": "silu", "gated": "halves"}
+    tile = parse_tile("wgmma 128x256x64 w8 s3")
+    got = tg.gemm(a, b, **terms, out_dtype=torch.float32, config=tile)
+    assert accuracy.error_ratio(got, a, b, **terms) <= 1
+
+
 @both_layouts
 @pytest.mark.parametrize("half", [100, 208])
 @pytest.mark.parametrize(

@@ -96,6 +96,22 @@ def scales_by_group_follow_only_the_columns(mesh):
         assert torch.equal(got, reference.gemm(**whole, group_size=32))
 
 
+def block_scales_follow_only_the_rows(mesh):
+    from torch.distributed.tensor import DTensor
+
+    a, b = (torch.randint(-3, 4, shape).to(torch.float8_e4m3fn) for shape in ((4, 64), (64, 40)))
+    scales = {
+        "a_scale": torch.randint(4, (4, 2)).float(),
+        "b_scale": torch.randint(4, (2, 2)).float(),
+    }
+    rows = DTensor.from_local(a.chunk(2)[mesh.get_local_rank()], mesh, [Shard(0)])
+    spread = {name: distribute_tensor(x, mesh, [WHOLE]) for name, x in scales.items()}
+    spread["b"] = DTensor.from_local(b, mesh, [WHOLE])
+    got = tg.gemm(rows, **spread, group_size=32, out_dtype=torch.float32)
+    assert got.placements == (Shard(0),)
+    assert torch.equal(got.full_tensor(), reference.gemm(a, b, **scales, group_size=32))
+
+
 def linear_layers_in_tensor_parallel(mesh):
     plain = torch.nn.Sequential(torch.nn.Linear(8, 12), torch.nn.GELU(), torch.nn.Linear(12, 6))
     ours = tg.nn.replace_linears(copy.deepcopy(plain), lambda _, x: tg.nn.Linear.from_linear(x))
@@ -127,6 +143,7 @@ if __name__ == "__main__":
         integers_stay_exact,
         long_integer_sums_saturate,
         scales_by_group_follow_only_the_columns,
+        block_scales_follow_only_the_rows,
         linear_layers_in_tensor_parallel,
     ):
         case(mesh)

@@ -66,6 +66,11 @@ def test_every_code_and_every_tie_rounds_to_even(dtype):
     check(torch.cat([codes, (codes[1:] + codes[:-1]) / 2])[None], dtype)
 
 
+@pytest.mark.parametrize("power", [-120, -60, 0, 60, 124])
+def test_values_do_not_depend_on_the_range(power):
+    check(random(40, 256) * 2.0**power, tg.int2 if power > 0 else E4M3, 64)
+
+
 @every_type
 def test_zeros_inf_and_nan_stay_in_their_blocks(dtype):
     x = tensor([[0, 0, 1, torch.inf, torch.nan, 1, -3, 0, 2**-149, 0]])

@@ -5,10 +5,9 @@ Triton's own casts will not do. sm_80 has no e4m3, and the interpreter rounds wr
 
 import triton
 import triton.language as tl
-from triton.language.target_info import cuda_capability_geq
 
 from tritongemm.core.minifloats import BY_EXPONENT_BITS, Minifloat
-from tritongemm.device.ptx.scalar import RUNS_ASM, nearest_float8
+from tritongemm.device.ptx.scalar import nearest_float8
 from tritongemm.device.views import View
 
 
@@ -32,10 +31,11 @@ def decode(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def encode(values: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+def encode(values: tl.tensor, FORMAT: tl.constexpr, HAS_FLOAT8: tl.constexpr) -> tl.tensor:
     """The nearest codes to float32 values that are not NaN, as uint8. It saturates."""
-    if RUNS_ASM and FORMAT.magnitude_bits == 7 and cuda_capability_geq(8, 9):
-        return nearest_float8(values, FORMAT.name)
+    if HAS_FLOAT8 and FORMAT.magnitude_bits == 7:
+        NAME: tl.constexpr = FORMAT.name
+        return nearest_float8(values, NAME)
     else:
         LEAST: tl.constexpr = 128 - FORMAT.bias  # the exponent field of the least normal value
         magnitude = tl.minimum(tl.abs(values), FORMAT.max)

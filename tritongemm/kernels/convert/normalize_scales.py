@@ -63,8 +63,8 @@ def normalize_scales(
 
     biased = tl.max(largest, 0, keep_dims=True).to(tl.int32, bitcast=True) >> 23 & 0xFF
     exponent = tl.maximum(biased - _TOP_EXPONENT, 1)
-    pointers, mask = addresses(factors, tile.batch, 0 * columns, columns, 1, n)
-    tl.store(pointers, (exponent << 23).to(tl.float32, bitcast=True), mask)
+    targets, present = addresses(factors, tile.batch, 0 * columns, columns, 1, n)
+    tl.store(targets, (exponent << 23).to(tl.float32, bitcast=True), present)
     inverse = (-exponent + 254 << 23).to(tl.float32, bitcast=True)
     for first in range(0, count, _BLOCK_GROUPS):
         pointers, mask = addresses(normalized, tile.batch, first + groups, columns, count, n)

@@ -18,6 +18,7 @@ from tritongemm.core.packing import PackedDtype
 from tritongemm.core.rounding import ceil_div, next_power_of_2
 from tritongemm.device.epilogue.casts import cast, divide
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
+from tritongemm.device.ptx.scalar import RUNS_ASM
 from tritongemm.device.scheduler import batch_of
 from tritongemm.device.subbyte.minifloats import encode
 from tritongemm.device.traits import Traits
@@ -32,6 +33,7 @@ _IN_A_THREAD = 32
 
 class QuantizeTraits(Traits):
     minifloat: Minifloat | None
+    has_float8: bool  # the GPU converts to it
     most: float  # the type's largest value
     is_sign: bool  # the type is `int1`
     group_size: int  # a block's length along K; 0 for all of it
@@ -66,16 +68,30 @@ def _size(values: tl.tensor, TRAITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _ratios(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Rounded as by `divide`, which for each value would take longer than its load."""
+    if RUNS_ASM and values.dtype == tl.float32:  # the interpreter does not fuse an FMA
+        # This keeps the reciprocal and the remainder from overflow and underflow.
+        power = tl.where(scale < 1.0, 2.0**64, 2.0**-64)
+        values, scale = values * power, scale * power
+        reciprocal = divide(tl.full((), 1, tl.float32), scale)
+        estimate = values * reciprocal
+        return tl.fma(tl.fma(-estimate, scale, values), reciprocal, estimate)
+    else:
+        return divide(values, scale)
+
+
+@triton.jit
 def _codes(values: tl.tensor, scale: tl.tensor, TRAITS: tl.constexpr) -> tl.tensor:
     if TRAITS.is_sign:
         return tl.where(values < 0, -1, 1)
     else:
         is_usable = (scale > 0) & (scale < float("inf"))
-        ratios = divide(tl.where(is_usable, values, 0), tl.where(is_usable, scale, 1))
+        ratios = tl.where(is_usable, _ratios(values, scale), 0)
         if TRAITS.minifloat is None:  # a subnormal scale is coarse, and may be too small
-            return cast(tl.clamp(ratios, -TRAITS.most, TRAITS.most), tl.int8)
+            return cast(tl.maximum(tl.minimum(ratios, TRAITS.most), -TRAITS.most), tl.int8)
         else:
-            return encode(ratios.to(tl.float32), TRAITS.minifloat)
+            return encode(ratios.to(tl.float32), TRAITS.minifloat, TRAITS.has_float8)
 
 
 @triton.jit(do_not_specialize=("m", "k", "group_rows"))
@@ -150,7 +166,7 @@ def prepare(
     minifloat, most = _type_traits(dtype)
     traits = QuantizeTraits(
         minifloat=minifloat, most=float(most), is_sign=dtype == PackedDtype(1, signed=True),
-        group_size=group_size or 0,
+        has_float8=gpu.rates.float8 > 0, group_size=group_size or 0,
         count=count, rows=rows, columns=columns, is_whole=length == columns and group_rows <= rows,
         index_dtype=index_dtype(m + group_rows, k + length, scales.rows * scales.columns),
     )  # fmt: skip

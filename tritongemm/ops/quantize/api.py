@@ -95,8 +95,7 @@ def quantize(
     dense_tensor("x", x)
     if x.dtype not in (*FLOAT_DTYPES, *FLOAT8_DTYPES):
         raise TypeError(f"x is {x.dtype}; it must be a float type")
-    is_signed = dtype.signed if isinstance(dtype, PackedDtype) else dtype in _TORCH_NAMES
-    if not is_signed:
+    if dtype not in TARGETS.values():
         raise TypeError(
             f"dtype is {dtype!r}; it must be torch.float8_e4m3fn, torch.float8_e5m2, torch.int8 or "
             "a signed packed type"

@@ -12,23 +12,22 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from tritongemm.core import symbolic
 from tritongemm.core.hardware import WARP_THREADS, WGMMA
-from tritongemm.core.layout import VECTOR_BYTES, Layout, Quantization
+from tritongemm.core.layout import Layout
 from tritongemm.core.problem import Arguments, Problem, Runner
-from tritongemm.core.rounding import ceil_div, next_power_of_2, round_up
+from tritongemm.core.rounding import ceil_div
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.device.loaders import copy_pixels, copy_to_addresses
-from tritongemm.device.ptx.wgmma import Promotion, SharedOperand, Wgmma
+from tritongemm.device.ptx.wgmma import SharedOperand, Wgmma
 from tritongemm.device.scheduler import RASTER_GROUP_ROWS
 from tritongemm.device.views import MatrixStrides, encode_size
 from tritongemm.kernels.common.binding import bind_optional, bind_view, triton_dtype
 from tritongemm.kernels.common.tensor_map import TensorMap, shared_layout
 from tritongemm.kernels.convert.repack import aligned_layout
 from tritongemm.kernels.gemm import integer_mma, tiling
-from tritongemm.kernels.gemm.sm90_wgmma import resources, tile_space
+from tritongemm.kernels.gemm.sm90_wgmma import float8_host, resources, tile_space
 from tritongemm.kernels.gemm.sm90_wgmma.epilogue_store import STACK
 from tritongemm.kernels.gemm.sm90_wgmma.pipeline import (
     OperandTraits,
-    ScaleTraits,
     StoreTraits,
     TileSizes,
     WgmmaTraits,
@@ -200,51 +199,8 @@ def _result(problem: Problem, tile: TileConfig) -> _Result:
     if problem.row_groups:
         grouped = traits(scatter_layout=lanes, grouped=True)
         return _Result(bind(), grouped, bind_view(out), tensor_map.matrix_strides)
-    edge = bind(box=(1, rest, line) if tile.swap else (1, rows, rest))
+    edge = bind(box=(1, rest, line) if tile.swap else (1, rows, min(rest, line)))
     return _Result(bind(), traits(), edge, tensor_map.matrix_strides)
-
-
-def _scales(problem: Problem, tile: TileConfig) -> list[ScaleTraits | None]:
-    """Those of a and of b. In a line, the scales of the MMA's A come first."""
-    slots = resources.scale_slots(problem, tile)
-    offsets = (0, round_up(4 * slots[tile.swap][1], VECTOR_BYTES))[:: -1 if tile.swap else 1]
-    return [
-        ScaleTraits(run=run, count=count, slots=next_power_of_2(count), offset=at) if run else None
-        for (run, count), at in zip(slots, offsets, strict=True)
-    ]
-
-
-def _promotion(problem: Problem, tile: TileConfig) -> Promotion | None:
-    if not (depth := problem.promotion_depth):
-        return None
-    (a_run, a_slots), (b_run, _) = resources.scale_slots(problem, tile)[:: -1 if tile.swap else 1]
-    return Promotion(
-        depth=depth,
-        columns=resources.promoted_columns(problem, tile),
-        a_run=a_run,
-        b_run=b_run,
-        b_offset=round_up(4 * a_slots, VECTOR_BYTES),
-        line_bytes=resources.scale_bytes(problem, tile) * depth // tile.block_k,
-        consumers=resources.count_warpgroups(tile),
-    )
-
-
-def _scales_as_read(problem: Problem, operand: Layout, given: Quantization) -> Quantization:
-    """`copy_words` takes float32, with a pitch that fits 32 bits.
-
-    Scales that lie along K take a cache line each, and slow the main loop by some 5%. In a large
-    GEMM that is more than a copy costs.
-    """
-    is_large = min(problem.m, problem.n) > 1024 and not problem.is_gather_scatter
-
-    def readable(scales: Layout) -> Layout:
-        is_slow = is_large and given.block_rows == 1 and scales.row_stride > 1
-        if scales.dtype == torch.float32 and scales.row_stride < 2**29 and not is_slow:
-            return scales
-        floats = scales._replace(dtype=torch.float32)
-        return aligned_layout(floats.transposed, problem.batch).transposed
-
-    return given.map(readable)
 
 
 def _mma(problem: Problem, tile: TileConfig, a: SharedOperand, b: SharedOperand) -> Wgmma:
@@ -268,7 +224,7 @@ def _mma(problem: Problem, tile: TileConfig, a: SharedOperand, b: SharedOperand)
         slices=tile.block_k * bits // 8 // slice_bytes,
         slice_bytes=slice_bytes,
         a_pitch=tile.mma_m * slice_bytes,
-        promotion=_promotion(problem, tile),
+        promotion=float8_host.promotion(problem, tile),
     )
 
 
@@ -349,7 +305,8 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
     splits = tile.split_k if resources.sums_splits(problem, tile) else 1
     count = 4 + (result.bind_edge is not None) * (1 if problem.row_groups else 2)
     descriptors = () if gathers_a or gathers_b else names[:count]
-    (a_scales, b_scales), scale_bytes = _scales(problem, tile), resources.scale_bytes(problem, tile)
+    a_scales, b_scales = float8_host.scale_traits(problem, tile)
+    scale_bytes = resources.scale_bytes(problem, tile)
     traits = WgmmaTraits(
         **_warp_roles(problem, tile),
         a=a.traits,
@@ -426,5 +383,5 @@ SPEC = KernelSpec(
     rank=tile_space.rank,
     sums_in_order=True,
     quick_tile=tile_space.quick_tile,
-    scales_as_read=_scales_as_read,
+    scales_as_read=float8_host.scales_as_read,
 )

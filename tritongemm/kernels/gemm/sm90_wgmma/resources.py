@@ -281,7 +281,8 @@ def _preferred_subtile(problem: Problem, tile: TileConfig) -> int:
     if problem.in_halves:
         return 2 * gate_run(problem, tile)
     rows, widest = consumer_rows(tile), max_n(problem, tile)
-    size = _SUBTILE_BYTES // (1 + (rows * widest > 128 * 128))  # which leaves a fourth stage
+    is_tight = rows * widest > 128 * 128 or (rows * widest == 128 * 128 and problem.group_size > 0)
+    size = _SUBTILE_BYTES // (1 + is_tight)  # which leaves a fourth stage
     each = max(problem.out.dtype.itemsize, 2 * bool(problem.epilogue.c))  # or c's loads would spill
     columns = next_power_of_2(size // (rows * each))
     return math.gcd(widest, max(_least_subtile(problem, tile), columns))

@@ -118,8 +118,10 @@ def can_implement(problem: Problem) -> bool:
     return least <= most
 
 
-def can_read(_: Problem, operand: Layout) -> bool:
-    return operand.rows_vectorized and not operand.repeats
+def can_read(problem: Problem, operand: Layout) -> bool:
+    """TMA takes no stride of 0, which a single token has. It does not load one that is gathered."""
+    is_gathered = bool(problem.indices.a) and operand.bits == 16
+    return operand.rows_vectorized and (is_gathered or not operand.repeats)
 
 
 def as_run(problem: Problem, tile: TileConfig) -> TileConfig:
