@@ -105,7 +105,7 @@ GOOD = gptq(*quantized(192, 16, 2, 4)) | {"g_idx": torch.arange(192) // 96}
     [
         ({"g_idx": (torch.arange(192) >= 64).int()}, ValueError, r"^g_idx makes groups of \[64, "),
         ({"g_idx": torch.arange(192) // 64}, ValueError, "^g_idx runs from 0 to 2"),
-        ({"g_idx": torch.arange(192) // 100}, ValueError, "^g_idx divides .* multiple of 32"),
+        ({"g_idx": torch.arange(192) // 100}, ValueError, "^g_idx divides .* multiple of 16"),
         ({"g_idx": torch.zeros(191).int()}, ValueError, r"^g_idx has shape \[191\]"),
         ({"g_idx": None}, ValueError, r"^g_idx is needed: .* \[96, 128\]"),
         ({"qweight": GOOD["qweight"].T}, ValueError, "^qweight holds 24 outputs"),

@@ -179,11 +179,11 @@ def test_it_compiles_under_autocast(kind):
         (lambda: QuantLinear(8, 8, dtype=torch.int8), TypeError, "Did you mean weight_dtype"),
         (lambda: QuantLinear(8, 8, activation_dtype=tg.uint4), ValueError, "use int4"),
         (lambda: QuantLinear(8, 8, weight_dtype=tg.uint1), ValueError, "use int1"),
-        (lambda: QuantLinear(8, 8, group_size=20), ValueError, "multiple of 32"),
+        (lambda: QuantLinear(8, 8, group_size=20), ValueError, "multiple of 16"),
         (
             lambda: QuantLinear(8, 8, group_size=32, activation_dtype=tg.int4),
             ValueError,
-            "with activation_dtype it must be None",
+            "with an integer activation_dtype it must be None",
         ),
         (lambda: QuantLinear(8, 8)(ones(2, 7)), ValueError, "it must end in 8"),
         (lambda: QuantLinear(8, 8)(ones(2, 8).long()), TypeError, "input is torch.int64"),

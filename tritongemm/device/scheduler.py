@@ -12,13 +12,13 @@ import triton.language as tl
 
 from tritongemm.device.indexing import Index, entries
 from tritongemm.device.ptx import warp
-from tritongemm.device.ptx.barriers import is_first_warp
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.ptx.scalar import RUNS_ASM, prefetch
 from tritongemm.device.traits import constant
 
 RASTER_GROUP_ROWS = tl.constexpr(2048)
-_ENDS_IN_A_SECTOR = tl.constexpr(8)
+_PREFETCHED_GROUPS = tl.constexpr(512)
+_ENDS_IN_A_LINE = tl.constexpr(32)
 
 
 class Cluster(NamedTuple):
@@ -273,9 +273,8 @@ def first_work(schedule: Schedule, PDL: tl.constexpr) -> Cursor:
     else:
         pdl_wait(PDL)
         ends = schedule.k_offsets if schedule.row_offsets is None else schedule.row_offsets
-        # `_seek` would wait for each sector in turn. Requests from every warp would queue in L2.
-        if RUNS_ASM and is_first_warp():
-            group = tl.minimum(warp.lane_id() * _ENDS_IN_A_SECTOR, schedule.batch[0] - 1)
+        # `_seek` would wait for each line in turn. A request for each sector would queue in L2.
+        for group in range(0, tl.minimum(schedule.batch[0], _PREFETCHED_GROUPS), _ENDS_IN_A_LINE):
             prefetch(entries(ends, group))
         top = tl.cast(0, schedule.m.dtype)
         return _moved(schedule, Cursor(none, none - 1, top, top, none, none), tl.program_id(0))

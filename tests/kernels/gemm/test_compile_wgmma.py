@@ -39,7 +39,7 @@ def test_mmas_stay_asynchronous_and_the_stages_fit(build, case, tile):
     assert "GMMA" in main.sass
     assert not main.serialises_mmas
     stages = resources.pipeline_bytes(whole_gemm.as_read(problem_on("sm_90", case), tile), tile)
-    assert resources.launch_bytes(stages, main.shared_bytes) <= GPUS[90].shared_bytes
+    assert resources.launch_bytes(stages, 0, main.shared_bytes) <= GPUS[90].shared_bytes
 
 
 @pytest.mark.each_triton

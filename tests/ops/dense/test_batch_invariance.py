@@ -33,7 +33,7 @@ def test_dense_rows(kind, n, k):
     x, w = random(ROWS, k, dtype=dtype), random(n, k, dtype=dtype).T
     # A wide result shows a change in the sum's last bit.
     options = {"precision": precision, "bias": random(n), "b_scale": random(n)}
-    wide = torch.promote_types(dtype, torch.float32)
+    wide = dtype if dtype.itemsize > 4 else torch.float32
     whole = assert_invariant(lambda rows: tg.gemm(rows, w, out_dtype=wide, **options), x)
     assert accuracy.error_ratio(whole, x, w, **options) <= 1
 

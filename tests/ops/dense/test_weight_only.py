@@ -128,8 +128,8 @@ def test_only_many_rows_get_a_dequantized_copy(arch, m):
     ("arguments", "error", "message"),
     [
         ({"a": ones(2, 64)}, TypeError, "a must be float16 or bfloat16"),
-        ({"b": ones(64, 3, dtype=torch.uint8)}, TypeError, "b int8 or packed"),
-        ({"group_size": 48}, ValueError, "group_size is 48; it must be a positive multiple of 32"),
+        ({"b": ones(64, 3, dtype=torch.uint8)}, TypeError, "b int8, float8 or packed"),
+        ({"group_size": 40}, ValueError, "group_size is 40; it must be a positive multiple of 16"),
         ({"group_size": -1}, ValueError, "group_size is -1"),
         ({"group_size": 32.0}, TypeError, "group_size must be an int"),
         ({"group_size": 32}, ValueError, "group_size needs b_scale"),

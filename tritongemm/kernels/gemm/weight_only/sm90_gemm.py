@@ -186,7 +186,8 @@ def weights_tma_gemm(
         Schedule(
             batch=batch, m=m, n=n, k=k, split_k_tiles=split_k_tiles,
             block_m=TRAITS.block_m, block_n=TRAITS.block_n, block_k=TRAITS.block_k,
-            row_offsets=inputs.row_offsets, chunk=(0, _count_work(batch, m, n, TRAITS)),
+            row_offsets=inputs.row_offsets,
+            chunk=(gl.to_tensor(0), _count_work(batch, m, n, TRAITS)),
             cluster=splits_as_cluster(m, n, TRAITS) if TRAITS.sums_splits else None,
         ),
         TRAITS,
