@@ -8,7 +8,8 @@ generate() { python3 generate.py "$@" --within 1.5 --output $tables; }
 # The fitted model covers larger products of these kinds.
 generate 128x128x128 256x256x256 512x512x512 --dtype fp16 bf16 --layout nn nt tn tt "$@"
 generate 128x128x128 256x256x256 --dtype tf32 --layout nn nt "$@"
-generate 128x128x128 256x256x256 512x512x512 768x768x768 --dtype int8 fp8-rows fp8-blocks --layout nt "$@"
+generate 128x128x128 256x256x256 512x512x512 768x768x768 --dtype int8 --layout nt "$@"
+generate 128x128x128 256x256x256 --dtype fp8-rows fp8-blocks --layout nt "$@"
 
 generate shapes/squares.csv --dtype int8 --layout nn "$@"
 generate shapes/squares.csv --dtype fp32 tf32x3 --layout nn nt "$@"
