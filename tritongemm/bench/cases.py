@@ -76,7 +76,7 @@ def random(dtype: Dtype, *shape: int, device: str) -> Operand:
     if isinstance(dtype, PackedDtype):
         codes = torch.randint(2**dtype.bits, shape, dtype=torch.int8, device=device)
         return pack(codes.mul_(dtype.step).add_(dtype.min), dtype, check_range=False)
-    if dtype.is_floating_point:
+    if dtype.is_floating_point or dtype.is_complex:
         drawn = dtype if dtype.itemsize > 1 else torch.float16
         return torch.randn(shape, dtype=drawn, device=device).to(dtype)
     low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max

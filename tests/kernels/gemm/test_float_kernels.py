@@ -53,7 +53,8 @@ every_loop = pytest.mark.parametrize(("kind", "loop"), SERVED)
 
 def step_of(kind, loop):
     """A short step along K that the loop allows."""
-    return 64 if (kind, loop) == ("int8", "mma_sync") else 32
+    steps = {("int8", "mma_sync"): 64, ("e4m3", "wgmma"): 128, ("e5m2", "wgmma"): 128}
+    return steps.get((kind, loop), 32)
 
 
 @pytest.mark.parametrize(("kind", "tile"), EVERY_TILE, ids=str)
@@ -63,7 +64,8 @@ def test_every_tile(kind, tile):
         136 if tile.mma_m == 192 or tile.height * tile.width > 128 * 256 else 129
     )  # these need aligned rows
     a, b = ones(129, 65, dtype=dtype), ones(65, n, dtype=dtype)
-    assert (check_gemm(a, b, config=tile, precision=precision) == 65).all()
+    wider = {"out_dtype": torch.bfloat16} if kind in ("e4m3", "e5m2") else {}  # which holds 65
+    assert (check_gemm(a, b, config=tile, precision=precision, **wider) == 65).all()
 
 
 @pytest.mark.gpu
