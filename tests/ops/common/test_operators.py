@@ -49,9 +49,9 @@ def experts():
     return tg.moe(leaf(3, 4), leaf(2, 6, 4), leaf(2, 4, 3), index(1, 0, 1)[:, None], leaf(3, 1))
 
 
-def quantized_rows():
+def quantized_rows(**options):
     a, b = leaf(3, 40).half(), packed(tg.int4, 6, 40).T
-    return tg.gather_scatter_gemm(a, b, a_rows=index(2, 0), b_scale=leaf(6), **GATE)
+    return tg.gather_scatter_gemm(a, b, a_rows=index(2, 0), b_scale=leaf(6), **options)
 
 
 CALLS = [
@@ -121,8 +121,9 @@ CALLS = [
     ),
     ("quantize_rows", lambda: torch.ops.tritongemm.quantize_rows(random(3, 4), 8)),
     ("float4_codes", lambda: tg.pack(ones(3, 4), tg.float4)),
+    # Only the second has a gate: a kept pre-activation is float16, and a recomputed one is float32.
     ("quantized_indexed_gemm", quantized_rows),
-    ("quantized_indexed_gemm_keeping", quantized_rows),
+    ("quantized_indexed_gemm_keeping", lambda: quantized_rows(**GATE)),
     (
         "quantized_moe",
         lambda: tg.nn.QuantExperts.from_weights(random(2, 6, 4), random(2, 4, 3))(
