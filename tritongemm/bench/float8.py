@@ -15,6 +15,7 @@ from tritongemm.bench.measurement import Measurement, input_sets, judge_rows
 from tritongemm.bench.moe import MoeCase
 from tritongemm.bench.moe import input_sets as layer_inputs
 from tritongemm.core.packing import FLOAT4, PACKED_DTYPES
+from tritongemm.core.rounding import round_up
 from tritongemm.nn import QuantExperts
 from tritongemm.ops.dense.api import gemm
 from tritongemm.ops.explain.api import explain
@@ -43,7 +44,7 @@ def _torch_gemm(case: Case, terms: dict[str, Any]) -> Callable[[Tensor, Tensor],
     a_scale, b_scale = terms.get("a_scale", one), terms.get("b_scale", one)
     rows = case.m
     if "group_size" in terms:  # it takes whole vectors of scales, so it gets spare rows for free
-        rows = -(-case.m // 4) * 4
+        rows = round_up(case.m, 4)
         a_scale = F.pad(a_scale.T, (0, rows - case.m)).contiguous().T
         b_scale = b_scale.T.contiguous().T
 

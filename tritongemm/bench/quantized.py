@@ -100,10 +100,8 @@ def measure_quantizing(case: Case, rounds: int = timing.ROUNDS) -> Measurement:
 
     x, got = inputs[-1], ours(inputs[-1])
     values, row_scale = quantize(x, case.dtype, group_size=size)
-    product, terms = (
-        (values, ours.qweight.T),
-        dict[str, Any](a_scale=row_scale, b_scale=ours.scale, group_size=size),
-    )
+    product = values, ours.qweight.T
+    terms: dict[str, Any] = {"a_scale": row_scale, "b_scale": ours.scale, "group_size": size}
     error_of = judge_rows(got.dtype, *product, **terms)
     exact = x / row_scale.repeat_interleave(size or case.k, 1)[:, : case.k]
     nearest = exact.to(values.dtype) if case.is_float8 else exact.round()

@@ -40,9 +40,10 @@ empty_strided_cuda = _private(
 )
 # Keeps the GPU busy for some clocks. Without it, timings include some of the host's time.
 spin_gpu = _private("torch.cuda:_sleep", lambda clocks: None)
-int8_matmul = _private("torch:_int_mm", None)  # only a peer in the benchmark
-scaled_mm: Any = torch._scaled_mm
-scaled_grouped_mm: Any = torch._scaled_grouped_mm
+# These three are only peers in the benchmark.
+int8_matmul = _private("torch:_int_mm", None)
+scaled_mm = _private("torch:_scaled_mm", None)
+scaled_grouped_mm = _private("torch:_scaled_grouped_mm", None)
 
 # What surrounds a call. Where torch cannot tell, the answer is yes, and the call takes the path
 # through the dispatcher, which is right in every case.

@@ -92,12 +92,9 @@ def _count_outputs(problem: Problem) -> int:
 
 def normalized(problem: Problem) -> Problem:
     """What the GEMM kernel runs: new group scales, and a factor for each column in the epilogue."""
-    quantization, old, n = (
-        problem.b.quantization,
-        problem.inputs["b_scale"],
-        _count_outputs(problem),
-    )
+    quantization = problem.b.quantization
     assert quantization
+    old, n = problem.inputs["b_scale"], _count_outputs(problem)
     is_narrow = old.dtype in (torch.bfloat16, torch.float8_e8m0fnu)
     wanted = old._replace(dtype=torch.bfloat16 if is_narrow else torch.float32, rows=n)
     scale = repack.aligned_layout(wanted.transposed, problem.batch).transposed

@@ -5,9 +5,8 @@ from typing import Any
 from tritongemm.core.dtypes import FLOAT8_DTYPES
 from tritongemm.ops.dense.plan import INPUTS, Options, Tensors
 
-Axis = (
-    int | str
-)  # "m", "n", "k", "group", "block", or a batch axis counted from the last, which is -1
+# "m", "n", "k", "group", "block", or a batch axis counted from the last, which is -1.
+Axis = int | str
 Axes = tuple[Axis, ...]
 
 

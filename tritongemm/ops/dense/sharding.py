@@ -58,8 +58,8 @@ def register(operation: Operation) -> None:
             return {name: Shard(at) for name, at in places.items() if inputs[name].shape[at] != 1}
 
         yield {}
+        has_blocks = any("block" in each for each in axes.values())
         for at, axis in enumerate(axes["out"]):
-            has_blocks = any("block" in each for each in axes.values())
             parts_columns = axis == "n" and (options.gated or has_blocks)
             if not parts_columns and (split := along(axis)):
                 yield split | {"out": Shard(at)}

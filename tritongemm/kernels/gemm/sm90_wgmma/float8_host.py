@@ -12,10 +12,16 @@ from tritongemm.kernels.gemm.sm90_wgmma import resources
 from tritongemm.kernels.gemm.sm90_wgmma.pipeline import ScaleTraits
 
 
+def _second_offset(problem: Problem, tile: TileConfig) -> int:
+    """Where the scales of the MMA's B start in a line. Those of its A come first."""
+    _, count = resources.scale_slots(problem, tile)[tile.swap]
+    return round_up(4 * count, VECTOR_BYTES)
+
+
 def scale_traits(problem: Problem, tile: TileConfig) -> list[ScaleTraits | None]:
-    """Those of a and of b. In a line, the scales of the MMA's A come first."""
+    """Those of a and of b."""
     slots = resources.scale_slots(problem, tile)
-    offsets = (0, round_up(4 * slots[tile.swap][1], VECTOR_BYTES))[:: -1 if tile.swap else 1]
+    offsets = (0, _second_offset(problem, tile))[:: -1 if tile.swap else 1]
     return [
         ScaleTraits(run=run, count=count, slots=next_power_of_2(count), offset=at) if run else None
         for (run, count), at in zip(slots, offsets, strict=True)
@@ -25,13 +31,13 @@ def scale_traits(problem: Problem, tile: TileConfig) -> list[ScaleTraits | None]
 def promotion(problem: Problem, tile: TileConfig) -> Promotion | None:
     if not (depth := problem.promotion_depth):
         return None
-    (a_run, a_slots), (b_run, _) = resources.scale_slots(problem, tile)[:: -1 if tile.swap else 1]
+    (a_run, _), (b_run, _) = resources.scale_slots(problem, tile)[:: -1 if tile.swap else 1]
     return Promotion(
         depth=depth,
         columns=resources.promoted_columns(problem, tile),
         a_run=a_run,
         b_run=b_run,
-        b_offset=round_up(4 * a_slots, VECTOR_BYTES),
+        b_offset=_second_offset(problem, tile),
         line_bytes=resources.scale_bytes(problem, tile) * depth // tile.block_k,
         consumers=resources.count_warpgroups(tile),
     )

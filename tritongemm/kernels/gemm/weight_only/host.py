@@ -35,7 +35,7 @@ _BLOCK_ALIGNMENT = 128  # that TMA needs in shared memory
 _BOOKKEEPING_BYTES = 2048  # barriers, the other warps' arguments, and what the driver keeps
 _MOST_STAGES = 8
 _MOST_PARTS_BYTES = 28 * 1024  # with more, one program would take too long over the sum
-_STAGED_ZEROS = (torch.float16, torch.bfloat16, torch.float32, torch.int8, torch.uint8)
+_STAGED_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int8, torch.uint8)
 # For each type of activations, the scales that it holds exactly.
 _HALF2_SCALES = {
     torch.float16: (torch.float16, torch.float8_e4m3fn),
@@ -86,7 +86,8 @@ def scales_as_read(problem: Problem, operand: Layout, given: Quantization) -> Qu
     """In vectors along N, and one for each row. They apply in float32, so none is kept wider."""
 
     def staged(x: Layout, is_scale: bool) -> Layout:
-        dtype = x.dtype if x.dtype in _STAGED_ZEROS or (is_scale and x.minifloat) else torch.float32
+        keeps_dtype = x.dtype in _STAGED_DTYPES or (is_scale and x.minifloat)
+        dtype = x.dtype if keeps_dtype else torch.float32
         is_whole = x.transposed.rows_vectorized and not x.repeats and given.block_rows == 1
         if dtype == x.dtype and is_whole:
             return x

@@ -89,10 +89,8 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
     helpers = (WGMMA.warps,) if gathers else _WITH_SPARE_WARPS if sums_splits else (1,)
     at_launch, registers = _registers(problem, tile, residents)
     tiles, tile = problem.count_tiles(tile.height, tile.width), host.as_run(problem, tile)
-    blocks, tma_bytes = (
-        host.stage_blocks(problem, tile, consumers),
-        host.stage_bytes(problem, tile, consumers),
-    )
+    blocks = host.stage_blocks(problem, tile, consumers)
+    tma_bytes = host.stage_bytes(problem, tile, consumers)
     binders, strides = {}, dict[str, Any](a=None)
     if gathers:
         binders["a"], tma_bytes = bind_view(problem.a), tma_bytes - blocks.pop("a").nbytes
