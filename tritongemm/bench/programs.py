@@ -32,6 +32,7 @@ class Program(NamedTuple):
     tolerance: float = 2**-7  # of the norm of the results' difference, relative to torch's
     prepare: Callable[[], None] = lambda: None  # what a warm process has done already
     most_rounds: int = 1000  # for which it has new sizes
+    checked: tuple[Run, Run] | None = None  # give the results, if the two sides do not
 
 
 def _random(*shape: int) -> Tensor:
@@ -187,6 +188,17 @@ def training_step() -> Program:
         return model.get_parameter("layers.0.up.weight").grad  # type: ignore[return-value]
 
     ours, theirs = decoder.decoders()
+    return Program(lambda: step(ours), lambda: step(theirs), tolerance=2**-5)
+
+
+def frozen_step() -> Program:
+    """The base model's share of a QLoRA step: forward, and the gradient of its input."""
+    x = _random(1, decoder.CONTEXT, decoder.HIDDEN).requires_grad_()
+
+    def step(model: decoder.Decoder) -> Tensor:
+        return torch.autograd.grad(model(x).square().mean(), x)[0]
+
+    ours, theirs = (model.requires_grad_(False) for model in decoder.decoders(int4=True))
     return Program(lambda: step(ours), lambda: step(theirs), tolerance=2**-5)
 
 

@@ -1,5 +1,6 @@
 """The `programs` suite: the wall time of whole programs, with the host's share."""
 
+import importlib.util
 import multiprocessing
 import os
 import tempfile
@@ -12,7 +13,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from tritongemm.autotune.timer import time_alternating
-from tritongemm.bench import programs
+from tritongemm.bench import generation, programs
 from tritongemm.bench.measurement import Measurement
 from tritongemm.bench.programs import Program, Run
 from tritongemm.core.packing import PACKED_DTYPES
@@ -71,6 +72,7 @@ PROGRAM_SUITE = {
         ProgramCase(
             "int4 decoder, a token in a graph", partial(programs.decoding, int4=True, graphed=True)
         ),
+        ProgramCase("int4 decoder, frozen, forward and backward", programs.frozen_step),
         ProgramCase("float64 Cholesky of 8192", _CHOLESKY),
     ],
     "first runs": [
@@ -86,6 +88,14 @@ PROGRAM_SUITE = {
 }
 
 
+if importlib.util.find_spec("transformers"):
+    PROGRAM_SUITE["transformers"] = [
+        ProgramCase(f"{name} 8B, a token{how}", partial(generation.generating, name, *options))
+        for name in ("int4", "uint4")
+        for how, options in (("", (64, False)), (", compiled", (256, True)))
+    ]
+
+
 def _timed(run: Run) -> tuple[float, torch.Tensor]:
     torch.cuda.synchronize()
     start = time.perf_counter()
@@ -96,7 +106,7 @@ def _timed(run: Run) -> tuple[float, torch.Tensor]:
 
 def _once(program: Program) -> tuple[float, float, float]:
     """Our microseconds, torch's and the error. We go first, and pay for all that both load."""
-    (ours, got), (theirs, expected) = _timed(program.ours), _timed(program.theirs)
+    (ours, got), (theirs, expected) = map(_timed, program.checked or program[:2])
     difference = (got.double() - expected.double()).norm() / expected.double().norm()
     return ours, theirs, difference.nan_to_num(torch.inf).item() / program.tolerance
 

@@ -18,7 +18,7 @@ from tritongemm.runtime.torch_internals import OverridableModule
 Tensor = torch.Tensor
 
 STATE_VERSION = 2
-_ZERO, _PERM = 2, 4
+_ZERO, _PERM, _GLOBAL_SCALE = 2, 4, 8
 
 
 class Format(NamedTuple):
@@ -34,6 +34,7 @@ class Format(NamedTuple):
     has_zero: bool = False
     has_perm: bool = False
     float8: Minifloat | None = None  # what the bytes are, if not int8
+    has_global_scale: bool = False
 
     def as_tensor(self, like: Tensor) -> Tensor:
         # No flag is a 1, which `copy_` would broadcast.
@@ -42,6 +43,7 @@ class Format(NamedTuple):
             100 * (floats.exponent_bits if floats else 0) + 10 * self.dtype.bits + self.dtype.signed
         )
         extras = _ZERO * self.has_zero + _PERM * self.has_perm
+        extras += _GLOBAL_SCALE * self.has_global_scale
         shape = (0, STATE_VERSION, kind, self.length, self.group_size, extras)
         return like.new_empty(shape, dtype=torch.int32)
 
@@ -56,11 +58,13 @@ class Format(NamedTuple):
         floats = BY_EXPONENT_BITS.get(kind // 100)
         dtype = PackedDtype(kind // 10 % 10, bool(kind % 10), floats == E2M1)
         flags = bool(extras & _ZERO), bool(extras & _PERM)
-        return cls(dtype, length, group_size, *flags, None if dtype.is_floating_point else floats)
+        float8 = None if dtype.is_floating_point else floats
+        return cls(dtype, length, group_size, *flags, float8, bool(extras & _GLOBAL_SCALE))
 
     def __str__(self) -> str:
         groups = f" in groups of {self.group_size}" if self.group_size else ""
-        return f"rows of {self.length} {(self.float8 or self.dtype).name}{groups}"
+        second = ", with a global scale" if self.has_global_scale else ""
+        return f"rows of {self.length} {(self.float8 or self.dtype).name}{groups}{second}"
 
     def check(self, saved: "Format") -> None:
         if saved._replace(has_zero=self.has_zero, has_perm=self.has_perm) != self:

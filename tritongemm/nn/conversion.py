@@ -27,7 +27,7 @@ class NotConvertible(ValueError):
     """`replace_linears` adds the layer's name."""
 
 
-def _check_wrappers(linear: Module) -> None:
+def check_wrappers(linear: Module) -> None:
     """Refuses what no other module can take over."""
     # Removing a wrapper may leave the layer's own method as an attribute.
     if "forward" in vars(linear) and linear.forward != type(linear).forward.__get__(linear):
@@ -41,6 +41,16 @@ def _check_wrappers(linear: Module) -> None:
         )
 
 
+def check_weight(weight: torch.Tensor) -> None:
+    if not weight.is_complex() and (weight.is_meta or not weight.numel()):
+        return
+    # Unlike `isfinite`, `aminmax` makes no tensor of the weights' size.
+    if weight.is_complex() or not torch.stack(weight.detach().aminmax()).isfinite().all():
+        raise NotConvertible(
+            "it has weights that are complex, infinite or NaN, which no scale fits"
+        )
+
+
 def check_plain(linear: Any, forwards: tuple[Any, ...]) -> None:
     """Refuses a layer that is not its `weight` and `bias` under one of these `forwards`."""
     if not isinstance(linear, torch.nn.Linear):
@@ -49,7 +59,7 @@ def check_plain(linear: Any, forwards: tuple[Any, ...]) -> None:
         raise NotConvertible(
             f"{type(linear).__name__} has a forward of its own, which a converted layer would lack"
         )
-    _check_wrappers(linear)
+    check_wrappers(linear)
     if linear.weight.dtype not in (*FLOAT_DTYPES, *COMPLEX_DTYPES):
         raise NotConvertible(
             f"its weight is {linear.weight.dtype}, so another library has quantized it; "
@@ -80,7 +90,7 @@ def carry_over(old: Module, new: Module) -> None:
 def check_replacement(old: Module, new: Module) -> None:
     """Refuses a replacement that would lose something, unless it wraps the old layer."""
     if old not in new.modules():
-        _check_wrappers(old)
+        check_wrappers(old)
 
 
 def hand_over_hooks(old: Module, new: Module) -> None:

@@ -1,5 +1,6 @@
 """`QuantExperts`, a layer of experts with quantized weights."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
@@ -9,10 +10,13 @@ from tritongemm.core.argument_checks import dense_tensor
 from tritongemm.core.packing import PackedDtype
 from tritongemm.core.rounding import round_up
 from tritongemm.device.epilogue.activation import Activation
+from tritongemm.formats.quantized import QuantizedMatrix, from_stored, join_rows, stored
+from tritongemm.nn import rounding
 from tritongemm.nn.quant_weights import (
     INT4,
     GroupSize,
     QuantWeights,
+    options_of,
     resolved_group_size,
 )
 from tritongemm.ops.common import autocast, checks, unfused
@@ -27,23 +31,33 @@ from tritongemm.runtime.torch_internals import buffers_of, children_of, paramete
 Tensor = torch.Tensor
 
 
-def _stored(matrix: Any) -> tuple[Any, ...]:
-    buffers = buffers_of(matrix)  # as attributes, they would slow every call
-    return buffers["qdata"], buffers["scale"], buffers["zero"], parameters_of(matrix)["bias"]
+class _Matrices(QuantWeights):
+    """One matrix of each expert, one after another."""
+
+    @property
+    def _global_scales(self) -> int:
+        return self.out_features
+
+    def forward(self) -> tuple[Any, ...]:
+        """Its tensors. Offloading wraps this method, to fetch a module's own."""
+        buffers = buffers_of(self)  # as attributes, they would slow every call
+        terms = buffers["scale"], buffers["zero"], buffers["global_scale"]
+        return buffers["qdata"], *terms, parameters_of(self)["bias"]
 
 
-def _by_expert(stored: tuple[Any, ...], experts: int, rows: int, dtype: Dtype) -> list[Any]:
+def _by_expert(held: tuple[Any, ...], experts: int, rows: int, dtype: Dtype) -> list[Any]:
     """Views of a `QuantWeights`' tensors, as the operator takes them."""
-    qdata, scale, zero, bias = stored
+    qdata, scale, zero, global_scale, bias = held
     values = qdata.view(dtype) if qdata.dtype == torch.uint8 else qdata
     scales = [
         x if x is None else x.detach().unflatten(1, (experts, -1)).transpose(0, 1)
         for x in (scale, zero)
     ]
-    values, bias = (
-        x if x is None else x.unflatten(0, (experts, -1))[:, :rows] for x in (values, bias)
+    values, *by_row = (
+        x if x is None else x.unflatten(0, (experts, -1))[:, :rows]
+        for x in (values, global_scale, bias)
     )
-    return [values, *scales, bias]
+    return [values, *scales, *by_row]
 
 
 def _call_of(form: tuple[Any, ...], tensors: tuple[Any, ...]) -> tuple[Tensors, Options]:
@@ -53,8 +67,8 @@ def _call_of(form: tuple[Any, ...], tensors: tuple[Any, ...]) -> tuple[Tensors, 
         dense_tensor(name, given)
     if x.ndim != 2 or x.shape[1] != hidden:
         raise ValueError(f"x has shape {list(x.shape)}; it must be [T, {hidden}]")
-    gate_up = _by_expert(tensors[3:7], experts, wide, dtype)
-    down = _by_expert(tensors[7:], experts, hidden, dtype)
+    gate_up = _by_expert(tensors[3:8], experts, wide, dtype)
+    down = _by_expert(tensors[8:], experts, hidden, dtype)
     packed = dtype.name if isinstance(dtype, PackedDtype) else None
     options = Options(activation, gated, packed, group_size, activation_dtype)
     return Tensors._make((x, ids, weights, *gate_up, *down)), options
@@ -122,8 +136,8 @@ class QuantExperts(torch.nn.Module):
             "activation_dtype": activation_dtype, "device": device, "dtype": dtype,
         }  # fmt: skip
         wide, hidden = (num_experts * self._padded(rows) for rows in (self._wide, hidden_size))
-        self.gate_up = QuantWeights(hidden_size, wide, gate_up_bias, **shared)
-        self.down = QuantWeights(inner_size, hidden, down_bias, **shared)
+        self.gate_up = _Matrices(hidden_size, wide, gate_up_bias, **shared)
+        self.down = _Matrices(inner_size, hidden, down_bias, **shared)
 
     @property
     def _wide(self) -> int:
@@ -160,7 +174,7 @@ class QuantExperts(torch.nn.Module):
         activation: str | Activation | None = "silu",
         gated: str | None = "halves",
     ) -> Self:
-        """Rounds `moe`'s weights, `[E, 2I, H]` and `[E, H, I]`, to the nearest values.
+        """Quantizes `moe`'s weights, `[E, 2I, H]` and `[E, H, I]`.
 
         Example:
             >>> x, ids = torch.ones(1, 4, device="cuda"), torch.tensor([[0, 2]], device="cuda")
@@ -176,22 +190,54 @@ class QuantExperts(torch.nn.Module):
             device="meta", dtype=down.dtype,
         )  # fmt: skip
         orders = (gated, layer._stored_gated), (None, None)
-        given = zip(
-            (layer.gate_up, layer.down),
-            (gate_up, down),
-            (gate_up_bias, down_bias),
-            orders,
-            strict=True,
-        )
-        for matrix, weight, bias, order in given:
-            spare = layer._padded(weight.shape[1]) - weight.shape[1]
-            # One expert at a time, since rounding takes several copies in float32.
+        given = zip((layer.gate_up, layer.down), (gate_up, down), orders, strict=True)
+        for matrices, weight, order in given:
             experts = (layer._reordered(x, *order)[0] for x in weight.detach().split(1))
-            matrix._round(F.pad(x, (0, 0, 0, spare)) for x in experts)
-            if bias is not None:
-                stored = F.pad(layer._reordered(bias.detach(), *order), (0, spare)).flatten()
-                matrix.bias = torch.nn.Parameter(stored.clone(), bias.requires_grad)
+            matrices._hold(layer._joined([rounding.round_for(matrices, x) for x in experts]))
+        layer._take_biases(gate_up_bias, down_bias)
         return layer
+
+    @classmethod
+    def from_matrices(
+        cls, gate_up: Sequence[Sequence[QuantizedMatrix]], down: Sequence[QuantizedMatrix],
+        gate_up_bias: Tensor | None, down_bias: Tensor | None, dtype: torch.dtype, **gate: Any,
+    ) -> Self:  # fmt: skip
+        """For the readers of checkpoints. An expert's `gate_up` is one matrix, or its two parts."""
+        pieces = [*down, *(part for parts in gate_up for part in parts)]
+        if len({x.scheme for x in pieces}) > 1 or any(x.perm is not None for x in pieces):
+            raise ValueError("all experts must have one scheme, and their inputs in order")
+        options, (hidden, inner) = options_of(down[0], dtype), down[0].values.shape
+        layer = cls(len(down), hidden, inner, **gate, **options, device="meta", dtype=dtype)
+        interleaves = layer._stored_gated == "interleaved"
+        if len(gate_up[0]) == 1 and layer._stored_gated != layer.gated:
+            raise ValueError("its gates and their partners must be stored apart, or interleaved")
+        if len(gate_up[0]) == 2 and layer.inner_size % layer.down.block_rows:
+            raise ValueError(f"its {layer.inner_size} gates are not whole blocks of scales")
+        if len(gate_up[0]) == 2 and interleaves and layer.down.block_rows > 1:
+            raise ValueError("interleaved gates cannot have blocks of scales of their own")
+        layer.gate_up._take(layer._joined([join_rows(parts, interleaves) for parts in gate_up]))
+        layer.down._take(layer._joined(down))
+        layer._take_biases(gate_up_bias, down_bias)
+        return layer
+
+    def _joined(self, experts: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
+        def padded(expert: QuantizedMatrix) -> QuantizedMatrix:
+            (rows, k), (qdata, sums) = expert.values.shape, stored(expert.values)
+            if not (spare := self._padded(rows) - rows):
+                return expert
+            qdata = F.pad(qdata, (0, 0, 0, spare))
+            return expert._replace(values=from_stored(qdata, sums, self.weight_dtype, k))
+
+        return join_rows([*map(padded, experts)])
+
+    def _take_biases(self, gate_up: Tensor | None, down: Tensor | None) -> None:
+        orders = (self.gated, self._stored_gated), (None, None)
+        given = zip((self.gate_up, self.down), (gate_up, down), orders, strict=True)
+        for matrices, bias, order in given:
+            if bias is not None:
+                spare = self._padded(bias.shape[1]) - bias.shape[1]
+                flat = F.pad(self._reordered(bias.detach(), *order), (0, spare)).flatten()
+                matrices.bias = torch.nn.Parameter(flat.clone(), bias.requires_grad)
 
     def dequantize(self) -> tuple[Tensor, Tensor]:
         """`gate_up` and `down` as floats, as `moe` takes them.
@@ -217,8 +263,8 @@ class QuantExperts(torch.nn.Module):
             autocast.cast(x),
             ids,
             weights,
-            *_stored(matrices["gate_up"]),
-            *_stored(matrices["down"]),
+            *matrices["gate_up"].forward(),
+            *matrices["down"].forward(),
         )
         if not torch.compiler.is_dynamo_compiling():
             key = form, tuple([each is None for each in tensors])

@@ -1,24 +1,19 @@
 """`QuantLinear`, a linear layer with quantized weights."""
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 
 from tritongemm.core.argument_checks import dense_tensor
-from tritongemm.core.dtypes import FLOAT_DTYPES
-from tritongemm.core.packing import PACKED_DTYPES
 from tritongemm.formats.checkpoints.awq import read_awq
 from tritongemm.formats.checkpoints.gptq import read_gptq
-from tritongemm.formats.checkpoints.layer import CheckpointLayer
-from tritongemm.nn import conversion, dequantized_weight, nested
+from tritongemm.formats.quantized import QuantizedMatrix
+from tritongemm.nn import conversion, dequantized_weight, nested, rounding
 from tritongemm.nn.linear import check_linear
-from tritongemm.nn.quant_short_path import prepare_layer
-from tritongemm.nn.quant_weights import INT4, GroupSize, QuantWeights
-from tritongemm.nn.quantization import multiply_quantized
+from tritongemm.nn.quant_forward import multiply
+from tritongemm.nn.quant_weights import INT4, GroupSize, QuantWeights, options_of
 from tritongemm.ops.common import autocast
-from tritongemm.ops.common.short_path import short_call
 from tritongemm.ops.common.tensor_info import Dtype
-from tritongemm.ops.dense.api import weight_only_linear
 from tritongemm.runtime.torch_internals import buffers_of
 
 Tensor = torch.Tensor
@@ -35,7 +30,8 @@ class QuantLinear(QuantWeights):
         activation_dtype: what every call quantizes its input to: `torch.int8` or a signed packed
             type for integer weights, and float8 for float8. None multiplies the weights by floats.
         scale_dtype: a type that the scales keep when the layer is cast. `torch.float8_e8m0fnu`
-            makes them powers of two, as in MXFP4. For square blocks it is float32 by default.
+            makes them powers of two, as in MXFP4. `torch.float8_e4m3fn` comes with one float32
+            `global_scale`, as in NVFP4. For square blocks it is float32 by default.
         dtype: of the bias, and by default of the scales.
 
     Example:
@@ -54,7 +50,7 @@ class QuantLinear(QuantWeights):
         activation_dtype: Dtype | None = None,
         scale_dtype: torch.dtype | None = None,
     ) -> Self:
-        """Rounds each weight to the nearest value, and keeps any hooks. `linear` is left as it is.
+        """Quantizes the weights of `linear`, which is left as it is, and keeps any hooks.
 
         Example:
             >>> linear, x = torch.nn.Linear(64, 8, device="cuda"), torch.ones(64, device="cuda")
@@ -63,28 +59,35 @@ class QuantLinear(QuantWeights):
             True
         """
         check_linear(linear)
-        weight = linear.weight.detach()
-        n, k = weight.shape
-        layer = cls(
-            k, n, False, weight_dtype=weight_dtype, group_size=group_size,
-            activation_dtype=activation_dtype, scale_dtype=scale_dtype, device="meta",
-            dtype=weight.dtype.to_real(),
+        layer = cls.from_weight(
+            linear.weight, weight_dtype=weight_dtype, group_size=group_size,
+            activation_dtype=activation_dtype, scale_dtype=scale_dtype,
         )  # fmt: skip
-        layer._round([weight])
         if linear.bias is not None:
             layer.bias = torch.nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
         conversion.carry_over(linear, layer)
         return layer
 
     @classmethod
-    def _from_checkpoint(cls, read: CheckpointLayer, bits: int, bias: Tensor | None) -> Self:
-        (n, k), dtype = read.codes.shape, PACKED_DTYPES.get(f"uint{bits}", torch.int8)
-        layer = cls(k, n, False, weight_dtype=dtype, group_size=read.group_size, device="meta")
-        values, zero = read.codes, read.zero
-        if dtype is torch.int8:  # both fall by 128
-            values, zero = ((x ^ 0x80).view(torch.int8) for x in (values, zero))
-        scale = read.scale.detach().clone(memory_format=torch.contiguous_format)
-        layer._hold(values, scale, zero, read.perm)
+    def from_weight(cls, weight: Tensor, **options: Any) -> Self:
+        """A layer with no bias, from floats `[N, K]`."""
+        n, k = weight.shape
+        layer = cls(k, n, False, **options, device="meta", dtype=weight.dtype.to_real())
+        layer._hold(rounding.round_for(layer, weight.detach()))
+        return layer
+
+    @classmethod
+    def from_matrix(cls, matrix: QuantizedMatrix, dtype: torch.dtype) -> Self:
+        """A layer with no bias, for the readers of checkpoints."""
+        n, k = matrix.values.shape
+        layer = cls(k, n, False, **options_of(matrix, dtype), device="meta", dtype=dtype)
+        layer._take(matrix)
+        return layer
+
+    @classmethod
+    def _from_checkpoint(cls, matrix: QuantizedMatrix, bias: Tensor | None) -> Self:
+        layer = cls.from_matrix(matrix, matrix.scale.dtype)
+        n, scale = layer.out_features, layer.scale
         if bias is not None:
             dense_tensor("bias", bias)
             if bias.shape != (n,):
@@ -120,8 +123,8 @@ class QuantLinear(QuantWeights):
             >>> layer(torch.eye(8, device="cuda"))[:, 0].tolist()
             [-1.0, 0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0]
         """
-        read = read_gptq(qweight, qzeros, scales, g_idx, bits, zero_format)
-        return cls._from_checkpoint(read, bits, bias)
+        matrix = read_gptq(qweight, qzeros, scales, g_idx, bits, zero_format)
+        return cls._from_checkpoint(matrix, bias)
 
     @classmethod
     def from_awq(
@@ -136,7 +139,7 @@ class QuantLinear(QuantWeights):
             >>> layer(torch.ones(1, device="cuda")).tolist()
             [0.0, 4.0, 1.0, 5.0, 2.0, 6.0, 3.0, 7.0]
         """
-        return cls._from_checkpoint(read_awq(qweight, qzeros, scales), 4, bias)
+        return cls._from_checkpoint(read_awq(qweight, qzeros, scales), bias)
 
     @property
     def weight(self) -> Tensor:
@@ -149,35 +152,5 @@ class QuantLinear(QuantWeights):
     def forward(self, input: Tensor) -> Tensor:
         if getattr(input, "is_nested", False):
             return nested.over_rows(QuantLinear.forward, self, input)
-        x, perm = autocast.cast(input), buffers_of(self)["perm"]
-        if perm is None and (y := self._short_call(x)) is not None:
-            return y
-        dense_tensor("input", x)
-        if x.dtype not in FLOAT_DTYPES:
-            raise TypeError(f"input is {x.dtype}; it must be a float type")
-        if x.ndim == 0 or x.shape[-1] != self.in_features:
-            raise ValueError(f"input has shape {list(x.shape)}; it must end in {self.in_features}")
-        if perm is not None and (y := self._short_call(x := x.index_select(-1, perm))) is not None:
-            return y
-        if self.activation_dtype is None:
-            b = self._values(transposed=True)
-            return weight_only_linear(x, b, self.scale, self.zero, self.group_size, self.bias)
-        rows, weights = x.reshape(-1, self.in_features), self._values(transposed=False)
-        y = multiply_quantized(
-            rows, self.bias, weights, self.scale, self.activation_dtype, self.group_size
-        )
-        return y.view(*x.shape[:-1], self.out_features)
-
-    def _short_call(self, x: Tensor) -> Tensor | None:
-        buffers, bias = buffers_of(self), self.bias
-        sums, zero = buffers["sums"], buffers["zero"]
-        form = (
-            self.weight_dtype,
-            self.in_features,
-            self.group_size,
-            self.activation_dtype,
-            bias is None,
-            zero is None,
-        )
-        tensors = x, buffers["qdata"], sums, buffers["scale"], bias, zero
-        return short_call(prepare_layer, form, *[each for each in tensors if each is not None])
+        form = self.weight_dtype, self.in_features, self.group_size, self.activation_dtype
+        return multiply(form, autocast.cast(input), buffers_of(self), self.bias)

@@ -12,6 +12,7 @@ import torch
 from tritongemm.core.minifloats import MINIFLOATS
 from tritongemm.core.packing import PackedDtype
 from tritongemm.formats import state
+from tritongemm.formats.quantized import QuantizedMatrix, packed_type, stored
 from tritongemm.formats.state import Format
 from tritongemm.formats.tensor import (
     content_of,
@@ -21,7 +22,6 @@ from tritongemm.formats.tensor import (
     read_stored,
 )
 from tritongemm.nn import dequantized_weight
-from tritongemm.nn.quantization import packed_type, stored_as
 from tritongemm.ops.common import graph_capture
 from tritongemm.ops.common.tensor_info import Dtype
 from tritongemm.runtime.torch_internals import (
@@ -34,7 +34,7 @@ from tritongemm.runtime.torch_internals import (
 Tensor = torch.Tensor
 Tensors = dict[str, Tensor]
 
-_BUFFERS = ("format", "qdata", "sums", "scale", "zero", "perm")
+BUFFERS = ("format", "qdata", "sums", "scale", "zero", "perm", "global_scale")
 _SCALE_ERROR = 2**-8  # that a cast may cause: bfloat16's own rounding
 
 
@@ -53,16 +53,17 @@ class QuantState(state.CheckedModule):
     scale: Tensor  # [groups, N], or for square blocks [groups, blocks]
     zero: Tensor | None
     perm: Tensor | None
+    global_scale: Tensor | None  # float32, which multiplies float8_e4m3fn scales
     bias: torch.nn.Parameter | None
 
-    _KEYS = (*_BUFFERS, "bias", "qweight")  # the last is format 1's
+    _KEYS = (*BUFFERS, "bias", "qweight")  # the last is format 1's
     # Which of zero and perm have come in a shard without a `format`, since the last with one.
     _loaded_apart: frozenset[str] = frozenset()
     _own_dtype: torch.dtype | None = None  # the layer's, if its scales keep a type of their own
 
     def __init__(self) -> None:
         super().__init__()
-        for name in _BUFFERS:
+        for name in BUFFERS:
             self.register_buffer(name, None)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -81,12 +82,11 @@ class QuantState(state.CheckedModule):
         """A tensor of that type, on the layer's device."""
         return self.scale.new_empty(0, dtype=self._own_dtype) if self._own_dtype else self.scale
 
-    def _hold(
-        self, values: Tensor, scale: Tensor, zero: Tensor | None, perm: Tensor | None
-    ) -> None:
-        self.qdata, self.sums = data_and_sums(stored_as(values, self.weight_dtype))
+    def _hold(self, matrix: QuantizedMatrix) -> None:
+        self.qdata, self.sums = stored(matrix.values)
         self.register_buffer("format", None)  # to be made again, on their device
-        self.scale, self.zero, self.perm = scale, zero, perm
+        self.scale, self.global_scale = matrix.scale, matrix.global_scale
+        self.zero, self.perm = matrix.zero, matrix.perm
 
     def _record_format(self) -> None:
         k, size = self.in_features, self.group_size
@@ -94,6 +94,7 @@ class QuantState(state.CheckedModule):
         form = Format(packed_type(self.weight_dtype), k, size if size and size < k else 0, *extras)
         if isinstance(self.weight_dtype, torch.dtype):
             form = form._replace(float8=MINIFLOATS.get(self.weight_dtype))
+        form = form._replace(has_global_scale=self.global_scale is not None)
         if self.format is None or Format.of(self.format) != form:
             self.format = form.as_tensor(self.qdata)
 
@@ -101,17 +102,23 @@ class QuantState(state.CheckedModule):
         """A cast must not reach the values, nor flush the scales."""
         if self._own_dtype:
             self._own_dtype = convert(self.like_input()).dtype
-        scale, integers = self.scale, (self.format, self.qdata, self.sums, self.zero, self.perm)
+        scale, fixed = self.scale, [getattr(self, name) for name in BUFFERS if name != "scale"]
 
         def guarded(tensor: Tensor) -> Tensor:
-            stays = any(tensor is each for each in integers)
+            stays = any(tensor is each for each in fixed)
             if tensor is scale:
-                stays = bool(self._own_dtype) or not _can_cast(
+                stays = bool(self._own_dtype) or not can_cast(
                     scale, convert(scale.new_empty(0)).dtype
                 )
             return state.only_moved(convert, tensor) if stays else convert(tensor)
 
         return guarded
+
+    def before_load(self, state_dict: dict[str, Any], prefix: str, assign: bool) -> None:
+        # `save_pretrained` adds an empty `weight`, so that a float layer refuses the file.
+        if getattr(state_dict.get(f"{prefix}weight"), "shape", None) == (0,):
+            del state_dict[f"{prefix}weight"]
+        super().before_load(state_dict, prefix, assign)
 
     def _prepare_load(self, own: Tensors, assign: bool) -> Tensors:
         own = _fitted(self, own, assign)
@@ -129,7 +136,7 @@ class QuantState(state.CheckedModule):
         Format.of(self.format)  # refuses a later format
 
 
-def _can_cast(scale: Tensor, dtype: torch.dtype) -> bool:
+def can_cast(scale: Tensor, dtype: torch.dtype) -> bool:
     """float16 would flush small scales, and with them every weight of their groups."""
     if dtype == scale.dtype or scale.is_meta:
         return True
@@ -204,7 +211,9 @@ def _fitted(layer: QuantState, own: Tensors, assign: bool) -> Tensors:
     can_change_sign = saved.dtype.bits == form.dtype.bits and layer.sums is not None
     can_change_sign &= not (saved.dtype.is_floating_point or form.dtype.is_floating_point)
     form.check(saved._replace(dtype=form.dtype) if can_change_sign else saved)
-    held = {name: getattr(layer, name) for name in ("qdata", "sums", "scale", "bias")}
+    held = {
+        name: getattr(layer, name) for name in ("qdata", "sums", "scale", "global_scale", "bias")
+    }
     if "scale" in own and own["scale"].dtype in MINIFLOATS and not layer._own_dtype:
         own = own | {"scale": own["scale"].float()}  # with `assign`, it would be the layer's dtype
     if "zero" in own:
@@ -237,7 +246,7 @@ def _new_buffers(layer: QuantState, own: Tensors, assign: bool) -> dict[str, Ten
     if has_perm != (layer.perm is not None):
         in_order = torch.arange(layer.in_features, dtype=torch.int32, device=scale.device)
         new["perm"] = in_order if has_perm else None
-    if "scale" in own and not assign and not _can_cast(own["scale"], scale.dtype):
+    if "scale" in own and not assign and not can_cast(own["scale"], scale.dtype):
         new["scale"] = torch.empty_like(scale, dtype=own["scale"].dtype)
     if new and not assign and graph_capture.has_captured(scale):
         raise ValueError(
@@ -257,5 +266,7 @@ def _upgrade_pickled(layer: QuantState) -> None:
     buffers = buffers_of(layer)
     weights = (buffers if "qweight" in buffers else children_of(layer)).pop("qweight")
     qdata, sums = data_and_sums(weights)
-    set_buffers(layer, {"format": None, "qdata": qdata, "sums": sums, **buffers})
+    set_buffers(
+        layer, {"format": None, "qdata": qdata, "sums": sums, **buffers, "global_scale": None}
+    )
     remove_state_hook(layer, format_1_hook)

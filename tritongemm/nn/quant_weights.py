@@ -1,21 +1,19 @@
 """`QuantWeights`: a quantized matrix and its bias, which the quantized layers are made of."""
 
-from collections.abc import Iterable
 from typing import Any, Literal
 
 import torch
 
 from tritongemm.core.dtypes import FLOAT8_DTYPES, FLOAT_DTYPES
-from tritongemm.core.packing import PACKED_DTYPES, PackedDtype
+from tritongemm.core.minifloats import MINIFLOATS
+from tritongemm.core.packing import FLOAT4, PACKED_DTYPES, PackedDtype
 from tritongemm.core.problem import FLOAT8_GROUP_MULTIPLE
 from tritongemm.core.rounding import ceil_div
-from tritongemm.formats.tensor import from_content, plain
-from tritongemm.nn.conversion import NotConvertible
-from tritongemm.nn.quant_state import QuantState
-from tritongemm.nn.quantization import packed_type, quantize_weights
+from tritongemm.formats.quantized import QuantizedMatrix, as_values, from_stored, packed_type
+from tritongemm.formats.tensor import plain
+from tritongemm.nn.quant_state import QuantState, can_cast
 from tritongemm.ops.common import checks, unfused
 from tritongemm.ops.common.tensor_info import Dtype, Operand
-from tritongemm.runtime.torch_internals import buffers_of
 
 Tensor = torch.Tensor
 GroupSize = int | Literal["auto"] | None
@@ -58,12 +56,28 @@ def resolved_group_size(group_size: Any, activation_dtype: Dtype | None) -> int 
     return group_size
 
 
-def _finite(weight: Tensor) -> Tensor:
-    if weight.is_complex() or not (weight.is_meta or weight.isfinite().all()):
-        raise NotConvertible(
-            "it has weights that are complex, infinite or NaN, which no scale fits"
+def _check_scale_dtype(scale_dtype: Any, weight_dtype: Dtype, group_size: int | None) -> None:
+    is_nvfp4 = scale_dtype == torch.float8_e4m3fn and weight_dtype == FLOAT4 and group_size
+    if not (is_nvfp4 or scale_dtype in (None, *FLOAT_DTYPES, torch.float8_e8m0fnu)):
+        raise TypeError(
+            f"scale_dtype is {scale_dtype!r}; it must be a float type of 16 bits or more, "
+            "torch.float8_e8m0fnu, None or, for float4 in groups, torch.float8_e4m3fn"
         )
-    return weight
+
+
+def options_of(matrix: QuantizedMatrix, dtype: torch.dtype) -> dict[str, Any]:
+    """The arguments of a layer of `dtype` that can hold this matrix.
+
+    Weight-only kernels are fastest with group scales of the input's type. Other scales keep theirs.
+    """
+    follows = matrix.group_size and not matrix.activation_dtype
+    keeps = matrix.scale.dtype in MINIFLOATS or not (follows or matrix.scale.dtype == dtype)
+    is_blocks = matrix.group_size and matrix.activation_dtype
+    return {
+        "weight_dtype": matrix.values.dtype, "group_size": matrix.group_size,
+        "activation_dtype": matrix.activation_dtype,
+        "scale_dtype": matrix.scale.dtype if keeps and not is_blocks else None,
+    }  # fmt: skip
 
 
 class QuantWeights(QuantState):
@@ -93,14 +107,10 @@ class QuantWeights(QuantState):
             raise TypeError(
                 f"dtype is {dtype}; it must be a float type. Did you mean weight_dtype?"
             )
-        if scale_dtype not in (None, *FLOAT_DTYPES, torch.float8_e8m0fnu):
-            raise TypeError(
-                f"scale_dtype is {scale_dtype!r}; it must be a float type of 16 bits or more, "
-                "torch.float8_e8m0fnu or None"
-            )
         self.in_features, self.out_features = in_features, out_features
         self.weight_dtype, self.activation_dtype = weight_dtype, activation_dtype
         self.group_size = resolved_group_size(group_size, activation_dtype)
+        _check_scale_dtype(scale_dtype, weight_dtype, self.group_size)
         zeros = torch.zeros(out_features, device=device, dtype=dtype)
         self.register_parameter("bias", torch.nn.Parameter(zeros) if bias else None)
         # The kernel reads the scales of blocks as float32.
@@ -108,55 +118,69 @@ class QuantWeights(QuantState):
             self._own_dtype = zeros.dtype
         groups = ceil_div(in_features, self.group_size or in_features)
         scale = zeros.new_zeros(groups, ceil_div(out_features, self.block_rows), dtype=scale_dtype)
-        values = zeros.new_zeros((), dtype=torch.int8).expand(out_features, in_features)
-        self._hold_signed(values, scale)
+        kind = packed_type(weight_dtype)
+        middle = 0 if kind.signed else 2 ** (kind.bits - 1)
+        values = zeros.new_full((), middle, dtype=torch.int8).expand(out_features, in_features)
+        matrix = QuantizedMatrix(as_values(values, weight_dtype), scale)
+        if not kind.signed:
+            matrix = matrix._replace(zero=torch.full_like(scale, middle, dtype=torch.uint8))
+        if scale_dtype == torch.float8_e4m3fn:
+            ones = zeros.new_ones(self._global_scales, dtype=torch.float32)
+            matrix = matrix._replace(global_scale=ones)
+        self._hold(matrix)
 
     @property
     def block_rows(self) -> int:
         """The outputs that share a scale."""
         return self.group_size if self.group_size and self.activation_dtype else 1
 
-    def _hold_signed(self, values: Tensor, scale: Tensor) -> None:
-        if (kind := packed_type(self.weight_dtype)).signed:
-            self._hold(values, scale, None, None)
-        else:
-            middle = 2 ** (kind.bits - 1)
-            self._hold(
-                values + middle, scale, torch.full_like(scale, middle, dtype=torch.uint8), None
-            )
+    @property
+    def _global_scales(self) -> int:
+        return 1
 
-    def _round(self, pieces: Iterable[Tensor]) -> None:
-        """Takes the nearest values to these runs of rows of floats, on their device."""
-        form = self.weight_dtype, self.group_size, self.block_rows, self.scale.dtype
-        rounded = [quantize_weights(_finite(piece), *form) for piece in pieces]
-        values, scales = zip(*rounded, strict=True)
-        self._hold_signed(torch.cat(values), torch.cat(scales, 1))
+    @property
+    def options(self) -> dict[str, Any]:
+        """The arguments that, with its sizes and dtype, make a layer like this."""
+        return {
+            "weight_dtype": self.weight_dtype, "group_size": self.group_size,
+            "activation_dtype": self.activation_dtype,
+            "scale_dtype": self.scale.dtype if self._own_dtype else None,
+        }  # fmt: skip
+
+    def _take(self, matrix: QuantizedMatrix) -> None:
+        """Holds a matrix that was made elsewhere, with its own copies of the scales."""
+        shape, dtype = self.scale.shape, self.scale.dtype
+        for name, term in (("scales", matrix.scale), ("zero points", matrix.zero)):
+            if term is not None and term.shape != shape:
+                raise ValueError(
+                    f"the {name} are for {list(term.shape)} groups and outputs; weights of "
+                    f"{list(matrix.values.shape)} in groups of {self.group_size} need {list(shape)}"
+                )
+        scale, zero = (
+            x if x is None else x.detach().clone(memory_format=torch.contiguous_format)
+            for x in (matrix.scale, matrix.zero)
+        )
+        assert scale is not None
+        scale = scale.to(dtype) if self._own_dtype or can_cast(scale, dtype) else scale
+        self._hold(matrix._replace(scale=scale, zero=zero))
 
     @property
     def qweight(self) -> Operand:
         """The values, `[N, K]`: a view of the layer's memory. With `perm`, in that order."""
-        return self._values(transposed=False, is_private=False)
-
-    def _values(self, transposed: bool, is_private: bool = True) -> Operand:
-        """A view that no module will hold can share this layer's `format`."""
-        buffers, dtype = buffers_of(self), self.weight_dtype  # attributes would slow every call
-        qdata, sums = buffers["qdata"], buffers["sums"]
-        if isinstance(dtype, PackedDtype):
-            form = buffers["format"] if is_private else None
-            return from_content(qdata, sums, dtype, self.in_features, transposed, form)
-        values = qdata if dtype is torch.int8 else qdata.view(dtype)
-        return values.T if transposed else values
+        return from_stored(self.qdata, self.sums, self.weight_dtype, self.in_features)
 
     def dequantize(self) -> Tensor:
         """The weights as floats of the layer's dtype, `[N, K]`.
 
         Example:
             >>> linear = torch.nn.Linear(2, 1)
-            >>> linear.weight.data[0] = torch.tensor([3.5, -1.1])
+            >>> linear.weight.data[0] = torch.tensor([4.0, -1.0])
             >>> tg.nn.QuantLinear.from_linear(linear, tg.int4).dequantize().tolist()
-            [[3.5, -1.0]]
+            [[4.0, -1.0]]
         """
-        wide, terms = unfused.widened(self.float_dtype), (self.scale, self.zero, self.group_size)
+        wide = unfused.widened(self.float_dtype)
+        scale = self.scale if self.global_scale is None else self.scale.to(wide) * self.global_scale
+        terms = scale, self.zero, self.group_size
         weights = unfused.dequantized(plain(self.qweight).T, wide, *terms).T.to(self.float_dtype)
         return (weights if self.perm is None else weights[:, self.perm.argsort()]).contiguous()
 

@@ -14,6 +14,9 @@ Convert = Callable[[str, torch.nn.Linear], torch.nn.Module | None]
 
 _CONVERTIBLE = (torch.nn.Linear, Linear)
 
+# Each is given a model that `replace_linears` has changed. Integrations add to them.
+observers: list[Callable[[torch.nn.Module], None]] = []
+
 
 def _converted(convert: Convert, name: str, linear: torch.nn.Linear) -> torch.nn.Module | None:
     try:
@@ -74,4 +77,6 @@ def replace_linears(model: Model, convert: Convert) -> Model:
                 # This flag only admits torch's fused layer, which would never call the new one.
                 owner.activation_relu_or_gelu = 0
             model.set_submodule(name, new)
+    for observe in observers if replacements else ():
+        observe(model)
     return model

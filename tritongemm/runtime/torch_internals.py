@@ -107,6 +107,23 @@ def intercept(operator: Any, wrap: Callable[[Callable[..., Any]], Callable[..., 
         wrapper.wrapped, operator._op = dispatch, wrapper
 
 
+def extend_parallel_style(style: Any, kind: type, shard: Callable[..., None]) -> None:
+    """Lets a style of tensor parallelism take one more type of module, which it would refuse.
+
+    `shard` gets the style, the module, the mesh, and a function that applies it to other modules.
+    """
+    if not (usual := getattr(style, "_apply", None)):
+        return
+
+    def apply(self: Any, module: Module, device_mesh: Any) -> Module:
+        if type(module) is not kind:
+            return usual(self, module, device_mesh)
+        shard(self, module, device_mesh, lambda other: usual(self, other, device_mesh))
+        return module
+
+    style._apply = apply
+
+
 def keeping_saved_tensors() -> contextlib.AbstractContextManager[Any]:
     """Lets a compiled backward run more than once, as a benchmark needs."""
     return pkgutil.resolve_name("torch._functorch.config").patch(donated_buffer=False)

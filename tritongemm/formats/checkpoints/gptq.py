@@ -1,19 +1,22 @@
-"""Reads the tensors of one GPTQ layer."""
+"""Reads GPTQ."""
 
+import re
 from typing import Any
 
 import torch
 
-from tritongemm.core.argument_checks import dense_tensor
 from tritongemm.core.packing import PACKED_DTYPES, WORD_BITS
+from tritongemm.core.problem import GROUP_MULTIPLE
 from tritongemm.core.rounding import ceil_div
 from tritongemm.formats.checkpoints.layer import (
-    CheckpointLayer,
     check_checkpoint_tensors,
     check_columns,
     checked_group_size,
+    grouping,
     unpack_fields,
 )
+from tritongemm.formats.checkpoints.reader import Config, Reader, Tensors, require
+from tritongemm.formats.quantized import QuantizedMatrix
 from tritongemm.formats.tensor import pack
 
 Tensor = torch.Tensor
@@ -31,26 +34,6 @@ def _implied_size(k: int, groups: int) -> int | None:
             f"g_idx is needed: {k} inputs in {groups} groups fit sizes {sorted(sizes)}"
         )
     return checked_group_size(min(sizes, default=0), k, groups, "scales divides")
-
-
-def _grouping(g_idx: Any, k: int, groups: int) -> tuple[int | None, Tensor | None]:
-    """The size of a group, and the order of K that makes each a run."""
-    dense_tensor("g_idx", g_idx)
-    if g_idx.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"g_idx is {g_idx.dtype}; it must be torch.int32 or torch.int64")
-    if g_idx.shape != (k,):
-        raise ValueError(f"g_idx has shape {list(g_idx.shape)}; it must be [{k}]")
-    ids, order = g_idx.sort(stable=True)
-    if ids[0] < 0 or ids[-1] >= groups:
-        raise ValueError(f"g_idx runs from {ids[0]} to {ids[-1]}, and scales has {groups} groups")
-    size, positions = int((ids == 0).sum()), torch.arange(k, device=ids.device)
-    if not size or not torch.equal(ids, positions // size):
-        raise ValueError(
-            f"g_idx makes groups of {sorted(set(ids.bincount().tolist()))} inputs; all must be "
-            "alike, but for a shorter last one"
-        )
-    perm = None if torch.equal(order, positions) else order.int()
-    return checked_group_size(size, k, groups, "g_idx divides"), perm
 
 
 def _gptq_zeros(qzeros: Tensor, bits: int, zero_format: str) -> Tensor:
@@ -78,7 +61,7 @@ def _checked_zero_format(zero_format: str | None, bits: int) -> str:
 
 def read_gptq(
     qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Any, bits: int, zero_format: str | None
-) -> CheckpointLayer:
+) -> QuantizedMatrix:
     if type(bits) is not int or bits not in _GPTQ_BITS:
         raise ValueError(f"bits is {bits!r}; it can be one of {_GPTQ_BITS}")
     zero_format = _checked_zero_format(zero_format, bits)
@@ -89,8 +72,56 @@ def read_gptq(
             f"qweight has {qweight.shape[0]} rows; for 3 bits it needs a multiple of 3"
         )
     check_columns(qweight.shape[1], qzeros, scales, bits)
-    size, perm = (_implied_size(k, groups), None) if g_idx is None else _grouping(g_idx, k, groups)
+    size, perm = (_implied_size(k, groups), None) if g_idx is None else grouping(g_idx, k, groups)
     codes = unpack_fields(qweight.T, bits)
     if perm is not None:
         codes = codes[:, perm := perm.to(codes.device)]
-    return CheckpointLayer(codes, scales, _gptq_zeros(qzeros, bits, zero_format), size, perm)
+    zero = _gptq_zeros(qzeros, bits, zero_format)
+    return QuantizedMatrix.of_codes(codes, bits, scales, zero, size)._replace(perm=perm)
+
+
+def _zero_format_of(config: Config, layout: str, bits: int) -> str:
+    if layout == "gptq_v2":
+        return "v2"
+    if bits != 3:
+        return "v1_word"
+    writer = re.search(r"gptqmodel:(\d+)", str((config.get("meta") or {}).get("quantizer")))
+    return "v1_legacy3" if writer and int(writer[1]) < 7 else "v1"
+
+
+def _of_layer(config: Config, name: str) -> Config:
+    """GPTQModel's `dynamic` changes the settings of the layers that a pattern matches."""
+    for pattern, changes in (config.get("dynamic") or {}).items():
+        if not pattern.startswith("-:") and re.match(pattern.removeprefix("+:"), name):
+            return {**config, **changes}
+    return config
+
+
+def reader(config: Config) -> Reader:
+    layout = config.get("checkpoint_format") or config.get("format") or "gptq"
+    layout = "marlin" if config.get("is_marlin_format") else layout
+    require("gptq", "format", layout, ["gptq", "gptq_v2"])
+    require("gptq", "pack_dtype", config.get("pack_dtype", "int32"), ["int32"])
+    for name in ("rotation", "adapter"):
+        require("gptq", name, config.get(name), [None])
+    variants = [config, *({**config, **(x or {})} for x in (config.get("dynamic") or {}).values())]
+    for each in variants:
+        require("gptq", "bits", each.get("bits"), _GPTQ_BITS)
+        if (size := each.get("group_size", -1)) % GROUP_MULTIPLE:
+            require("gptq", "group_size", size, [-1, f"a multiple of {GROUP_MULTIPLE}"])
+
+    def read(name: str, tensors: Tensors) -> QuantizedMatrix:
+        own, qweight, g_idx = _of_layer(config, name), tensors["qweight"], tensors.get("g_idx")
+        bits, size = own["bits"], own.get("group_size", -1)
+        if g_idx is None and size > 0 and not own.get("desc_act"):
+            g_idx = torch.arange(len(qweight) * WORD_BITS // bits) // size
+        elif own.get("desc_act"):
+            g_idx = tensors["g_idx"]
+        zero_format = _zero_format_of(config, layout, bits)
+        return read_gptq(qweight, tensors["qzeros"], tensors["scales"], g_idx, bits, zero_format)
+
+    reorders = any(
+        x.get("desc_act") and not x.get("static_groups") and x.get("group_size", -1) > 0
+        for x in variants
+    )
+    return Reader(("qweight", "qzeros", "scales"), ("g_idx",), read, reorders)

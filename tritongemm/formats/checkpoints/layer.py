@@ -1,24 +1,18 @@
-"""What the readers of checkpoints share: the layer that they give, and their checks."""
+"""What the readers of checkpoints share: fields, groups, scales and checks."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from tritongemm.core.argument_checks import dense_tensor
-from tritongemm.core.packing import PACKED_DTYPES, WORD_BITS
+from tritongemm.core.packing import FLOAT4, PACKED_DTYPES, WORD_BITS
 from tritongemm.core.problem import GROUP_MULTIPLE
 from tritongemm.core.rounding import ceil_div
+from tritongemm.formats.checkpoints.reader import Tensors, typed
+from tritongemm.formats.quantized import QuantizedMatrix
 from tritongemm.formats.tensor import PackedTensor
 
 Tensor = torch.Tensor
-
-
-class CheckpointLayer(NamedTuple):
-    codes: Tensor  # uint8 [N, K]
-    scale: Tensor  # [groups, N]
-    zero: Tensor  # uint8, as scale
-    group_size: int | None
-    perm: Tensor | None = None  # for each column of `codes`, the input that it multiplies
 
 
 def unpack_fields(words: Tensor, bits: int) -> Tensor:
@@ -68,3 +62,35 @@ def checked_group_size(size: int, k: int, groups: int, source: str) -> int | Non
             f"{GROUP_MULTIPLE}"
         )
     return size
+
+
+def grouping(g_idx: Any, k: int, groups: int) -> tuple[int | None, Tensor | None]:
+    """The size of a group, and the order of K that makes each a run."""
+    dense_tensor("g_idx", g_idx)
+    if g_idx.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"g_idx is {g_idx.dtype}; it must be torch.int32 or torch.int64")
+    if g_idx.shape != (k,):
+        raise ValueError(f"g_idx has shape {list(g_idx.shape)}; it must be [{k}]")
+    ids, order = g_idx.sort(stable=True)
+    if ids[0] < 0 or ids[-1] >= groups:
+        raise ValueError(f"g_idx runs from {ids[0]} to {ids[-1]}, and scales has {groups} groups")
+    size, positions = int((ids == 0).sum()), torch.arange(k, device=ids.device)
+    if not size or not torch.equal(ids, positions // size):
+        raise ValueError(
+            f"g_idx makes groups of {sorted(set(ids.bincount().tolist()))} inputs; all must be "
+            "alike, but for a shorter last one"
+        )
+    perm = None if torch.equal(order, positions) else order.int()
+    return checked_group_size(size, k, groups, "g_idx divides"), perm
+
+
+def by_output(term: Tensor, n: int) -> Tensor:
+    """`[1, N]`, from a scale or zero point for the whole matrix, or for each row."""
+    row = term.reshape(1, -1)
+    return row.expand(1, n) if row.numel() == 1 else row
+
+
+def nvfp4(tensors: Tensors, name: str, global_scale: Tensor) -> QuantizedMatrix:
+    values = PackedTensor.from_bytes(typed(tensors, name, torch.uint8), FLOAT4)
+    scale = typed(tensors, "weight_scale", torch.float8_e4m3fn).T
+    return QuantizedMatrix(values, scale, group_size=16, global_scale=global_scale.reshape(1))

@@ -6,8 +6,9 @@ from collections.abc import Callable
 import triton
 import triton.language as tl
 
+from tritongemm.core.hardware import Gpu
 from tritongemm.core.layout import Layout
-from tritongemm.core.problem import OperandTensors, Problem
+from tritongemm.core.problem import OperandTensors
 from tritongemm.core.rounding import ceil_div
 from tritongemm.device.indexing import Block
 from tritongemm.device.loaders import load_strided, load_widened
@@ -43,14 +44,16 @@ def dequantize_weights(
     tl.store(pointers, values, mask)
 
 
-def prepare(problem: Problem, target: Layout) -> Callable[[OperandTensors], OperandTensors]:
-    source, batch = problem.b, target.own_batch(problem.batch)
-    programs = math.prod(batch) * ceil_div(problem.n, _BLOCK_N) * ceil_div(problem.k, _BLOCK_K)
+def prepare(
+    gpu: Gpu, batch: tuple[int, ...], source: Layout, target: Layout
+) -> Callable[[OperandTensors], OperandTensors]:
+    batch, n, k = target.own_batch(batch), source.rows, source.columns
+    programs = math.prod(batch) * ceil_div(n, _BLOCK_N) * ceil_div(k, _BLOCK_K)
     launch = Launch(
-        dequantize_weights, problem.gpu, programs, (bind_view(source), bind_view(target)),
-        batch=batch, n=problem.n, k=problem.k, BLOCK_N=_BLOCK_N, BLOCK_K=_BLOCK_K,
+        dequantize_weights, gpu, programs, (bind_view(source), bind_view(target)),
+        batch=batch, n=n, k=k, BLOCK_N=_BLOCK_N, BLOCK_K=_BLOCK_K,
         LOAD=load_widened if source.packing else load_strided,
-        INDEX=index_dtype(problem.m, problem.n, problem.k),
+        INDEX=index_dtype(n, k),
     )  # fmt: skip
     operand = bind_operand_inputs(source)
     lines = target if target.column_stride == 1 else target.transposed

@@ -104,7 +104,7 @@ def _repacking(
 def prepare(problem: Problem, source: Layout, target: Layout, needs_sums: bool) -> Copy:
     """Gives a function that turns the tensors of `source` into those of `target`."""
     if source.quantization and not target.quantization:
-        return dequantize.prepare(problem, target)
+        return dequantize.prepare(problem.gpu, problem.batch, source, target)
     copies = []
     if source.packing != target.packing:
         copies.append(_recoding(problem, source, target, needs_sums))

@@ -95,20 +95,6 @@ def dequantized(
     return values if b_scale is None else values * of_each_weight(b_scale)
 
 
-def narrowed(
-    b: torch.Tensor, dtype: torch.dtype, b_scale: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Casts dequantized weights to `dtype`. Also gives any factor that each column then needs.
-
-    Without that factor, float16 would flush the weights that a wider scale makes small.
-    """
-    if dtype != torch.float16 or b_scale is None or b_scale.dtype == dtype or not b.numel():
-        return b.to(dtype), None
-    largest = b.detach().abs().amax(-2, keepdim=True)
-    factor = (largest.log2().floor() - 14).clamp(-126, 127).exp2()
-    return (b / factor).to(dtype), factor
-
-
 def places(index: torch.Tensor, count: int) -> torch.Tensor:
     """The index with -1 and every bad value sent to `count`, which is one spare row."""
     index = index.long()

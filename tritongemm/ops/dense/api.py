@@ -134,12 +134,3 @@ def gemm(
             )
         ),
     )
-
-
-def weight_only_linear(
-    x: torch.Tensor, weights: Operand, scale: torch.Tensor, zero: torch.Tensor | None,
-    group_size: int | None, bias: torch.Tensor | None,
-) -> torch.Tensor:  # fmt: skip
-    """`gemm` for a layer, whose input may also be float32 or float64, and keeps its precision."""
-    tensors = Tensors(x, weights, b_scale=scale, bias=bias, b_zero=zero)
-    return GEMM.call(tensors, Options(group_size=group_size, wide_a=True))

@@ -11,7 +11,13 @@ from tritongemm.core.dtypes import FLOAT8_DTYPES
 from tritongemm.core.problem import Derivative
 from tritongemm.device.epilogue.activations import ACTIVATIONS, is_users
 from tritongemm.formats.tensor import plain
-from tritongemm.ops.common import activation_backward, dequantization, scales, unfused
+from tritongemm.ops.common import (
+    activation_backward,
+    dequantization,
+    float_weights,
+    scales,
+    unfused,
+)
 from tritongemm.ops.common.autograd import Gradients, Recorded
 from tritongemm.ops.common.type_rules import is_quantized_weight
 from tritongemm.ops.dense.plan import INPUTS, Options, Tensors
@@ -45,11 +51,9 @@ def _wide(call: Recorded) -> torch.dtype:
     return unfused.widened(*[form.dtype for form in call.described.values()])
 
 
-def _matmul(
-    call: Recorded, a: Tensor, b: Tensor, b_scale: Tensor | None = None, **options: Any
-) -> Tensor:
+def _matmul(call: Recorded, a: Tensor, b: Tensor, *terms: Tensor | None, **options: Any) -> Tensor:
     chosen = Options(alpha=call.options.alpha, precision=call.options.precision, **options)
-    return call.multiply(Tensors(a, b, b_scale=b_scale), chosen)
+    return call.multiply(Tensors(a, b, *terms), chosen)
 
 
 def _before_activation(call: Recorded, values: Mapping[str, Any]) -> Tensor:
@@ -128,28 +132,36 @@ def _scale_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> G
     return grads
 
 
+def _through_quantized(call: Recorded, grad: Tensor) -> Tensor:
+    """The gradient of a. Small scales would flush `grad`, so they come after its product."""
+    (_, right_shape, _), dtype = _matrix_shapes(call), call.described["a"].dtype
+    b, a_scale, b_scale, b_zero = (call.values[name] for name in ("b", *scales.NAMES))
+    b = b if len(b.shape) > 1 else plain(b).reshape(right_shape)
+    weights, factor = float_weights.for_backward(b, dtype, b_scale, b_zero, call.options.group_size)
+    return _matmul(call, grad.to(dtype), weights, a_scale, factor)
+
+
 def _operand_gradients(call: Recorded, grad: Tensor, wanted: Collection[str]) -> Gradients:
     """The gradients of a and b, and of grouped scales and zero points."""
     grads, wide, (shape, dtype, _) = {}, _wide(call), call.described["a"]
     left_shape, right_shape, _ = _matrix_shapes(call)
-    a_scale, b_scale, b_zero = (call.values[name] for name in ("a_scale", "b_scale", "b_zero"))
+    a_scale, b_scale = call.values["a_scale"], call.values["b_scale"]
     quantized = is_quantized_weight(call.described["b"].dtype)
+    if quantized and "a" in wanted:
+        grads["a"] = _through_quantized(call, grad).sum_to_size(left_shape).reshape(shape)
+    if not (wanted := set(wanted) - grads.keys()):
+        return grads
     # The small scales of quantized weights would flush the gradient, so they stay with b.
     factors = {"a_scale": a_scale, "b_scale": None if quantized else b_scale}
     if any(factor is not None for factor in factors.values()):
         grad = unfused.epilogue(grad.to(wide), (False, False), **factors)
     grad = grad.to(dtype)
     if "a" in wanted:
-        b = plain(call.values["b"]).reshape(right_shape)
-        if quantized:
-            dequantized = unfused.dequantized(b, wide, b_scale, b_zero, call.options.group_size)
-            product = _matmul(call, grad, *unfused.narrowed(dequantized.mT, dtype, b_scale))
-        else:
-            product = _matmul(call, grad, b.mT)
+        product = _matmul(call, grad, call.values["b"].reshape(right_shape).mT)
         grads["a"] = product.sum_to_size(left_shape).reshape(shape)
     if quantized and not call.options.group_size and "b" in wanted and b_scale is not None:
         grad, quantized = (grad * b_scale.to(wide)).to(dtype), False
-    if quantized and set(wanted) - {"a"}:
+    if quantized:
         of_floats = _b_gradient(call, grad, out_dtype=wide)
         grads |= dequantization.Operand(call, "b", scales.NAMES).chain(of_floats, wanted)
     elif "b" in wanted:

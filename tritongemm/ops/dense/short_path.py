@@ -6,6 +6,8 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from tritongemm.core.dtypes import FLOAT_DTYPES
+from tritongemm.core.packing import PACKED_BY_NAME
+from tritongemm.formats.quantized import from_stored
 from tritongemm.ops.common.plan_cache import cached_plan
 from tritongemm.ops.common.short_path import Shortcut, short_call
 from tritongemm.ops.dense.operation import GEMM
@@ -96,6 +98,38 @@ def scaled_product(
     return short_call(_prepare_scaled, key, a, b, *terms)
 
 
+def _prepare_weight_only(key: tuple[Any, ...], x: Tensor, qdata: Tensor, *rest: Tensor) -> Shortcut:
+    if x.dtype not in FLOAT_DTYPES or x.is_neg() or needs_gradients(x, *rest):
+        return Shortcut(None)
+    (dtype, length, group_size, *are_absent), take = key, iter(rest).__next__
+    sums, a_scale, b_scale, bias, zero = (None if absent else take() for absent in are_absent)
+    b = from_stored(qdata, sums, dtype, length).T
+    tensors = Tensors(x, b, a_scale, b_scale, bias, None, zero)
+    return shortcut(tensors, Options(group_size=group_size, wide_a=True))
+
+
+def weight_only_product(
+    x: Any, qdata: Tensor, sums: Tensor | None, dtype: Any, length: int, group_size: int | None,
+    a_scale: Any, b_scale: Any, bias: Any, zero: Any,
+) -> Tensor | None:  # fmt: skip
+    """`x` by a layer's stored weights. None if it must take the general path."""
+    if is_dynamo_compiling():  # as short as `_traced`, and for the same reason
+        if not (isinstance(x, Tensor) and x.dtype in FLOAT_DTYPES and x.shape[-1:] == (length,)):
+            return None
+        if sums is None or carries_tangents() or functorch_is_active():
+            return None
+        return _OPERATOR(
+            x, qdata, group_size, a_scale, b_scale, bias, None, zero, 1, 1, None, None, None, None,
+            None, sums, None, dtype.name, None, length,
+        )  # fmt: skip
+    key = (
+        dtype, length, group_size, sums is None, a_scale is None, b_scale is None, bias is None,
+        zero is None,
+    )  # fmt: skip
+    rest = [each for each in (sums, a_scale, b_scale, bias, zero) if each is not None]
+    return short_call(_prepare_weight_only, key, x, qdata, *rest)
+
+
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
     """Unlike the public function it ignores autocast, which the forward pass has applied."""
     # Under `is_grads_batched`, no transform is active that a plain call could detect.
@@ -169,11 +203,15 @@ def _traced(form: Any, a: Any, b: Any, bias: Any) -> Tensor | None:
 def _for_operator(
     a: Tensor, b: Tensor, group_size: Any, a_scale: Any, b_scale: Any, bias: Any, c: Any,
     b_zero: Any, alpha: Any, beta: Any, activation: Any, out_dtype: Any, precision: Any, tile: Any,
-    a_sums: Any, b_sums: Any, *_: Any,
+    a_sums: Any, b_sums: Any, a_type: Any, b_type: Any, out_type: Any, k: Any,
 ) -> Tensor | None:  # fmt: skip
     """The short path for the operator's arguments, which is how compiled code calls it."""
-    is_common = c is b_zero is tile is a_sums is b_sums is None
-    if not (is_common and type(alpha) is int and alpha == 1):
+    if not (c is tile is a_sums is out_type is None and type(alpha) is int and alpha == 1):
+        return None
+    if b_sums is not None and activation is out_dtype is precision is None:
+        terms = a_scale, b_scale, bias, b_zero
+        return weight_only_product(a, b, b_sums, PACKED_BY_NAME[b_type], k, group_size, *terms)
+    if not (b_zero is b_sums is None):
         return None
     if not (group_size is a_scale is b_scale is precision is None):
         form = precision, out_dtype, activation, group_size, None

@@ -48,7 +48,7 @@ class ExpertGemm:
     ) -> Any:
         a, b = operand(a), operand(b)
         out = allocate(a.data, self._out.shape, self._out.dtype)
-        epilogue = EpilogueInputs(a.scale, b.scale, **inputs)
+        epilogue = EpilogueInputs(a.scale, b.scale)._replace(**inputs)
         self.tuned.run(
             Arguments(a, b, out, epilogue, 1.0, 0.0, IndexInputs(a_index, b_index, offsets))
         )
@@ -120,6 +120,7 @@ class LayerPlan(FloatPlan):
     ) -> TensorInfo:  # fmt: skip
         """Gives its result. `infos` has the gather-scatter operations' arguments.
 
+        It may also have a "global_scale" `[E, N]`, for weights whose own scales are by group.
         `beside` has other `EpilogueInputs` with a row for each slot, and `fields` are `Problem`'s.
         """
         given = {name: info for name, info in infos.items() if info}
@@ -135,6 +136,9 @@ class LayerPlan(FloatPlan):
                 indexed_rows=not along_k
             )
 
+        if global_scale := given.get("global_scale"):
+            by_column = shapes.spread(shapes.with_axis(global_scale, 1), (*batch, a.rows, b.rows))
+            epilogue = epilogue._replace(b_scale=by_column._replace(indexed_rows=True))
         out = self._new(*shape, dtype=dtype)
         problem = Problem(
             self._gpu, batch, a, b, laid_out(out), self._precision,

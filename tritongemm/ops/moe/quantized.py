@@ -11,9 +11,8 @@ import torch
 
 from tritongemm.core.packing import PACKED_BY_NAME, Packing
 from tritongemm.core.problem import OperandTensors
-from tritongemm.formats.tensor import from_content
 from tritongemm.kernels.moe import routing
-from tritongemm.ops.common import tensor_info, unfused
+from tritongemm.ops.common import float_weights, tensor_info, unfused
 from tritongemm.ops.common.autograd import Derivatives, Gradients, Recorded
 from tritongemm.ops.common.operation import Operation, Result
 from tritongemm.ops.common.tensor_info import TensorInfo
@@ -23,11 +22,13 @@ from tritongemm.ops.quantize import plan as quantize
 from tritongemm.runtime.recording import allocate
 
 _WEIGHTS = ("gate_up", "down")
-_AT_ONCE = 2**26  # weights that backward holds in float32
 
 
 class Tensors(NamedTuple):
-    """Packed weights come as their words. Scales and zero points are `[E, groups, N]`."""
+    """Packed weights come as their words. Scales and zero points are `[E, groups, N]`.
+
+    Global scales are `[E, N]`, and the epilogue applies them.
+    """
 
     x: Any
     ids: Any
@@ -35,10 +36,12 @@ class Tensors(NamedTuple):
     gate_up: Any
     gate_up_scale: Any
     gate_up_zero: Any
+    gate_up_global: Any
     gate_up_bias: Any
     down: Any
     down_scale: Any
     down_zero: Any
+    down_global: Any
     down_bias: Any
 
 
@@ -84,6 +87,7 @@ class QuantizedPlan(LayerPlan):
         infos = self._infos
         of_b = {"b_scale": infos[f"{name}_scale"], "b_zero": infos.get(f"{name}_zero")}
         given = {"b": infos[name].mT, "a_rows": index, "bias": infos.get(f"{name}_bias")}
+        given["global_scale"] = infos.get(f"{name}_global")
         return self._add_gemm(name, named | of_b | given, group_size=options.group_size, **fields)
 
     def _prepare(self, infos: Mapping[str, TensorInfo], options: Options) -> None:
@@ -98,13 +102,15 @@ class QuantizedPlan(LayerPlan):
         self._combine = self._combining(infos["weights"])
 
     def _multiply(self, name: str, tensors: Tensors, rows: Any, *indices: Any) -> Any:
-        scale, zero, bias = (getattr(tensors, f"{name}_{x}") for x in ("scale", "zero", "bias"))
+        parts = "scale", "zero", "global", "bias"
+        scale, zero, global_scale, bias = (getattr(tensors, f"{name}_{x}") for x in parts)
         rows, row_scale = self._quantizers[name](rows) if self._quantizers else (rows, None)
         a, b = (
             OperandTensors(rows, None, row_scale),
             OperandTensors(getattr(tensors, name), None, scale, zero),
         )
-        return self.gemms[name](a, b, *indices, bias=bias)
+        b_scale = global_scale if f"{name}_global" in self._infos else scale
+        return self.gemms[name](a, b, *indices, b_scale=b_scale, bias=bias)
 
     def launch(self, tensors: Tensors, alpha: Any, beta: Any) -> Any:
         offsets, tokens, rows, _ = self._route(tensors.ids, None)
@@ -118,16 +124,12 @@ class QuantizedPlan(LayerPlan):
 
 def _as_floats(tensors: Tensors, name: str, k: int, options: Options) -> torch.Tensor:
     """`[E, N, K]`, in the dtype of x."""
-    data, scale, zero = (getattr(tensors, name + part) for part in ("", "_scale", "_zero"))
-    dtype, count = tensors.x.dtype, max(1, _AT_ONCE // max(1, data.shape[1] * k))
-    floats = data.new_empty((*data.shape[:2], k), dtype=dtype)
-    for first in range(0, len(data), count):
-        values = data[some := slice(first, first + count)]
-        if options.packed_type:
-            values = from_content(values, values, PACKED_BY_NAME[options.packed_type], k).unpack()
-        terms = scale[some], None if zero is None else zero[some], options.group_size
-        floats[some] = unfused.dequantized(values.mT, unfused.widened(dtype), *terms).mT
-    return floats
+    parts = "", "_scale", "_zero", "_global"
+    data, scale, zero, global_scale = (getattr(tensors, name + part) for part in parts)
+    if global_scale is not None:
+        scale = scale.to(unfused.widened(tensors.x.dtype)) * global_scale[:, None]
+    how = float_weights.Options(options.packed_type, k, options.group_size, tensors.x.dtype)
+    return float_weights.from_data(float_weights.Tensors(data, scale, zero), how)
 
 
 def _gradients(call: Recorded, grad: torch.Tensor, wanted: Collection[str]) -> Gradients:
@@ -143,8 +145,9 @@ class QuantizedMoe(Operation):
     name = "quantized_moe"
     arguments = """
         Tensor x, Tensor ids, Tensor weights,
-        Tensor gate_up, Tensor gate_up_scale, Tensor? gate_up_zero, Tensor? gate_up_bias,
-        Tensor down, Tensor down_scale, Tensor? down_zero, Tensor? down_bias,
+        Tensor gate_up, Tensor gate_up_scale, Tensor? gate_up_zero, Tensor? gate_up_global,
+        Tensor? gate_up_bias,
+        Tensor down, Tensor down_scale, Tensor? down_zero, Tensor? down_global, Tensor? down_bias,
         str? activation, str? gated, str? packed_type, int? group_size, ScalarType? activation_dtype
     """
     tensors_type, options_type, plan_type = Tensors, Options, QuantizedPlan

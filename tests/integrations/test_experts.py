@@ -38,7 +38,7 @@ def test_logits_and_gradients(transformers, architecture, monkeypatch):
         calls.append(options)
         return tg.moe(*arguments, **options)
 
-    monkeypatch.setattr("tritongemm.integrations.transformers.moe", counted)
+    monkeypatch.setattr("tritongemm.integrations.transformers.experts.moe", counted)
 
     def run(implementation):
         torch.manual_seed(1)

@@ -3,14 +3,11 @@
 from typing import Any
 
 import torch
-from packaging.version import Version
 
 from tritongemm.integrations import gpt_oss
 from tritongemm.ops.common import autocast
 from tritongemm.ops.gather_scatter.api import gather_scatter_gemm, sort_groups
 from tritongemm.ops.moe.api import moe
-
-__all__ = ["register"]
 
 # By the names of transformers' classes, which have moved between its releases.
 _ACTIVATIONS = {
@@ -23,28 +20,7 @@ _ACTIVATIONS = {
 }
 
 
-def register() -> None:
-    """Lets models take `experts_implementation="tritongemm"`. It needs transformers 5.7.
-
-    Example:
-        >>> from transformers import AutoModelForCausalLM, MixtralConfig
-        >>> tg.integrations.transformers.register()
-        >>> config = MixtralConfig(hidden_size=64, intermediate_size=32, num_hidden_layers=1)
-        >>> model = AutoModelForCausalLM.from_config(config, experts_implementation="tritongemm")
-    """
-    import transformers
-
-    # Before 5.7, models refuse any implementation but their own.
-    if Version(transformers.__version__) < Version("5.7"):
-        raise ImportError(
-            f"the experts need transformers 5.7 or later, and this is {transformers.__version__}"
-        )
-    from transformers.integrations.moe import ExpertsInterface
-
-    ExpertsInterface.register("tritongemm", _experts_forward)
-
-
-def _fused_gate(experts: Any) -> dict[str, Any] | None:
+def fused_gate(experts: Any) -> dict[str, Any] | None:
     """`moe`'s options for these experts. None if they do something that only they know."""
     if getattr(experts, "has_post_expert_norm", False):
         return None
@@ -61,13 +37,13 @@ def _fused_gate(experts: Any) -> dict[str, Any] | None:
     return None if name is None else {"activation": name, "gated": "halves" if has_gate else None}
 
 
-def _experts_forward(
+def experts_forward(
     experts: Any,
     hidden_states: torch.Tensor,
     top_k_index: torch.Tensor,
     top_k_weights: torch.Tensor,
 ) -> torch.Tensor:
-    if (options := _fused_gate(experts)) is None:
+    if (options := fused_gate(experts)) is None:
         return _in_separate_calls(experts, hidden_states, top_k_index, top_k_weights)
     names = "gate_up_proj" if options["gated"] else "up_proj", "down_proj"
     gate_up, down = (autocast.cast(getattr(experts, name)) for name in names)
