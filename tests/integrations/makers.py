@@ -129,7 +129,8 @@ def compressed_tensors(folder, groups, runs=True):
     compressor.update_config(target := write(folder, others | tree.state_dict(), None))
     compressor.decompress_model(tree)
     weights = {key: x for key, x in tree.state_dict().items() if _LINEAR.fullmatch(key)}
-    return weights, _logits(load(target)) if runs else None
+    dtype = next(iter(weights.values())).dtype  # it decodes NVFP4 to bfloat16
+    return weights, _logits(load(target, dtype=dtype)) if runs else None
 
 
 def fp8(folder, **options):
@@ -159,6 +160,7 @@ def mxfp4(folder):
 
 def _dequantized(target, kind):
     model = load(target, quantization_config=kind(dequantize=True), dtype=torch.float16)
+    model._weight_conversions = None  # or older releases would quantize it again
     model.to(torch.float16).save_pretrained(target / "decoded")
     weights = load_file(target / "decoded/model.safetensors")
     shutil.rmtree(target / "decoded")

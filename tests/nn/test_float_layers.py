@@ -19,6 +19,7 @@ FORMS = {
     "weights": {"weight_dtype": E4M3},
     "mxfp4": {"weight_dtype": tg.float4, "group_size": 32, "scale_dtype": E8M0},
     "groups of 16": {"weight_dtype": tg.float4, "group_size": 16},
+    "nvfp4": {"weight_dtype": tg.float4, "group_size": 16, "scale_dtype": E4M3},
     "rows": {"weight_dtype": E4M3, "activation_dtype": E5M2},
     "blocks": {"weight_dtype": E4M3, "activation_dtype": E4M3, "group_size": 128},
 }
@@ -36,6 +37,7 @@ def test_it_multiplies_the_values_that_it_holds(form):
     error = (layer.dequantize() - linear.weight).norm() / linear.weight.norm()
     assert error < (0.16 if layer.weight_dtype == tg.float4 else 0.03)
     a, terms = x, {"b_scale": layer.scale, "group_size": layer.group_size, "bias": layer.bias}
+    terms["a_scale"] = layer.global_scale
     if layer.activation_dtype:
         a, terms["a_scale"] = tg.quantize(x, layer.activation_dtype, group_size=layer.group_size)
     with torch.no_grad():
@@ -78,7 +80,7 @@ def test_a_state_of_another_type_is_refused(saved, held):
         )
 
 
-@pytest.mark.parametrize("name", ["mxfp4", "blocks"])
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "blocks"])
 def test_it_compiles(name):
     (_, layer), x = made(FORMS[name]), random(3, 300, dtype=torch.float16).requires_grad_()
     results = [f(x) for f in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager"))]
@@ -93,6 +95,7 @@ def test_it_compiles(name):
         ({"weight_dtype": tg.float4, "activation_dtype": torch.int8}, TypeError, "or both float8"),
         ({"weight_dtype": E4M3, "activation_dtype": E4M3, "group_size": 16}, ValueError, "of 32"),
         ({"scale_dtype": torch.int8}, TypeError, "scale_dtype is torch.int8"),
+        ({"scale_dtype": E4M3}, TypeError, "for float4 in groups"),
     ],
 )
 def test_bad_arguments(form, error, message):

@@ -12,6 +12,7 @@ FORMS = {
     "int4": {},
     "uint3": {"weight_dtype": tg.uint3, "group_size": None, "gated": "interleaved"},
     "mxfp4": {"weight_dtype": tg.float4, "group_size": 32, "scale_dtype": E8M0},
+    "nvfp4": {"weight_dtype": tg.float4, "group_size": 16, "scale_dtype": E4M3},
     "fp8 weights": {"weight_dtype": E4M3, "gated": None, "activation": "relu"},
     "fp8 rows": {"weight_dtype": E4M3, "activation_dtype": E4M3},
     "fp8 blocks": {"weight_dtype": E4M3, "activation_dtype": E4M3, "group_size": 64},

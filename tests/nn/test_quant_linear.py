@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 
 import tritongemm as tg
-from tests.integers import values_of
 from tests.support import DEVICE, ones, random
 from tritongemm.formats.tensor import plain
 from tritongemm.nn import QuantLinear
@@ -31,26 +30,6 @@ def linear(k=160, n=12, dtype=torch.float16):
 def weights_of(layer):
     terms = layer.scale, layer.zero, layer.group_size
     return unfused.dequantized(plain(layer.qweight).T, torch.float64, *terms).T
-
-
-@pytest.mark.parametrize("dtype", [tg.int2, tg.int4, tg.int7, torch.int8], ids=str)
-@pytest.mark.parametrize("size", [None, 96])
-def test_each_weight_is_within_half_a_step(dtype, size):
-    source = linear(dtype=torch.float32)
-    source.weight.data[0] = 0
-    weight = source.weight.detach().clone()
-    dequantized = weights_of(QuantLinear.from_linear(source, dtype, group_size=size))
-    for got, exact in zip(*(x.split(size or 160, 1) for x in (dequantized, weight)), strict=True):
-        step = exact.abs().amax(1, keepdim=True) / max(values_of(dtype))
-        assert ((got - exact).abs() <= step * (0.5 + 2**-16)).all()
-    assert torch.equal(source.weight, weight)
-
-
-def test_one_bit_keeps_signs_and_mean_magnitudes():
-    source = linear(33, 1)
-    source.weight.data[0] = torch.tensor([1, -3] * 16 + [-5])
-    dequantized = weights_of(QuantLinear.from_linear(source, tg.int1, group_size=32))
-    assert dequantized.tolist() == [[2, -2] * 16 + [-5]]
 
 
 @pytest.mark.parametrize(

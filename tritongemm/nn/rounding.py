@@ -56,7 +56,8 @@ def _search(groups: Tensor, importance: Tensor, dtype: PackedDtype) -> tuple[Ten
     Errors in large weights count more. The plain squared error would clip those, and its optimum
     is no better for a language model than no search at all.
     """
-    unit = groups.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(groups.dtype).tiny)
+    largest = groups.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(groups.dtype).tiny)
+    unit = largest / (2 * largest.frexp().mantissa)  # a power of two, to keep the squares in range
     x, top = (groups / unit).float(), 2**dtype.bits - 1
     low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
     energy = x.square().sum(-1, keepdim=True)

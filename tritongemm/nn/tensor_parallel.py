@@ -29,6 +29,17 @@ def _local(x: Any) -> Any:
     return x.to_local() if isinstance(x, DTensor) else x
 
 
+def _sendable(x: Tensor) -> Tensor:
+    """Not every backend sends float8."""
+    return x.view(torch.uint8) if x.itemsize == 1 else x
+
+
+def _whole(x: DTensor) -> Tensor:
+    own, layout = _sendable(x.to_local()), (x.device_mesh, x.placements)
+    sent = DTensor.from_local(own, *layout, shape=x.shape, stride=x.stride())
+    return sent.full_tensor().view(x.dtype)
+
+
 class ShardedQuantLinear(QuantLinear):
     """It takes and gives DTensors. The style's hooks convert them."""
 
@@ -76,7 +87,7 @@ class ShardedQuantLinear(QuantLinear):
             dtype=self.float_dtype,
         )  # fmt: skip
         held = {name: x for name, x in buffers_of(self).items() if isinstance(x, DTensor)}
-        buffers_of(whole).update({name: x.full_tensor() for name, x in held.items()})
+        buffers_of(whole).update({name: _whole(x) for name, x in held.items()})
         whole.qdata = whole.qdata.flatten(1)
         return whole
 
@@ -115,10 +126,10 @@ def _shard(style: Any, layer: Any, mesh: Any, apply_to: Any) -> None:
 
     def spread(name: str) -> Tensor:
         whole, placement = getattr(layer, name).detach(), axes.get(name)
-        # Not every backend sends float8.
-        sent = whole.view(torch.uint8) if whole.itemsize == 1 else whole
         placements = [Replicate() if placement is None else Shard(placement)]
-        local = distribute_tensor(sent, mesh, placements, src_data_rank=style.src_data_rank)
+        local = distribute_tensor(
+            _sendable(whole), mesh, placements, src_data_rank=style.src_data_rank
+        )
         own = local.to_local().view(whole.dtype).clone(memory_format=torch.contiguous_format)
         return DTensor.from_local(own, mesh, placements, shape=whole.shape, stride=whole.stride())
 

@@ -120,6 +120,10 @@ CALLS = [
         lambda: tg.nn.QuantLinear(4, 5, activation_dtype=torch.int8, device=DEVICE)(random(3, 4)),
     ),
     ("quantize_rows", lambda: torch.ops.tritongemm.quantize_rows(random(3, 4), 8)),
+    (
+        "dequantize",
+        lambda: tg.nn.QuantLinear(4, 5, False, device=DEVICE)(leaf(3, 4)).sum().backward(),
+    ),
     ("float4_codes", lambda: tg.pack(ones(3, 4), tg.float4)),
     # Only the second has a gate: a kept pre-activation is float16, and a recomputed one is float32.
     ("quantized_indexed_gemm", quantized_rows),

@@ -4,6 +4,7 @@ import copy
 import itertools
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor, init_device_mesh
@@ -128,6 +129,52 @@ def linear_layers_in_tensor_parallel(mesh):
     torch.testing.assert_close(grads, [parameter.grad for parameter in plain.parameters()])
 
 
+def quantized_layers_in_tensor_parallel(mesh):
+    def shard(layer, style):
+        return parallelize_module(copy.deepcopy(layer), mesh, style)
+
+    def rounded(n=40, dtype=torch.float16, **options):
+        return tg.nn.QuantLinear.from_linear(torch.nn.Linear(256, n, dtype=dtype), **options)
+
+    words = [torch.randint(-(2**31), 2**31, x, dtype=torch.int32) for x in ((32, 40), (4, 5))]
+    scales, g_idx = torch.rand(4, 40).half() / 64, torch.randperm(256) // 64
+    e4m3 = torch.float8_e4m3fn
+    for whole, tolerance in (
+        (rounded(41, weight_dtype=tg.uint4), 2**-9),
+        (rounded(weight_dtype=tg.uint3, group_size=None), 2**-9),
+        (rounded(weight_dtype=tg.float4, group_size=16, scale_dtype=e4m3), 2**-9),
+        (tg.nn.QuantLinear.from_gptq(*words, scales, g_idx), 2**-9),
+        (rounded(weight_dtype=tg.int2, activation_dtype=tg.int7), 2**-4),
+        (rounded(64, weight_dtype=e4m3, activation_dtype=e4m3, group_size=32), 2**-9),
+    ):
+        x = torch.randn(2, 3, 256).half().requires_grad_()
+        grad = torch.randn_like(expected := whole(x))
+        wanted = expected, *torch.autograd.grad(expected, [x, *whole.parameters()], grad)
+        for style in (ColwiseParallel, RowwiseParallel):
+            layer = shard(
+                whole, style(input_layouts=WHOLE, output_layouts=WHOLE, use_local_output=False)
+            )
+            assert layer.qdata.to_local().numel() < 0.52 * whole.qdata.numel()
+            assert torch.equal(layer.dequantize(), whole.dequantize())
+            layer.load_state_dict(copy.deepcopy(layer.state_dict()))
+            y = layer(x).to_local()
+            of_x, *of_bias = torch.autograd.grad(y, [x, *layer.parameters()], grad)
+            found = y, of_x, *(each.full_tensor() for each in of_bias)
+            for got, exact in zip(found, wanted, strict=True):
+                assert (got - exact).norm() <= tolerance * exact.norm(), (whole, style)
+
+    pair = torch.nn.Sequential(rounded(256), torch.nn.GELU(), rounded())
+    sharded = shard(pair, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    with CommDebugMode() as collectives:
+        got = sharded(x)
+    assert collectives.get_total_counts() == 1
+    compiled = torch.compile(sharded, backend="aot_eager", fullgraph=True)
+    for result in (got, compiled(x)):
+        torch.testing.assert_close(result, pair(x), atol=2**-10, rtol=2**-10)
+    with pytest.raises(ValueError, match="for 2 ranks it must be a multiple of 192"):
+        shard(rounded(group_size=96), RowwiseParallel())
+
+
 if __name__ == "__main__":
     rank, store = int(sys.argv[1]), f"file://{sys.argv[2]}"
     dist.init_process_group("gloo", store, rank=rank, world_size=2)
@@ -145,6 +192,7 @@ if __name__ == "__main__":
         scales_by_group_follow_only_the_columns,
         block_scales_follow_only_the_rows,
         linear_layers_in_tensor_parallel,
+        quantized_layers_in_tensor_parallel,
     ):
         case(mesh)
     dist.destroy_process_group()

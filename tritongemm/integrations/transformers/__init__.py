@@ -18,13 +18,14 @@ from tritongemm.nn import QuantLinear, replace
 __all__ = ["TritonGemmConfig", "from_pretrained", "quantize_model", "register"]
 
 _FOR_EXPERTS, _FOR_QUANTIZER = "5.7", "5.17"  # the first releases of transformers that take them
+_FOR_ADAPTERS = "0.22"  # of peft. Earlier ones refuse our layers themselves
 _HUB_OPTIONS = (
     "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token",
 )  # fmt: skip
 
 
-def _has(release: str) -> bool:
-    return Version(importlib.import_module("transformers").__version__) >= Version(release)
+def _has(release: str, package: str = "transformers") -> bool:
+    return Version(importlib.import_module(package).__version__) >= Version(release)
 
 
 def _require(release: str, feature: str) -> None:
@@ -57,7 +58,7 @@ def register() -> None:
     ExpertsInterface.register("tritongemm", experts_forward)
     if _has(_FOR_QUANTIZER):
         _quantizer()
-        if importlib.util.find_spec("peft"):
+        if importlib.util.find_spec("peft") and _has(_FOR_ADAPTERS, "peft"):
             importlib.import_module("tritongemm.integrations.peft")
 
 

@@ -95,6 +95,8 @@ class Saved:
         for key in headers.keys() - listed:
             if key.endswith(".qdata") and names.owner(key.removesuffix(".qdata")):
                 raise ValueError(f"the files have {key}, and the config lacks that layer")
+        if not config.layers:
+            raise ValueError("the files are not quantized; pass the config as quantization_config")
 
     def build(self, name: str, module: Any, tensors: Tensors) -> layers.Quantized:
         prefix, options = self._layers[name]

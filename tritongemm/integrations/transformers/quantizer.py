@@ -39,7 +39,6 @@ class Quantizer(HfQuantizer):
 
     def __init__(self, config: TritonGemmConfig, **options: Any) -> None:
         super().__init__(config, **options)
-        self.pre_quantized: bool = self.pre_quantized and bool(config.layers or config.source)
         self._reasons: Mapping[str, str | None] = {}
         self._bytes_each: dict[str, float] = {}  # of a weight once it is quantized, by its key
         self._quantizing = loading.Quantizing(layer_options(vars(config)))
@@ -97,7 +96,7 @@ class Quantizer(HfQuantizer):
         loading.finish(model)
         reasons = {name: x or "not in the checkpoint" for name, x in self._reasons.items()}
         model.quantization_report = report = Report.of(model, reasons)
-        if not (self.pre_quantized and self.quantization_config.layers):
+        if self.quantization_config.source or not self.pre_quantized:
             _logger.warning("tritongemm %s", report)
         self._record(model)
         return model
