@@ -1,34 +1,28 @@
-"""Quantizes a pretrained language model, and shows what that costs and saves."""
+"""Quantizes a pretrained language model, and shows what that costs and saves.
+
+Given a model that is quantized already, such as Qwen/Qwen3-8B-AWQ, it runs that as it is.
+"""
 
 import argparse
-import copy
 import os
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer, logging
 
-import tritongemm as tg
+from tritongemm.integrations.transformers import TritonGemmConfig, from_pretrained
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WINDOW = 1024
 SCHEMES = {
-    "w8": {"weight_dtype": torch.int8},
-    "w4": {"weight_dtype": tg.int4},
-    "w8a8": {"weight_dtype": torch.int8, "activation_dtype": torch.int8},
-    "w4a8": {"weight_dtype": tg.int4, "activation_dtype": torch.int8},
+    "w8": TritonGemmConfig("int8"),
+    "w4": TritonGemmConfig("uint4"),
+    "w4sym": TritonGemmConfig("int4"),
+    "w8a8": TritonGemmConfig("int8", activation_dtype="int8"),
+    "w4a8": TritonGemmConfig("int4", activation_dtype="int8"),
 }
-
-
-def quantized(model: torch.nn.Module, scheme: str) -> torch.nn.Module:
-    def convert(name: str, linear: torch.nn.Linear) -> torch.nn.Module | None:
-        if name == "lm_head":  # it is sensitive, and often shares the embedding's weights
-            return None
-        return tg.nn.QuantLinear.from_linear(linear, **SCHEMES[scheme])
-
-    return tg.nn.replace_linears(copy.deepcopy(model), convert)
 
 
 def perplexity(model: torch.nn.Module, tokens: torch.Tensor) -> float:
@@ -37,19 +31,13 @@ def perplexity(model: torch.nn.Module, tokens: torch.Tensor) -> float:
     return (sum(losses) / sum(each.shape[1] - 1 for each in windows)).exp().item()
 
 
-def weight_bytes(model: torch.nn.Module) -> int:
-    return sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
-
-
-def tokens_per_second(model: torch.nn.Module, prompt: torch.Tensor, count: int) -> float:
-    def seconds() -> float:
+def generate(model: torch.nn.Module, prompt: torch.Tensor, count: int) -> tuple[list[int], float]:
+    """The new tokens, and how many came in a second."""
+    options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False}
+    for _ in range(2):  # the first compiles and tunes
         start = time.perf_counter()
-        lengths = {"min_new_tokens": count, "max_new_tokens": count}
-        model.generate(prompt, attention_mask=torch.ones_like(prompt), **lengths).cpu()
-        return time.perf_counter() - start
-
-    seconds()  # compiles and tunes
-    return count / seconds()
+        tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), **options).tolist()
+    return tokens[0][-count:], count / (time.perf_counter() - start)
 
 
 @torch.no_grad()
@@ -63,18 +51,25 @@ def main() -> None:
     add("--generate", type=int, default=64, help="tokens to time")
     arguments = parser.parse_args()
     os.environ["TRITONGEMM_BACKGROUND_COMPILE"] = "0"  # so that the best kernels are timed
+    logging.disable_progress_bar()
 
-    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float16).to(DEVICE)
     text = arguments.text.read_text() if arguments.text else topics["execmodel"]
-    tokens = AutoTokenizer.from_pretrained(arguments.model)(text, return_tensors="pt").input_ids
-    tokens = tokens[:, : arguments.tokens].to(DEVICE)
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    tokens = tokenizer(text, return_tensors="pt").input_ids[:, : arguments.tokens].to(DEVICE)
 
-    print(f"{'':8} {'perplexity':>10} {'weights, MiB':>13} {'tokens/s':>9}")
-    for scheme in ["float16", *arguments.schemes]:
-        each = quantized(model, scheme) if scheme in SCHEMES else model
-        score, size = perplexity(each, tokens), weight_bytes(each) / 2**20
-        speed = tokens_per_second(each, tokens[:, :8], arguments.generate)
-        print(f"{scheme:8} {score:10.3f} {size:13.2f} {speed:9.1f}", flush=True)
+    def show(name: str, config: TritonGemmConfig | None = None) -> bool:
+        """Gives whether the model is quantized."""
+        options = {"device_map": DEVICE, "dtype": torch.float16, "quantization_config": config}
+        model = from_pretrained(arguments.model, **options)
+        score, size = perplexity(model, tokens), model.get_memory_footprint() / 2**20
+        new, speed = generate(model, tokens[:, :8], arguments.generate)
+        print(f"{name:8} {score:10.3f} {size:13.2f} {speed:9.1f}  {tokenizer.decode(new)!r:.60}")
+        return hasattr(model, "quantization_report")
+
+    print(f"{'':8} {'perplexity':>10} {'weights, MiB':>13} {'tokens/s':>9}  generated")
+    if not show("given"):
+        for name in arguments.schemes:
+            show(name, SCHEMES[name])
 
 
 if __name__ == "__main__":

@@ -15,6 +15,6 @@ generate shapes/squares.csv --dtype int8 --layout nn "$@"
 generate shapes/squares.csv --dtype fp32 tf32x3 --layout nn nt "$@"
 generate shapes/fp64.csv --layout nn nt "$@"
 generate shapes/packed.csv "$@"
-generate shapes/weights.csv --dtype int4-fp16 int4-bf16 uint4-fp16 "$@"
+generate shapes/weights.csv --dtype int4-fp16 int4-bf16 uint4-fp16 uint4-bf16 "$@"
 generate shapes/weights.csv --dtype e4m3-bf16 mxfp4-bf16 nvfp4-bf16 "$@"
 PYTHONPATH=..${PYTHONPATH:+:$PYTHONPATH} python3 layers.py "$@" --output $tables

@@ -1,8 +1,8 @@
 """Has a format's own package write a small checkpoint, and decode it again.
 
 Each function takes a folder with a float model in "floats". It writes "quantized", and gives that
-package's decoded weights by their keys, and its logits. `python makers.py NAME FOLDER OPTIONS` saves
-those, in a process of its own, since some of these packages patch transformers.
+package's decoded weights by their keys, and its logits. `python makers.py NAME FOLDER OPTIONS`
+saves those, in a process of its own, since some of these packages patch transformers.
 """
 
 import json

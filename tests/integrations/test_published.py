@@ -18,9 +18,8 @@ FLOAT16, INT8, FLOAT8, FLOAT4 = 2**-8, 2**-4, 2**-3, 2**-1
 
 def check(folder, architecture, maker, options, tolerance, to_theirs=None):
     small(architecture).save_pretrained(folder / "floats")
-    if maker in ("gptqmodel", "modelopt", "compressed_tensors"):
-        if not importlib.util.find_spec(maker):
-            pytest.skip(f"needs {maker}")
+    if maker not in ("fp8", "mxfp4") and not importlib.util.find_spec(maker):
+        pytest.skip(f"needs {maker}")
     if maker in ("gptqmodel", "modelopt"):
         arguments = "-m", makers.__name__, maker, folder, json.dumps(options)
         finished = run_python(*arguments, CUDA_VISIBLE_DEVICES="")

@@ -14,13 +14,13 @@ from tritongemm.nn import QuantLinear
 LAYERS, VOCABULARY, PROMPT = 32, 128_256, 32
 
 
-def models(weight_dtype: str, layers: int = LAYERS) -> tuple[Any, Any]:
+def _models(weight_dtype: str) -> tuple[Any, Any]:
     """The quantized one and the bfloat16 one. They compute the same function."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     config = LlamaConfig(
         vocab_size=VOCABULARY, hidden_size=decoder.HIDDEN, intermediate_size=decoder.WIDE,
-        num_hidden_layers=layers, num_attention_heads=decoder.HIDDEN // decoder.HEAD,
+        num_hidden_layers=LAYERS, num_attention_heads=decoder.HIDDEN // decoder.HEAD,
         num_key_value_heads=decoder.KEY_HEADS, eos_token_id=None, pad_token_id=0,
     )  # fmt: skip
     with torch.device("cuda"):
@@ -45,7 +45,8 @@ def generating(weight_dtype: str, tokens: int, compiled: bool) -> Program:
         given = {"sequence_bias": [[[1], 1e4]], "return_dict_in_generate": True}
         return generate(model, **given, output_logits=True).logits[-1]
 
-    quantized, floats = models(weight_dtype)
+    torch.compiler.reset()  # frees the graphs, and with them the models, of an earlier case
+    quantized, floats = _models(weight_dtype)
     return Program(
         functools.partial(generate, quantized), functools.partial(generate, floats), tokens, 2**-4,
         most_rounds=4, checked=(lambda: last_logits(quantized), lambda: last_logits(floats)),

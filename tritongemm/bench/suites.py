@@ -1,5 +1,6 @@
 """The benchmark's suites. Each has groups of cases, and each group is summed up by itself."""
 
+import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ from tritongemm.bench.measurement import AnyCase, Measurement
 from tritongemm.bench.moe import MOE_SUITE, MoeCase, measure_moe
 from tritongemm.bench.quantized import measure_quantizing, measure_weight_only
 from tritongemm.bench.random_cases import random_suite
-from tritongemm.bench.wall_time import PROGRAM_SUITE, ProgramCase, measure_program
+from tritongemm.bench.wall_time import GENERATION_SUITE, PROGRAM_SUITE, ProgramCase, measure_program
 
 
 def _large(kind: str) -> list[Case]:
@@ -123,6 +124,7 @@ _MEASURES: dict[type, Callable[[Any, int], Measurement]] = {
 def suites(seed: int = 0) -> dict[str, Groups]:
     return {
         "programs": PROGRAM_SUITE,
+        **({"transformers": GENERATION_SUITE} if importlib.util.find_spec("transformers") else {}),
         "random": random_suite(seed),
         **DENSE_SUITES,
         **GATHER_SCATTER_SUITES,

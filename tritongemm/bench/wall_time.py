@@ -1,6 +1,5 @@
 """The `programs` suite: the wall time of whole programs, with the host's share."""
 
-import importlib.util
 import multiprocessing
 import os
 import tempfile
@@ -88,12 +87,13 @@ PROGRAM_SUITE = {
 }
 
 
-if importlib.util.find_spec("transformers"):
-    PROGRAM_SUITE["transformers"] = [
+GENERATION_SUITE = {
+    "generate": [
         ProgramCase(f"{name} 8B, a token{how}", partial(generation.generating, name, *options))
         for name in ("int4", "uint4")
         for how, options in (("", (64, False)), (", compiled", (256, True)))
     ]
+}
 
 
 def _timed(run: Run) -> tuple[float, torch.Tensor]:

@@ -18,7 +18,7 @@ from tritongemm.bench.cases import Case
 from tritongemm.bench.measurement import Measurement
 from tritongemm.bench.suites import Groups, measure_case, suites
 from tritongemm.bench.timing import ROUNDS
-from tritongemm.bench.wall_time import PROGRAM_SUITE
+from tritongemm.bench.wall_time import GENERATION_SUITE, PROGRAM_SUITE
 from tritongemm.cli import options
 from tritongemm.core.hardware import INTERPRETED
 
@@ -139,7 +139,6 @@ def run(arguments: argparse.Namespace) -> int:
                 progress.advance(task)
                 if arguments.json:  # after each case, so that an interrupt loses nothing
                     arguments.json.write_text(to_json(environment, results))
-            console.print(
-                (programs_table if group in PROGRAM_SUITE else table)(group, results[group])
-            )
+            is_programs = group in PROGRAM_SUITE | GENERATION_SUITE
+            console.print((programs_table if is_programs else table)(group, results[group]))
     return int(skipped or any(r.error > 1 for rows in results.values() for r in rows))

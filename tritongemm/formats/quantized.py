@@ -74,9 +74,11 @@ def join_rows(pieces: Sequence[QuantizedMatrix], interleave: bool = False) -> Qu
     def join(tensors: Sequence[Tensor | None], axis: int = 0) -> Tensor | None:
         if not (present := [x for x in tensors if x is not None]):
             return None
+        if (dtype := present[0].dtype).itemsize == 1:  # torch cannot join every float8
+            present = [x.view(torch.uint8) for x in present]
         if interleave:
-            return torch.stack(present, axis + 1).flatten(axis, axis + 1)
-        return torch.cat(present, axis)
+            return torch.stack(present, axis + 1).flatten(axis, axis + 1).view(dtype)
+        return torch.cat(present, axis).view(dtype)
 
     first = pieces[0]
     qdata, sums = map(join, zip(*[stored(x.values) for x in pieces], strict=True))

@@ -32,9 +32,10 @@ def _stored_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype == torch.float8_e8m0fnu:
         return scale.clamp(min=_LEAST_POWER).double().log2().ceil().exp2().float().to(dtype)
     limits = torch.finfo(dtype)
-    step = limits.smallest_normal * limits.eps
-    coarse = (scale.abs() / step).ceil().copysign(scale) * step
-    return torch.where(scale.abs() < limits.smallest_normal, coarse, scale).to(dtype)
+    normal = limits.smallest_normal
+    # A GPU would divide by a subnormal step through its reciprocal, which overflows.
+    coarse = (scale.abs() / normal / limits.eps).ceil().copysign(scale) * limits.eps * normal
+    return torch.where(scale.abs() < normal, coarse, scale).to(dtype)
 
 
 def _importance(pieces: tuple[Tensor, ...], largest: Tensor) -> Tensor:
