@@ -18,9 +18,11 @@ from tritongemm.testing import accuracy, reference
 pytestmark = [pytest.mark.each_triton, pytest.mark.each_torch]
 
 
-def run_page(name):
+def run_page(name, renamed=()):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)
     source, names = "\n".join(blocks).replace('"cuda"', f'"{DEVICE}"'), {"__name__": __name__}
+    for old, new in renamed:
+        source = source.replace(f'"{old}"', f'"{new}"')
     file = f"code of {name}"
     linecache.cache[file] = 0, None, source.splitlines(True), file  # Triton reads its source
     exec(compile(source, file, "exec"), names)
@@ -34,7 +36,7 @@ PUBLIC = [public for _, public in API_PAGE["public_names"]()]
 @pytest.mark.parametrize("public", PUBLIC, ids=lambda public: public.__qualname__)
 def test_each_public_name_has_an_example_that_holds(public):
     if "transformers" in public.__module__:
-        pytest.importorskip("transformers", "5")
+        pytest.importorskip("transformers", "5.17")
     text = inspect.getdoc(public).replace('"cuda"', f'"{DEVICE}"')
     names = {"torch": torch, "tg": tg}
     example = doctest.DocTestParser().get_doctest(text, names, public.__qualname__, None, 0)

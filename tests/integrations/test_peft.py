@@ -75,6 +75,13 @@ def test_saving_and_merging(tmp_path, architecture, options):
     assert error(logits(load(tmp_path / "merged", device_map=DEVICE)), tuned) < 2**-7
 
 
+def test_merging_keeps_hooks():
+    model, seen = quantized("gpt2"), []
+    model.transformer.h[0].mlp.c_fc.register_forward_hook(lambda module, *_: seen.append(module))
+    logits(merged := adapted(model).merge_and_unload())
+    assert seen == [merged.transformer.h[0].mlp.c_fc]
+
+
 def test_quantized_experts_are_not_left_out_in_silence():
-    with pytest.warns(UserWarning, match="quantized experts"):
+    with pytest.warns(RuntimeWarning, match="down_proj.*no parameter was matched"):
         adapted(quantized("mixtral"), ["q_proj", "w2"])

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 import tritongemm as tg
 from tests.integrations import models
 from tests.integrations.models import load, logits, small, transformers
-from tests.support import DEVICE, run_python
+from tests.support import DEVICE, ROOT, run_python
 from tritongemm.integrations.transformers import TritonGemmConfig, from_pretrained, quantize_model
 from tritongemm.nn import QuantLinear
 
@@ -262,3 +262,25 @@ def test_generate_with_a_static_cache(saved):
     eager = model.generate(prompt, **options)
     assert torch.equal(model.generate(prompt, **options, cache_implementation="static"), eager)
     assert DEVICE == "cpu" or hasattr(model, "_compiled_call")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("source", ["floats", "saved"])
+def test_peak_memory_on_a_gpu(tmp_path, source):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 8}
+    with torch.device("cuda"):
+        model = small(**sizes)
+    layer = sum(x.nbytes for x in model.model.layers[0].parameters())
+    options = {"quantization_config": TritonGemmConfig()} if source == "floats" else {}
+    (model if options else quantize_model(model, TritonGemmConfig())).save_pretrained(tmp_path)
+    torch.cuda.reset_peak_memory_stats()
+    loaded = load(tmp_path, device_map="cuda", **options)
+    scratch = 0.3e9 if options else 0
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= layer + scratch
+    assert len(loaded.quantization_report.converted) == 8 * 7
+
+
+def test_a_model_that_format_1_saved():
+    folder = ROOT / "tests/formats/stored/model_1"
+    expected = load_file(folder / "logits.safetensors")["logits"]
+    assert models.error(logits(load(folder, device_map=DEVICE)), expected) < 2**-8

@@ -1,6 +1,5 @@
 """LoRA on `QuantLinear`. Importing this adds it to peft, which has no registry of layers."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from peft.tuners import lora, tuners_utils
 from peft.utils import transformers_weight_conversion
 
 from tritongemm.integrations.transformers import layers
-from tritongemm.nn import QuantExperts, QuantLinear
+from tritongemm.nn import QuantLinear
 
 
 class LoraQuantLinear(lora.Linear):
@@ -80,12 +79,6 @@ def _include_our_layers_too(config: Any, model: Any) -> Any:
             and module is not output
             and not name.endswith(".base_layer")
         }
-    wants_experts = any(x.endswith("_proj") for x in getattr(config, "target_parameters", 0) or ())
-    if wants_experts and any(isinstance(module, QuantExperts) for module in model.modules()):
-        warnings.warn(
-            "quantized experts take no adapter; to tune them, load with skip=['experts']",
-            stacklevel=2,
-        )
     return config
 
 

@@ -198,7 +198,7 @@ class QuantExperts(torch.nn.Module):
         return layer
 
     @classmethod
-    def from_matrices(
+    def _from_matrices(
         cls, gate_up: Sequence[Sequence[QuantizedMatrix]], down: Sequence[QuantizedMatrix],
         gate_up_bias: Tensor | None, down_bias: Tensor | None, dtype: torch.dtype, **gate: Any,
     ) -> Self:  # fmt: skip

@@ -59,7 +59,7 @@ class QuantLinear(QuantWeights):
             True
         """
         check_linear(linear)
-        layer = cls.from_weight(
+        layer = cls._from_weight(
             linear.weight, weight_dtype=weight_dtype, group_size=group_size,
             activation_dtype=activation_dtype, scale_dtype=scale_dtype,
         )  # fmt: skip
@@ -69,7 +69,7 @@ class QuantLinear(QuantWeights):
         return layer
 
     @classmethod
-    def from_weight(cls, weight: Tensor, **options: Any) -> Self:
+    def _from_weight(cls, weight: Tensor, **options: Any) -> Self:
         """A layer with no bias, from floats `[N, K]`."""
         n, k = weight.shape
         layer = cls(k, n, False, **options, device="meta", dtype=weight.dtype.to_real())
@@ -77,7 +77,7 @@ class QuantLinear(QuantWeights):
         return layer
 
     @classmethod
-    def from_matrix(cls, matrix: QuantizedMatrix, dtype: torch.dtype) -> Self:
+    def _from_matrix(cls, matrix: QuantizedMatrix, dtype: torch.dtype) -> Self:
         """A layer with no bias, for the readers of checkpoints."""
         n, k = matrix.values.shape
         layer = cls(k, n, False, **options_of(matrix, dtype), device="meta", dtype=dtype)
@@ -86,7 +86,7 @@ class QuantLinear(QuantWeights):
 
     @classmethod
     def _from_checkpoint(cls, matrix: QuantizedMatrix, bias: Tensor | None) -> Self:
-        layer = cls.from_matrix(matrix, matrix.scale.dtype)
+        layer = cls._from_matrix(matrix, matrix.scale.dtype)
         n, scale = layer.out_features, layer.scale
         if bias is not None:
             dense_tensor("bias", bias)

@@ -139,7 +139,7 @@ class QuantWeights(QuantState):
         return 1
 
     @property
-    def options(self) -> dict[str, Any]:
+    def _options(self) -> dict[str, Any]:
         """The arguments that, with its sizes and dtype, make a layer like this."""
         return {
             "weight_dtype": self.weight_dtype, "group_size": self.group_size,

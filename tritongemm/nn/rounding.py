@@ -16,7 +16,7 @@ Tensor = torch.Tensor
 _LEAST_POWER = 2.0**-127  # that float8_e8m0fnu holds
 _E4M3 = torch.float8_e4m3fn
 # Weights in one pass. They fit a CPU's cache, and keep a GPU busy while the host launches.
-_AT_ONCE = {"cpu": 2**19, "cuda": 2**24, "meta": 2**40}
+_AT_ONCE = {"cpu": 2**19, "cuda": 2**23, "meta": 2**40}
 # How far each trial grid reaches past the group's range, in steps. Those below zero clip it.
 _MARGINS = [1.6 - i / 3 for i in range(12)]
 

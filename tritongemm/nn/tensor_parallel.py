@@ -83,7 +83,7 @@ class ShardedQuantLinear(QuantLinear):
 
     def _gathered(self) -> QuantLinear:
         whole = QuantLinear(
-            self.in_features, self.out_features, False, **self.options, device="meta",
+            self.in_features, self.out_features, False, **self._options, device="meta",
             dtype=self.float_dtype,
         )  # fmt: skip
         held = {name: x for name, x in buffers_of(self).items() if isinstance(x, DTensor)}

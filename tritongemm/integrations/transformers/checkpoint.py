@@ -182,7 +182,7 @@ class Published:
         if layers.is_experts(module):
             return self._experts(module, by_matrix)
         ((prefix, own),), (weight,) = by_matrix.items(), layers.matrices(module)
-        return QuantLinear.from_matrix(self._read(prefix, own, weight), weight.dtype)
+        return QuantLinear._from_matrix(self._read(prefix, own, weight), weight.dtype)
 
     def _experts(self, module: Any, by_matrix: Mapping[str, Tensors]) -> QuantExperts:
         gate_up, down = layers.matrices(module)[:2]
@@ -208,7 +208,7 @@ class Published:
             joined = torch.stack(rows, 2 if gate["gated"] == "interleaved" else 1).flatten(1)
             return joined.to(down.dtype).requires_grad_()
 
-        return QuantExperts.from_matrices(
+        return QuantExperts._from_matrices(
             [[self._read(*found[x, i], gate_up, len(parts)) for x in parts] for i in experts],
             [self._read(*found["down_proj", i], down) for i in experts],
             bias(parts), bias(["down_proj"]), down.dtype, **gate,

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from tritongemm.integrations.transformers.experts import fused_gate
 from tritongemm.nn import Linear, QuantExperts, QuantLinear, conversion
 from tritongemm.nn.quant_weights import QuantWeights
+from tritongemm.runtime.torch_internals import copy_hooks
 
 Module = torch.nn.Module
 Tensor = torch.Tensor
@@ -64,10 +65,10 @@ def blank(module: Any, options: Mapping[str, Any]) -> Quantized:
 def rounded(module: Any, weights: Sequence[Tensor], options: Mapping[str, Any]) -> Quantized:
     """A layer in the place of this module, from what `matrices` gives."""
     if is_experts(module):
-        gate_up, down, *biases = weights
-        named = dict(zip(("gate_up_bias", "down_bias"), biases, strict=False)) | {**options}
-        return QuantExperts.from_weights(gate_up, down, **named, **fused_gate(module) or {})
-    return QuantLinear.from_weight(weights[0], **options)
+        (gate_up, down, *biases), gate = weights, fused_gate(module) or {}
+        named: dict[str, Any] = dict(zip(("gate_up_bias", "down_bias"), biases, strict=False))
+        return QuantExperts.from_weights(gate_up, down, **options, **named, **gate)
+    return QuantLinear._from_weight(weights[0], **options)
 
 
 def put_in_place(model: Any, name: str, new: Quantized) -> None:
@@ -84,6 +85,7 @@ def put_in_place(model: Any, name: str, new: Quantized) -> None:
 def as_floats(layer: QuantLinear) -> torch.nn.Linear:
     linear: Any = torch.nn.Linear(layer.in_features, layer.out_features, False, "meta")
     linear.weight, linear.bias = torch.nn.Parameter(layer.dequantize(), False), layer.bias
+    copy_hooks(layer, linear)
     return linear.train(layer.training)
 
 
@@ -94,6 +96,7 @@ def as_it_was(linear: torch.nn.Linear, layer: QuantLinear) -> Module:
     with torch.device("meta"):
         conv = Conv1D(linear.out_features, linear.in_features)
     conv.weight, conv.bias = torch.nn.Parameter(linear.weight.T.contiguous(), False), linear.bias
+    copy_hooks(linear, conv)
     return conv.train(linear.training)
 
 
@@ -102,7 +105,7 @@ def quantized_layers(model: Module) -> dict[str, Quantized]:
 
 
 def options_of(layer: Quantized) -> dict[str, Any]:
-    return next(x for x in layer.modules() if isinstance(x, QuantWeights)).options
+    return next(x for x in layer.modules() if isinstance(x, QuantWeights))._options
 
 
 def matches(name: str, pattern: str) -> bool:
