@@ -89,6 +89,12 @@ def test_pieces_give_the_values_of_the_whole(monkeypatch, dtype, options):
     torch.testing.assert_close(rounded(weight, dtype, **options).dequantize(), whole.dequantize())
 
 
+@pytest.mark.parametrize("dtype", [tg.int4, tg.uint4, torch.int8, tg.float4], ids=str)
+def test_the_largest_float16_stays_finite(dtype):
+    weight = torch.tensor([[65504, -24000, 0]], dtype=torch.float16, device=DEVICE)
+    assert rounded(weight, dtype).dequantize()[0, 0].item() == pytest.approx(65504, rel=0.01)
+
+
 def test_one_bit_keeps_signs_and_mean_magnitudes():
     weight = torch.tensor([[1.0, -3] * 16 + [-5]], device=DEVICE)
     assert rounded(weight, tg.int1, group_size=32).dequantize().tolist() == [[2, -2] * 16 + [-5]]

@@ -106,8 +106,12 @@ def _round_rows(
     else:
         zero = None if kind.signed else blocks.new_full((), 2 ** (kind.bits - 1))
         scale = blocks.abs().amax((1, 3), keepdim=True) / (most if zero is None else most - zero)
+    # No value may stand for more than the weights' type holds, even once its scale is rounded.
+    limits = torch.finfo(rows.dtype)
+    reach = -least if zero is None else torch.maximum(zero, most - zero)
+    bound = limits.max * (1 - 2 * limits.eps) / reach
     # The values must suit the scale as it is stored.
-    scale = _stored_scale(scale, scale_dtype)
+    scale = _stored_scale(scale.clamp(-bound, bound), scale_dtype)
     values = (blocks / scale.to(blocks.dtype)).nan_to_num_(0)
     if kind.bits == 1:
         values = torch.where(blocks < 0, -1, 1)
