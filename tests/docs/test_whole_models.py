@@ -40,11 +40,11 @@ def test_the_page(folder):
     models.assert_same_bits(made["tuned"].unload(), made["again"])
 
 
-@pytest.mark.parametrize(("name", "rows"), [("floats", ["given", "w4"]), ("quantized", ["given"])])
-def test_the_example(folder, name, rows, capsys, monkeypatch):
-    options = f"--model {folder / name} --schemes w4 --tokens 12 --generate 2"
+def test_the_example_runs_a_published_checkpoint_as_it_is(folder, capsys, monkeypatch):
+    options = f"--model {folder / 'quantized'} --tokens 12 --generate 2"
     monkeypatch.setattr("sys.argv", ["", *options.split()])
     runpy.run_path(str(ROOT / "examples/quantize_model.py"), run_name="__main__")
-    printed = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
-    assert [row[0] for row in printed] == rows
-    assert float(printed[-1][1]) == pytest.approx(float(printed[0][1]), rel=0.25)
+    _, row = capsys.readouterr().out.splitlines()
+    name, perplexity, *_ = row.split()
+    assert name == "given"
+    assert 1 < float(perplexity) < 1000

@@ -170,4 +170,5 @@ def _dequantized(target, kind):
 if __name__ == "__main__":
     torch.manual_seed(0)
     name, folder, options = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])
+    os.chdir(folder)  # GPTQModel writes its logs where it runs
     torch.save(globals()[name](folder, **options), folder / "expected.pt")

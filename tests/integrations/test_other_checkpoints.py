@@ -138,6 +138,13 @@ def test_a_scheme_that_we_lack_is_refused_with_no_weights_there(tmp_path, scheme
         from_pretrained(tmp_path)
 
 
+def test_a_config_that_lacks_a_field(tmp_path):
+    scheme = {name: x for name, x in compressed().items() if name != "format"}
+    transformers.LlamaConfig(quantization_config=scheme).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="config has no 'format'"):
+        from_pretrained(tmp_path)
+
+
 FLOAT8_ALONE = {"weight": torch.ones(128, 256).to(torch.float8_e4m3fn)}
 
 
@@ -153,6 +160,7 @@ FLOAT8_ALONE = {"weight": torch.ones(128, 256).to(torch.float8_e4m3fn)}
         (AWQ, {f"{LAYER}.mlp.act_fn": {"scales": torch.ones(256)}}, "not one linear layer"),
         (GPTQ | {"desc_act": True}, experts(gptq), "act-order"),
         (GPTQ, experts(gptq, 1), "expert 1"),
+        (GPTQ, {f"{LAYER}.mlp.experts.0.linear_v": gptq(256, 128)}, "linear_v is quantized"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )

@@ -187,6 +187,13 @@ def test_replace_linears_saves_a_model_that_loads(tmp_path, part):
     assert not model.load_state_dict(state, strict=False).unexpected_keys
 
 
+def test_scales_of_another_type_than_the_model_are_kept(tmp_path):
+    model = small(dtype=torch.bfloat16)
+    model.set_submodule(UP, QuantLinear.from_linear(small().get_submodule(UP)))
+    model.save_pretrained(tmp_path)
+    models.assert_same_bits(model, load(tmp_path))
+
+
 def test_replace_linears_tells_of_the_layers_that_it_cannot_offer():
     with pytest.warns(UserWarning, match="left 1 layers of MixtralExperts"):
         tg.nn.replace_linears(small("mixtral"), lambda _, linear: QuantLinear.from_linear(linear))

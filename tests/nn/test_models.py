@@ -10,6 +10,7 @@ import torch
 
 import tritongemm as tg
 from tests.support import DEVICE, ROOT
+from tritongemm.integrations.transformers import quantize_model
 
 pytestmark = pytest.mark.sweep
 
@@ -31,8 +32,8 @@ def test_the_example_on_a_tiny_model(transformers, tmp_path, monkeypatch, capsys
     monkeypatch.setattr(sys, "argv", [EXAMPLE, *options, "--schemes", "w8a8", "w4"])
     runpy.run_path(EXAMPLE, run_name="__main__")
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[-3:]]
-    names, scores, sizes, _ = zip(*rows, strict=True)
-    assert names == ("float16", "w8a8", "w4")
+    names, scores, sizes = zip(*(row[:3] for row in rows), strict=True)
+    assert names == ("given", "w8a8", "w4")
     assert float(scores[1]) == pytest.approx(float(scores[0]), rel=0.01)
     assert sizes == ("0.50", "0.35", "0.27")
 
@@ -51,5 +52,7 @@ def test_a_pretrained_model(transformers):
     torch.testing.assert_close(ours(tokens).logits, model(tokens).logits, rtol=0, atol=1e-3)
 
     example, model = runpy.run_path(EXAMPLE), model.half()
-    scores = [example["perplexity"](x, tokens) for x in (example["quantized"](model, "w8"), model)]
-    assert scores[0] == pytest.approx(scores[1], rel=0.01)
+    floats = example["perplexity"](model, tokens)
+    for scheme, most in (("w8", 1.01), ("w4", 1.25)):
+        ours = quantize_model(copy.deepcopy(model).cpu(), example["SCHEMES"][scheme]).to(DEVICE)
+        assert example["perplexity"](ours, tokens) <= most * floats

@@ -13,7 +13,8 @@ SOURCES = [path for path in (ROOT / "tritongemm").rglob("*.py") if path.name not
 NAMED_TUPLE = {"_replace", "_fields", "_make", "_asdict"}
 
 
-TRANSFORMERS = {"_apply_gate", "_apply_post_expert_norm"}  # its interface for experts
+# What its experts and its quantizers are given to call.
+TRANSFORMERS = {"_apply_gate", "_apply_post_expert_norm", "_get_dtype_plan"}
 
 
 def is_private(name):

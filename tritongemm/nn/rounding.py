@@ -109,7 +109,7 @@ def _round_rows(
     # No value may stand for more than the weights' type holds, even once its scale is rounded.
     limits = torch.finfo(rows.dtype)
     reach = -least if zero is None else torch.maximum(zero, most - zero)
-    bound = limits.max * (1 - 2 * limits.eps) / reach
+    bound: Any = limits.max * (1 - 2 * limits.eps) / reach
     # The values must suit the scale as it is stored.
     scale = _stored_scale(scale.clamp(-bound, bound), scale_dtype)
     values = (blocks / scale.to(blocks.dtype)).nan_to_num_(0)

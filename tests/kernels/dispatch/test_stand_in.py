@@ -52,10 +52,10 @@ def test_tiles_that_count_as_the_same_are(case):
     a, b = case.operands("cuda")
     options = {"bias": random(case.n), "alpha": 0.3, "activation": "silu", **case.options}
     problem, tiles = problem_of(a, b, **options), tg.tile_configs(a, b, **options)
-    tiles = Random(0).sample(tiles[:20], min(8, len(tiles)))
-    results = {tile: tg.gemm(a, b, config=tile, **options) for tile in tiles}
-    pairs = [x for x in itertools.combinations(tiles, 2) if have_same_bits(problem, *x)]
+    pairs = [x for x in itertools.combinations(tiles[:40], 2) if have_same_bits(problem, *x)]
     assert pairs
+    pairs = Random(0).sample(pairs, min(4, len(pairs)))
+    results = {tile: tg.gemm(a, b, config=tile, **options) for pair in pairs for tile in pair}
     assert [x for x in pairs if not torch.equal(*map(results.get, x))] == []
 
 

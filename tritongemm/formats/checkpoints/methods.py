@@ -16,4 +16,7 @@ _READERS = {
 def reader_for(config: Config) -> Reader:
     """Raises `ValueError` for a scheme that we lack."""
     require("quantized", "quant_method", method := config.get("quant_method"), _READERS)
-    return _READERS[str(method)](config)
+    try:
+        return _READERS[str(method)](config)
+    except KeyError as error:
+        raise ValueError(f"this {method} checkpoint's config has no {error}") from None

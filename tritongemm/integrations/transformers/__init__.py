@@ -75,7 +75,7 @@ def _scheme_of(name: Any, config: Any, hub: dict[str, Any]) -> dict[str, Any] | 
 
     for each in (config, config.get_text_config(decoder=True)):
         if scheme := getattr(each, "quantization_config", None):
-            return scheme if isinstance(scheme, dict) else scheme.to_dict()
+            return scheme if isinstance(scheme, dict) else json.loads(scheme.to_json_string(False))
     for file, method in (("hf_quant_config.json", "modelopt"), ("quantize_config.json", "gptq")):
         if path := cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub):
             return {"quant_method": method} | json.loads(Path(path).read_bytes())

@@ -34,7 +34,7 @@ def layer_options(named: Mapping[str, Any]) -> dict[str, Any]:
     return {x: named[x] if x == "group_size" else _type_of(x, named[x]) for x in _OPTIONS}
 
 
-def by_name(options: Mapping[str, Any]) -> dict[str, Any]:
+def _by_name(options: Mapping[str, Any]) -> dict[str, Any]:
     """The inverse of `layer_options`."""
     return {
         name: type_name(x) if isinstance(x, torch.dtype | PackedDtype) else x
@@ -64,6 +64,7 @@ class TritonGemmConfig(QuantizationConfigMixin):
     def __init__(
         self,
         weight_dtype: Any = "uint4",
+        *,
         group_size: int | str | None = "auto",
         activation_dtype: Any = None,
         scale_dtype: Any = None,
@@ -75,7 +76,7 @@ class TritonGemmConfig(QuantizationConfigMixin):
         if isinstance(skip, str) or not all(isinstance(each, str) for each in skip or ()):
             raise TypeError(f"skip is {skip!r}; it must be a list of names")
         self.quant_method = METHOD
-        names, self.group_size = by_name(options), layer.group_size
+        names, self.group_size = _by_name(options), layer.group_size
         self.weight_dtype, self.activation_dtype = names["weight_dtype"], names["activation_dtype"]
         self.scale_dtype = names["scale_dtype"]
         self.skip = None if skip is None else list(skip)
@@ -102,7 +103,7 @@ class TritonGemmConfig(QuantizationConfigMixin):
         """A config that loads these layers, each with its options. Its own are the commonest."""
         groups: dict[tuple[Any, ...], list[str]] = {}
         for name, options in layers.items():
-            groups.setdefault(tuple(by_name(options).items()), []).append(name)
+            groups.setdefault(tuple(_by_name(options).items()), []).append(name)
         commonest = max(groups, key=lambda options: len(groups[options]))
         config = type(self)(**dict(commonest), skip=self.skip)
         config.layers = [dict(options) | {"names": names} for options, names in groups.items()]

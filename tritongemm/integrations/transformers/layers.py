@@ -104,8 +104,11 @@ def quantized_layers(model: Module) -> dict[str, Quantized]:
     return {name: x for name, x in model.named_modules() if isinstance(x, Quantized)}
 
 
-def options_of(layer: Quantized) -> dict[str, Any]:
-    return next(x for x in layer.modules() if isinstance(x, QuantWeights))._options
+def options_of(layer: Quantized, dtype: torch.dtype) -> dict[str, Any]:
+    """Those that give the same scales in a model of this dtype."""
+    weights = next(x for x in layer.modules() if isinstance(x, QuantWeights))
+    is_unusual = weights.scale.dtype != dtype
+    return weights._options | ({"scale_dtype": weights.scale.dtype} if is_unusual else {})
 
 
 def matches(name: str, pattern: str) -> bool:

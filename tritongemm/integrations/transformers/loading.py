@@ -11,10 +11,12 @@ import torch
 from transformers.core_model_loading import ConversionOps, WeightConverter
 
 from tritongemm.integrations.transformers import layers
-from tritongemm.integrations.transformers.checkpoint import Names, Published, Saved
+from tritongemm.integrations.transformers.checkpoint import Names
+from tritongemm.integrations.transformers.published import Published
+from tritongemm.integrations.transformers.saved import Saved
 from tritongemm.nn.quant_state import BUFFERS
 from tritongemm.nn.quant_weights import QuantWeights
-from tritongemm.runtime.torch_internals import buffers_of, parameters_of
+from tritongemm.runtime.torch_internals import buffers_of, parameters_of, set_buffers
 
 Tensor = torch.Tensor
 
@@ -24,7 +26,7 @@ _TARGET = "quantized"  # an empty buffer, where the loader sends all of a module
 def _install(
     model: Any, name: str, layer: layers.Quantized, missing: set[str]
 ) -> dict[str, Tensor]:
-    """Gives the layer's tensors, for the loader to set, and leaves it parameters on meta.
+    """Gives the layer's tensors, for the loader to set, and leaves meta parameters instead.
 
     accelerate would keep buffers on the GPU where it offloads parameters.
     """
@@ -57,9 +59,7 @@ def finish(model: torch.nn.Module) -> None:
     for module in (x for x in model.modules() if isinstance(x, QuantWeights)):
         parameters = parameters_of(module)
         moved = {name: parameters.pop(name).data for name in BUFFERS & parameters.keys()}
-        held = buffers_of(module) | moved
-        buffers_of(module).clear()
-        buffers_of(module).update({name: held.pop(name) for name in BUFFERS} | held)
+        set_buffers(module, dict.fromkeys(BUFFERS) | buffers_of(module) | moved)
         hook = getattr(module, "_hf_hook", None)
         for each in getattr(hook, "hooks", [hook] if hook else []):
             each.offload_buffers = True

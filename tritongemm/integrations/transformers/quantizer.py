@@ -13,7 +13,9 @@ from transformers.utils import logging
 
 from tritongemm.integrations.transformers import checkpoint, layers, loading
 from tritongemm.integrations.transformers.config import METHOD, TritonGemmConfig, layer_options
+from tritongemm.integrations.transformers.published import Published
 from tritongemm.integrations.transformers.report import Report, bytes_of
+from tritongemm.integrations.transformers.saved import Saved, sentinel
 from tritongemm.nn import conversion
 from tritongemm.nn.dequantized_weight import DequantizedWeight
 
@@ -71,7 +73,7 @@ class Quantizer(HfQuantizer):
             return [*conversions]
         (model, headers), self._unplanned = self._unplanned, None
         config, names = self.quantization_config, checkpoint.Names(model, conversions)
-        kind = checkpoint.Published if config.source else checkpoint.Saved
+        kind = Published if config.source else Saved
         found = kind(config, model, names, headers)
         for name, keys in found.keys.items():
             self._expect(model, name, sum(headers[key].nbytes for key in keys))
@@ -106,7 +108,8 @@ class Quantizer(HfQuantizer):
         if not (found := layers.quantized_layers(model)):
             self.remove_quantization_config(model)
             return found
-        options = {name: layers.options_of(layer) for name, layer in found.items()}
+        dtype = model.dtype
+        options = {name: layers.options_of(layer, dtype) for name, layer in found.items()}
         self.quantization_config = self.quantization_config.recording(options)
         model.config.quantization_config = self.quantization_config
         # The model's own conversions would cut and join our tensors as if they were floats.
@@ -116,7 +119,7 @@ class Quantizer(HfQuantizer):
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
         """transformers only warns of a method that it lacks, but refuses a weight's wrong shape."""
         found = self._record(model)
-        empty = {f"{name}.{checkpoint.sentinel(x)}": torch.empty(0) for name, x in found.items()}
+        empty = {f"{name}.{sentinel(x)}": torch.empty(0) for name, x in found.items()}
         return model.state_dict() | empty, {}
 
 

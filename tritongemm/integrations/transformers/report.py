@@ -8,8 +8,8 @@ from typing import Self
 
 import torch
 
+from tritongemm.core.dtypes import type_name
 from tritongemm.integrations.transformers import layers
-from tritongemm.integrations.transformers.config import by_name
 from tritongemm.nn.quant_weights import QuantWeights
 
 
@@ -18,10 +18,9 @@ def bytes_of(module: torch.nn.Module) -> int:
 
 
 def _scheme(layer: layers.Quantized) -> str:
-    options = by_name(layers.options_of(layer))
-    groups = f" in groups of {options['group_size']}" * bool(options["group_size"])
-    inputs = f", by {options['activation_dtype']} activations" * bool(options["activation_dtype"])
-    return f"{options['weight_dtype']}{groups}{inputs}"
+    groups = f" in groups of {layer.group_size}" if layer.group_size else ""
+    inputs = f", by {type_name(dtype)} activations" if (dtype := layer.activation_dtype) else ""
+    return f"{type_name(layer.weight_dtype)}{groups}{inputs}"
 
 
 def _lines(title: str, notes: Mapping[str, str]) -> list[str]:
