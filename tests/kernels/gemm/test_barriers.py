@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tritongemm as tg
-from tests import quantized
+from tests import minifloats, quantized
 from tests.integers import check_epilogue, check_product, draw
 from tests.ops.binary_calls import bits, check_conv, check_search, operands, spreading_terms
 from tests.ops.gather_scatter.calls import check, draw_index, index
@@ -57,6 +57,14 @@ def sizes(tile):
 )
 def test_dense(kind, tile):
     check_gemm(*Case(kind, *sizes(tile), "nt").operands(DEVICE), config=tile)
+
+
+@cases("tile", "wgmma 128x128x128 w8 s3", "wgmma 48x64x256 s3 swap")
+@pytest.mark.parametrize("is_square", [True, False], ids=["blocks", "lines"])
+def test_block_scales_that_travel_with_a_stage(tile, is_square):
+    m, n, k = sizes(tile)
+    a, b = random(m, k).to(minifloats.E4M3), minifloats.float_weights(minifloats.E4M3, n, k)
+    minifloats.check(a, b, tile, **minifloats.by_block(m, n, k, is_square=is_square))
 
 
 @cases("tile", "wgmma 72x64x32 s3 swap", "wgmma 128x128x32 w8 s3 cluster 2 swap")

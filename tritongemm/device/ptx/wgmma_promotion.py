@@ -160,6 +160,8 @@ def _loop(mma: Wgmma, width: int, registers: list[list[str]], consumer: int) -> 
         yield (_ADVANCE + _stage_starts(mma)) * is_last
         yield "wgmma.wait_group.sync.aligned 0;"
         yield from scales[early:]
+        # One lane releases the stage, and every lane must have read its scales by then.
+        yield "bar.warp.sync 0xffffffff;" * (is_last and bool(scales))
         yield "@sends mbarrier.arrive.shared::cluster.b64 _, [released];" * is_last
         for i, total in enumerate(registers[block][column // 2 : (column + count) // 2]):
             if scales:
