@@ -49,5 +49,6 @@ def generating(weight_dtype: str, tokens: int, compiled: bool) -> Program:
     quantized, floats = _models(weight_dtype)
     return Program(
         functools.partial(generate, quantized), functools.partial(generate, floats), tokens, 2**-4,
-        most_rounds=4, checked=(lambda: last_logits(quantized), lambda: last_logits(floats)),
+        most_rounds=8 if compiled else 1000,  # only the host's time varies much
+        checked=(lambda: last_logits(quantized), lambda: last_logits(floats)),
     )  # fmt: skip

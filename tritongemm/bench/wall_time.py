@@ -91,7 +91,7 @@ GENERATION_SUITE = {
     "generate": [
         ProgramCase(f"{name} 8B, a token{how}", partial(generation.generating, name, *options))
         for name in ("int4", "uint4")
-        for how, options in (("", (64, False)), (", compiled", (256, True)))
+        for how, options in (("", (16, False)), (", compiled", (256, True)))
     ]
 }
 

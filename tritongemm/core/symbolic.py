@@ -30,7 +30,10 @@ def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...
     """`operator.itemgetter`, which gives a tuple for any count of positions."""
     if len(positions) > 1:
         return operator.itemgetter(*positions)
-    return lambda values: tuple([values[at] for at in positions])
+    if not positions:
+        return lambda _: ()
+    (at,) = positions
+    return lambda values: (values[at],)
 
 
 class Tape:

@@ -111,11 +111,10 @@ class Recording:
         results = [self._new_tensor(dtype) for dtype in dtypes]
 
         def step(frame: Frame) -> None:
-            returned = function(*pick(frame))
-            for place, tensor in zip(results, returned if results else (), strict=True):
+            for place, tensor in zip(results, function(*pick(frame)), strict=True):
                 frame[place.at], frame[place.address_at] = tensor, tensor.data_ptr()
 
-        self.steps.append(step)
+        self.steps.append(step if results else lambda frame: function(*pick(frame)))
         return results
 
     def place_of(self, value: Any) -> int:
