@@ -70,13 +70,21 @@ def test_the_tiles_page_is_what_the_rules_say():
     assert script["filled"](page) == page, "run scripts/tiles_page.py"
 
 
-def test_only_reads_of_a_role_are_no_finding_of_racecheck(tmp_path, capsys):
+def test_only_the_known_false_reports_are_no_finding_of_racecheck(tmp_path, capsys):
     main = runpy.run_path(str(ROOT / "scripts/findings.py"))["main"]
     lines = (ROOT / "tritongemm/kernels/gemm/sm90_wgmma/fp16_int8_gemm.py").read_text().splitlines()
     line = lines.index("def wgmma_gemm(") + 1
     role = f"Read access at wgmma_gemm+0x1c0 in fp16_int8_gemm.py:{line}"
     write = "Write access at wgmma_gemm+0x3f60 in consumer.py:236"
     read = "Read access at wgmma_gemm+0x900 in fp16_int8_gemm.py:1"
+
+    def within(function, file):
+        lines = (ROOT / "tritongemm/device/ptx" / file).read_text().split(f"def {function}(")[0]
+        return f"access at wgmma_gemm+0x63b0 in {file}:{len(lines.splitlines()) + 3}"
+
+    copy = f"Write {within('copy_words', 'async_copies.py')}"
+    other_copy = f"Write {within('copy_vectors', 'async_copies.py')}"
+    scale = f"Read {within('update', 'wgmma.py')}"
 
     def race(first, *others):
         return [f"Error: Race reported between {first}", *(f"    and {x}" for x in others), ""]
@@ -86,8 +94,9 @@ def test_only_reads_of_a_role_are_no_finding_of_racecheck(tmp_path, capsys):
         (tmp_path / "log").write_text("".join(f"========= {line}\n" for line in log))
         return main(tmp_path / "log")
 
-    assert status([]) == 0
+    assert status([]) == status(race(copy, scale, scale)) == 0
     others = race(read, write), race(write, role, read), race(write, write), ["Warning: overflow"]
+    others += race(copy, scale, read), race(other_copy, scale), race(copy, scale, copy)
     for report in others:
         assert status(report) == 1
         assert report[0] in capsys.readouterr().out

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 from typing import Any
 
 import torch
@@ -45,7 +46,9 @@ def generating(weight_dtype: str, tokens: int, compiled: bool) -> Program:
         given = {"sequence_bias": [[[1], 1e4]], "return_dict_in_generate": True}
         return generate(model, **given, output_logits=True).logits[-1]
 
-    torch.compiler.reset()  # frees the graphs, and with them the models, of an earlier case
+    # An earlier case's graphs hold its models, and a compiled model refers to itself.
+    torch.compiler.reset()
+    gc.collect()
     quantized, floats = _models(weight_dtype)
     return Program(
         functools.partial(generate, quantized), functools.partial(generate, floats), tokens, 2**-4,
