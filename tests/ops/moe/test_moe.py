@@ -43,7 +43,10 @@ def test_a_size_of_zero(size):
     check(layer(**{size: 0}, biases=True))
 
 
-@pytest.mark.parametrize(("tokens", "top", "experts"), [(1, 1, 1), (100, 3, 5), (350, 3, 32)])
+@pytest.mark.parametrize(
+    ("tokens", "top", "experts"),
+    [(1, 1, 1), (100, 3, 5), pytest.param(350, 3, 32, marks=pytest.mark.sweep)],
+)
 def test_few_chunks_of_slots_and_many(tokens, top, experts):
     check(layer(tokens, top, experts, hidden=8, inner=3))
 
