@@ -18,9 +18,9 @@ os.environ["TRITONGEMM_BACKGROUND_COMPILE"] = "0"
 
 
 def pytest_configure():
-    from tests.interpreter import patch_once_a_launch
+    from tests.interpreter import speed_up_interpreter
 
-    patch_once_a_launch()
+    speed_up_interpreter()
 
 
 def pytest_addoption(parser):

@@ -1,13 +1,16 @@
-"""Halves the time that Triton's interpreter takes.
+"""Cuts the time that Triton's interpreter takes to about a quarter.
 
-It patches `triton.language` again at each call of a helper, though the launch has just done so.
+- It patches `triton.language` again at each call of a helper, though the launch has just done so.
+- It tests each integer operation for overflow, and then asserts nothing.
 """
 
+import dataclasses
+
 import triton.language as tl
-from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
 
-def patch_once_a_launch():
+def speed_up_interpreter():
     patching_call = InterpretedFunction.__call__
 
     def call(helper, *arguments, **keywords):
@@ -16,3 +19,5 @@ def patch_once_a_launch():
         return patching_call(helper, *arguments, **keywords)
 
     InterpretedFunction.__call__ = call
+    options = interpreter_builder.options
+    interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)

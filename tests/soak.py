@@ -18,7 +18,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
 
-from tests.interpreter import patch_once_a_launch
+from tests.interpreter import speed_up_interpreter
 from tests.kernels.gemm import test_weight_only_kernels
 from tests.ops.binary import test_properties as binary
 from tests.ops.dense import test_complex, test_packed, test_properties, test_weight_only
@@ -63,7 +63,7 @@ def bytes_held():
 
 def soak(seconds, step, first_seed):
     """The calls of each kind, the wrong ones, and the growth of the GPU's and the host's memory."""
-    patch_once_a_launch()
+    speed_up_interpreter()
     torch.set_num_threads(1)
     cost_model.most_moduli = lambda _: len(moduli.MODULI)  # or no product would be large enough
     outcomes, end = {}, time.monotonic() + seconds

@@ -12,7 +12,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import tritongemm as tg
-from tests.interpreter import patch_once_a_launch
+from tests.interpreter import speed_up_interpreter
 from tritongemm.testing import reference
 
 WHOLE = Replicate()
@@ -178,7 +178,7 @@ def quantized_layers_in_tensor_parallel(mesh):
 if __name__ == "__main__":
     rank, store = int(sys.argv[1]), f"file://{sys.argv[2]}"
     dist.init_process_group("gloo", store, rank=rank, world_size=2)
-    patch_once_a_launch()
+    speed_up_interpreter()
     torch.manual_seed(0)
     mesh = init_device_mesh("cpu", (2,))
     for case in (

@@ -43,10 +43,7 @@ def test_a_size_of_zero(size):
     check(layer(**{size: 0}, biases=True))
 
 
-@pytest.mark.parametrize(
-    ("tokens", "top", "experts"),
-    [(1, 1, 1), (100, 3, 5), pytest.param(350, 3, 32, marks=pytest.mark.sweep)],
-)
+@pytest.mark.parametrize(("tokens", "top", "experts"), [(1, 1, 1), (100, 3, 5), (350, 3, 32)])
 def test_few_chunks_of_slots_and_many(tokens, top, experts):
     check(layer(tokens, top, experts, hidden=8, inner=3))
 
