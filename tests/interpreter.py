@@ -1,4 +1,4 @@
-"""Cuts the time that Triton's interpreter takes to about a quarter.
+"""Spares Triton's interpreter two kinds of needless work.
 
 - It patches `triton.language` again at each call of a helper, though the launch has just done so.
 - It tests each integer operation for overflow, and then asserts nothing.

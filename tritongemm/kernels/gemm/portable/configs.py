@@ -2,7 +2,6 @@
 
 import triton
 
-from tritongemm.core.hardware import INTERPRETER
 from tritongemm.core.problem import Problem
 from tritongemm.kernels.gemm import tl_dot
 from tritongemm.kernels.gemm.spec import only_if
@@ -69,12 +68,6 @@ def _is_unaligned(problem: Problem) -> bool:
     return problem.is_plain and problem.a.bits == 16 and not in_vectors
 
 
-def _has_tiny_result(problem: Problem) -> bool:
-    """Each element takes a program, and the interpreter runs those one at a time."""
-    most = 1 if problem.gpu == INTERPRETER else 64
-    return tl_dot.can_be_thin(problem) and problem.m * problem.n <= most
-
-
 def _streams(problem: Problem) -> bool:
     """It takes half of the SMs to fill memory's bandwidth."""
     is_wide = problem.has_tiny_groups and 2 * problem.count_tiles(16, 128) >= problem.gpu.sm_count
@@ -83,7 +76,7 @@ def _streams(problem: Problem) -> bool:
 
 CONFIGS = [
     *only_if(_streams, STREAMING),
-    *only_if(_has_tiny_result, DOT),
+    *only_if(lambda problem: tl_dot.can_be_thin(problem) and problem.m * problem.n <= 64, DOT),
     *only_if(lambda problem: tl_dot.operand_bits(problem) <= 16 and not _streams(problem), FP16_INT8),
     *only_if(_is_unaligned, UNALIGNED),
     *only_if(lambda problem: tl_dot.operand_bits(problem) > 16 and not tl_dot.uses_fma(problem), TF32_FP64),
