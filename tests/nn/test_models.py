@@ -53,6 +53,6 @@ def test_a_pretrained_model(transformers):
 
     example, model = runpy.run_path(EXAMPLE), model.half()
     floats = example["perplexity"](model, tokens)
-    for scheme, most in (("w8", 1.01), ("w4", 1.25)):
+    for scheme, within in (("w8", 0.01), ("w4", 0.25)):
         ours = quantize_model(copy.deepcopy(model).cpu(), example["SCHEMES"][scheme]).to(DEVICE)
-        assert example["perplexity"](ours, tokens) <= most * floats
+        assert example["perplexity"](ours, tokens) == pytest.approx(floats, rel=within)

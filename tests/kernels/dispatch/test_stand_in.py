@@ -54,8 +54,9 @@ def test_tiles_that_count_as_the_same_are(case):
     problem, tiles = problem_of(a, b, **options), tg.tile_configs(a, b, **options)
     pairs = [x for x in itertools.combinations(tiles[:40], 2) if have_same_bits(problem, *x)]
     assert pairs
-    pairs = Random(0).sample(pairs, min(4, len(pairs)))
-    results = {tile: tg.gemm(a, b, config=tile, **options) for pair in pairs for tile in pair}
+    drawn = Random(0).sample(pairs, min(4, len(pairs)))
+    results = {tile: tg.gemm(a, b, config=tile, **options) for pair in drawn for tile in pair}
+    pairs = [x for x in pairs if results.keys() >= set(x)]
     assert [x for x in pairs if not torch.equal(*map(results.get, x))] == []
 
 
