@@ -18,6 +18,7 @@ from tritongemm.ops.explain.api import Plan, explain, tile_configs
 from tritongemm.ops.gather_scatter.api import gather_k_gemm, gather_scatter_gemm, sort_groups
 from tritongemm.ops.moe.api import moe
 from tritongemm.ops.quantize.api import quantize
+from tritongemm.ops.syrk.api import syrk
 
 uint1, uint2, uint3, uint4, uint5, uint6, uint7 = (_PACKED_DTYPES[f"uint{n}"] for n in range(1, 8))
 int1, int2, int3, int4, int5, int6, int7 = (_PACKED_DTYPES[f"int{n}"] for n in range(1, 8))
@@ -27,8 +28,8 @@ __all__ = [
     "Activation", "PackedDtype", "PackedTensor", "Plan", "TileConfig", "batch_invariant",
     "binary_scores", "binary_topk", "conv2d", "explain", "float4", "gather_k_gemm",
     "gather_scatter_gemm", "gemm", "int1", "int2", "int3", "int4", "int5", "int6", "int7",
-    "integrations", "matmul", "moe", "nn", "pack", "quantize", "sort_groups", "tile_configs",
-    "uint1", "uint2", "uint3", "uint4", "uint5", "uint6", "uint7",
+    "integrations", "matmul", "moe", "nn", "pack", "quantize", "sort_groups", "syrk",
+    "tile_configs", "uint1", "uint2", "uint3", "uint4", "uint5", "uint6", "uint7",
 ]  # fmt: skip
 
 

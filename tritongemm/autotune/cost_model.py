@@ -10,7 +10,7 @@ from tritongemm.autotune.rules import ResourceNeeds
 from tritongemm.core.dtypes import OPERAND_TYPES
 from tritongemm.core.hardware import INTERPRETER, WARP_THREADS, Gpu
 from tritongemm.core.layout import CACHE_LINE_BYTES, Layout
-from tritongemm.core.moduli import MODULI
+from tritongemm.core.moduli import FORMATS
 from tritongemm.core.problem import Problem
 from tritongemm.core.rounding import ceil_div
 from tritongemm.core.tile_config import WEIGHT_ONLY_KERNELS, TileConfig
@@ -63,9 +63,10 @@ _ATOMIC_SHARE = 0.65  # of memory's bandwidth, once atomics miss L2
 _SORT_LAUNCHES = 8
 _LONG_ROW_BYTES = 1024  # with shorter rows, the sort costs what it saves
 _SUSTAINED_INT8 = 0.7  # of the tensor cores' rate, at the power limit
-_SUSTAINED_FLOAT64 = 0.9
-_GUARD = 500_000  # an emulated matrix's launches, and the wait for its guard
-_MODULUS_OPERATIONS = 3  # float64 operations for each residue, of an operand or of the result
+_SUSTAINED_NATIVE = 0.9
+_GUARD = 100_000  # an emulated matrix's launches
+_MODULUS_OPERATIONS = 3  # for each residue, of an operand or of the result
+_MODULUS_BYTES = 1.5
 _INTERPRETED_K_TILE = 2000  # the interpreter pays for each k-tile, whatever its size
 
 
@@ -273,14 +274,20 @@ def materializing_pays(problem: Problem, product_size: int) -> bool:
 
 
 def most_moduli(problem: Problem) -> int:
-    """The most moduli with which emulating this float64 GEMM still beats the native kernel."""
-    gpu, m, n, k = problem.gpu, problem.m, problem.n, problem.k
+    """The most moduli with which emulating this GEMM still beats the native kernel."""
+    gpu, m, n, k, dtype = problem.gpu, problem.m, problem.n, problem.k, problem.a.dtype
     if problem.needs_int64:
         return 0
+    native = gpu.sm_count * getattr(gpu.rates, OPERAND_TYPES[dtype].rate)
     float64, int8 = (gpu.sm_count * rate for rate in (gpu.rates.float64, gpu.rates.int8))
-    elements, bandwidth = (m + n) * k + m * n, gpu.memory_bytes_per_clock
-    each = m * n * k / int8 / _SUSTAINED_INT8
-    each += elements * max(2 / bandwidth, _MODULUS_OPERATIONS / float64)
-    spare = m * n * k / float64 / _SUSTAINED_FLOAT64
-    spare -= _GUARD + elements * 2 * problem.a.dtype.itemsize / bandwidth
-    return min(len(MODULI), int(spare / each)) if spare > 0 else 0
+    form, bandwidth, int8 = FORMATS[dtype], gpu.memory_bytes_per_clock, int8 * _SUSTAINED_INT8
+    share = 0.5 if problem.triangle else 1
+    values, results = share * (m + n) * k, share * m * n
+    each = results * k / int8 + values * max(
+        _MODULUS_BYTES / bandwidth, _MODULUS_OPERATIONS / native
+    )
+    each += results * max(_MODULUS_BYTES / bandwidth, _MODULUS_OPERATIONS / float64)
+    guard = _GUARD + m * n * (form.sample(k) / int8 + 8 / bandwidth)
+    spare = results * k / native / _SUSTAINED_NATIVE - guard
+    spare -= (3 * values + results) * dtype.itemsize / bandwidth
+    return min(form.most, int(spare / each)) if spare > 0 else 0

@@ -57,7 +57,7 @@ def with_rounded_groups(problem: Problem) -> Problem:
 def modelled_sizes(problem: Problem) -> tuple[int, int, int]:
     """M, N and K as the fitted model takes them. Rounding lets nearby sizes share a plan."""
     n, k = (bucket(_weight_bucket, size) for size in (problem.n, problem.k))
-    return bucket(_rows_bucket, problem.m), n, k
+    return n if problem.triangle else bucket(_rows_bucket, problem.m), n, k
 
 
 def row_counts(most: int) -> list[int]:
@@ -86,6 +86,8 @@ def _operand_words(problem: Problem) -> list[str]:
         words.append(problem.precision)
     if problem.gated:
         words.append(problem.gated)
+    if problem.triangle:
+        words.append(f"triangle={problem.triangle.fill}")
     if problem.epilogue.pre_activation:
         words.append("derivative" if problem.derivative else "keeps")
     words += [f"group={problem.group_size}"] * bool(problem.group_size)

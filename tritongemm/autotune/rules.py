@@ -74,8 +74,8 @@ def _instruction_shape(_: Gpu, tile: TileConfig, needs: ResourceNeeds) -> Iterat
             yield f"{fault} for {needs.instruction}"
     if tile.swap and not needs.can_swap:
         yield (
-            "swap needs the wgmma kernel, and no convolution, top-k, packed result, gate in halves "
-            "or activation with gradients"
+            "swap needs the wgmma kernel, and no convolution, search, syrk, packed result, gate in "
+            "halves or activation with gradients"
         )
 
 
@@ -139,7 +139,8 @@ RULES = (
     Rule(
         "instruction shape",
         _instruction_shape,
-        "Blocks and warps lie in the kernel's ranges, which make them whole instructions.",
+        "Blocks and warps lie in the kernel's ranges, which make them whole instructions. For "
+        "`syrk`, `wgmma` has 64 rows with 4 warps, and 128 or 192 with 8.",
     ),
     Rule(
         "shared memory",

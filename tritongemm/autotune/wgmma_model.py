@@ -162,20 +162,25 @@ def _sides(problem: Problem, tiles: Tiles) -> tuple[Array, ...]:
 
 def count_tiles(problem: Problem, tiles: Tiles) -> Array:
     """Rounded up to whole clusters."""
-    *_, down, across = _sides(problem, tiles)
-    return down * across * math.prod(problem.batch)
+    height, width, down, across = _sides(problem, tiles)
+    if not problem.triangle:
+        return down * across * math.prod(problem.batch)
+    sides = np.array([height * tiles.cluster_m, width * tiles.cluster_n], dtype=int)
+    clusters = np.vectorize(problem.count_in_triangle, otypes=[float])(*sides)
+    return clusters * tiles.cluster_m * tiles.cluster_n * math.prod(problem.batch)
 
 
 def count_work(problem: Problem, tiles: Tiles, second_kernel: Array) -> Work:
     gpu, m, n = problem.gpu, problem.m, problem.n
     height, width, down, across = _sides(problem, tiles)
-    count = down * across * tiles.splits * math.prod(problem.batch)
+    count = count_tiles(problem, tiles) * tiles.splits
     programs = np.minimum(count, tiles.sms)
     a_bytes, b_bytes, out_bytes = (
         x.count_bytes(problem.batch) for x in (problem.a, problem.b, problem.out)
     )
     a_rows, b_rows = np.minimum(height, m), np.minimum(width, n)
     run = tiles.unaligned_run
+    is_mirrored = problem.triangle is not None and problem.triangle.fill == "both"
     return Work(
         programs=programs,
         waves=np.ceil(count / programs),
@@ -186,7 +191,7 @@ def count_work(problem: Problem, tiles: Tiles, second_kernel: Array) -> Work:
         b_rows=b_rows,
         a_straddles=_straddles(problem.a, height),
         b_straddles=_straddles(problem.b, width),
-        out_bytes=a_rows * b_rows * problem.out.dtype.itemsize,
+        out_bytes=a_rows * b_rows * problem.out.dtype.itemsize * (1 + is_mirrored),
         unaligned_runs=np.where(run > 0, a_rows * b_rows / np.maximum(run, 1), 0),
         shared_sectors=a_rows * (across > 1) * shares_sectors(problem),
         dram_clocks=(a_bytes + b_bytes + out_bytes / 2) / gpu.memory_bytes_per_clock,

@@ -14,10 +14,10 @@ from tritongemm.ops.common.tensor_info import Dtype, Operand
 
 
 def _plain_types() -> Iterator[tuple[str, tuple[torch.dtype, str | None]]]:
-    """Each operand type but uint8, and float32 once for each of its precisions."""
+    """Each operand type but uint8, and float32 once for each precision of its native kernels."""
     for dtype, operand in OPERAND_TYPES.items():
         if dtype is torch.float32:
-            for precision in operand.precisions:
+            for precision in (each for each in operand.precisions if each != "emulated"):
                 yield operand.name if precision == "ieee" else precision, (dtype, precision)
         elif dtype is not torch.uint8:
             yield operand.name, (dtype, None)
@@ -25,7 +25,11 @@ def _plain_types() -> Iterator[tuple[str, tuple[torch.dtype, str | None]]]:
 
 TYPES = dict(_plain_types())
 # Each of these is made of other kinds' products, so it has no tiles of its own.
-_COMPOSED = {"fp64 emulated": (torch.float64, "emulated"), "complex128": (torch.complex128, None)}
+_COMPOSED = {
+    "fp32 emulated": (torch.float32, "emulated"),
+    "fp64 emulated": (torch.float64, "emulated"),
+    "complex128": (torch.complex128, None),
+}
 # e4m3 with scales: for each row and column, the same with fast sums, and for square blocks.
 _SCALED = {
     f"fp8-{x}": (torch.float8_e4m3fn, "fast" if x == "fast" else None)

@@ -23,7 +23,7 @@ _FP32, _FP64, _INT32 = torch.float32, torch.float64, torch.int32
 OPERAND_TYPES = {
     torch.float16: OperandType("fp16", _FP32, torch.float16, "half"),
     torch.bfloat16: OperandType("bf16", _FP32, torch.bfloat16, "half"),
-    _FP32: OperandType("fp32", _FP32, _FP32, "float32", ("ieee", "tf32", "tf32x3")),
+    _FP32: OperandType("fp32", _FP32, _FP32, "float32", ("ieee", "tf32", "tf32x3", "emulated")),
     _FP64: OperandType("fp64", _FP64, _FP64, "float64", ("ieee", "emulated")),
     torch.float8_e4m3fn: OperandType("e4m3", _FP32, torch.bfloat16, "float8", ("fast",)),
     torch.float8_e5m2: OperandType("e5m2", _FP32, torch.bfloat16, "float8", ("fast",)),

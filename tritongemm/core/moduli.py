@@ -1,4 +1,4 @@
-"""The arithmetic of emulated float64, which docs/fp64.md derives.
+"""The arithmetic of emulated float32 and float64, which docs/emulation.md derives.
 
 A line is a row of a or a column of b. Its unit is a power of two that its norm does not exceed.
 """
@@ -8,14 +8,36 @@ import math
 from fractions import Fraction
 from typing import NamedTuple
 
+import torch
+
 MODULI = (256, 255, 253, 251, 247, 241, 239, 233, 229, 227, 223, 217, 211, 199, 197, 193, 191, 181)
-FEWEST = 14  # fewer can keep the bound, but err more than the native kernel does
 SQUARED_NORMS = (2.0**-900, 2.0**900)  # within these, no scaling overflows or underflows
 MAX_PANEL_K = 2**14  # the most of K that one int8 GEMM takes
 
 _RANGE = Fraction(49, 100)  # a result may reach this share of the moduli's product, either way
-_HEAD_STEP = Fraction(1, 2**38)  # heads are below 4, so sums of 18 bytes times heads are exact
+_HEAD_STEP = Fraction(1, 2**38)  # so coarse that sums of 18 bytes times heads are exact
 _MARGIN = 1.125  # covers the product of two roundings, and the tails' errors
+
+
+class Format(NamedTuple):
+    """What differs between the emulated types."""
+
+    digits: int  # of the significand
+    fewest: int  # moduli. Fewer can keep the bound, but err more than the native kernel does
+    most: int
+    # A line's integers are cut in two at this bit, so that the type itself can reduce them exactly.
+    cut: int
+    shortest_sample: int  # of K, for the guard
+
+    def sample(self, k: int) -> int:
+        """Any part of K bounds |a| @ |b| from below, and a long K leaves bits to spare."""
+        return min(k, MAX_PANEL_K, max(self.shortest_sample, k // 8))
+
+
+FORMATS = {
+    torch.float32: Format(24, 7, 9, cut=22, shortest_sample=1024),
+    torch.float64: Format(53, 14, 18, cut=35, shortest_sample=2048),
+}
 
 
 class Parts(NamedTuple):
@@ -33,8 +55,8 @@ class Parts(NamedTuple):
 class Basis(NamedTuple):
     """The constants for the first few moduli. Floats count in the product of two lines' units."""
 
-    a_bits: int  # a's integers count in 2^-a_bits of their line's unit
-    b_bits: int
+    # Integers count in 2^-bits of their line's unit. With one width, `x @ x.T` is symmetric.
+    bits: int
     weights: tuple[Parts, ...]  # each is 1 by its own modulus, and 0 by the others
     period: Parts  # the moduli's product
 
@@ -42,12 +64,12 @@ class Basis(NamedTuple):
 @functools.cache
 def basis(count: int) -> Basis:
     period = math.prod(MODULI[:count])
-    bits = int(period * _RANGE).bit_length() - 1
+    bits = (int(period * _RANGE).bit_length() - 1) // 2
     weights = [
         period // modulus * pow(period // modulus, -1, modulus) for modulus in MODULI[:count]
     ]
-    *parts, whole = (Parts.of(Fraction(value, 2**bits)) for value in (*weights, period))
-    return Basis(bits // 2, bits - bits // 2, tuple(parts), whole)
+    *parts, whole = (Parts.of(Fraction(value, 4**bits)) for value in (*weights, period))
+    return Basis(bits, tuple(parts), whole)
 
 
 def magnitude_bits(k: int) -> int:
@@ -55,9 +77,7 @@ def magnitude_bits(k: int) -> int:
     return 7 + ((k - 1).bit_length() + 1) // 2
 
 
-def count_needed(k: int, least: float) -> int | None:
-    """The fewest moduli that keep the bound, if no product of magnitudes is below `least`."""
-    allowed = (k - 1) * math.ldexp(least, -53 - 2 * magnitude_bits(k))
-    counts = range(FEWEST, len(MODULI) + 1)
-    errors = {count: math.ldexp(_MARGIN * math.sqrt(k), -basis(count).a_bits) for count in counts}
-    return next((count for count, error in errors.items() if error <= allowed), None)
+def threshold(dtype: torch.dtype, k: int) -> float:
+    """A basis keeps the bound if every product of magnitudes, times 2^bits, reaches this."""
+    scale = FORMATS[dtype].digits + 2 * magnitude_bits(k)
+    return math.ldexp(_MARGIN * math.sqrt(k) / (k - 1), scale) if k > 1 else math.inf

@@ -4,17 +4,20 @@ Each operation in `ops/` reduces its call to a `Problem`. A problem holds no ten
 planned once and then run with any number of `Arguments`.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
+from tritongemm.core import symbolic, triangle
 from tritongemm.core.conv_geometry import ConvGeometry
 from tritongemm.core.dtypes import accumulator_of
 from tritongemm.core.hardware import Gpu
 from tritongemm.core.layout import VECTOR_BYTES, WORD_BYTES, Layout
 from tritongemm.core.rounding import ceil_div, round_up
+from tritongemm.core.triangle import Triangle
 
 GROUP_MULTIPLE = 16  # of a quantization group: the K of a 16-bit MMA
 FLOAT8_GROUP_MULTIPLE = 32  # and of a float8 one
@@ -98,6 +101,8 @@ class Problem(NamedTuple):
     modular: bool = False  # `out` gets residues, and the first batch axis selects the modulus
     max_split_length: int = 0  # the longest K that cannot overflow int32; 0 if all of K is safe
     invariant: bool = False  # the order of each sum must not depend on M
+    triangle: Triangle | None = None
+    limited: bool = False  # see `Arguments.limit`
 
     @property
     def m(self) -> int:
@@ -253,10 +258,17 @@ class Problem(NamedTuple):
 
     def count_tiles(self, block_m: int, block_n: int, cluster: int = 1, cluster_n: int = 1) -> int:
         """Rounded up to whole clusters. For groups of rows it is an estimate."""
+        if self.triangle:
+            clusters = self.count_in_triangle(block_m * cluster, block_n * cluster_n)
+            return math.prod(self.batch) * clusters * cluster * cluster_n
         down = math.prod(self.batch) * round_up(ceil_div(self.m, block_m), cluster)
         if filled := min(self.row_groups, self.m):  # a group's last tile is half empty
             down = max(filled, ceil_div(self.m, block_m) + filled // 2)
         return down * round_up(ceil_div(self.n, block_n), cluster_n)
+
+    def count_in_triangle(self, height: int, width: int) -> int:
+        """The tiles of one matrix."""
+        return symbolic.apply(functools.partial(triangle.count_tiles, height, width), self.m)
 
     def count_k_tiles(self, block_k: int, splits: int = 0) -> int:
         """The main loop's iterations in one K split of an average group."""
@@ -290,6 +302,9 @@ class Arguments(NamedTuple):
     alpha: float = 1.0
     beta: float = 1.0
     indices: IndexInputs[torch.Tensor] = IndexInputs()
+    # An int32 on the GPU: how much of the first batch axis to compute. With it, an earlier kernel
+    # can call off a GEMM while the host waits for nothing.
+    limit: torch.Tensor | None = None
 
 
 Runner = Callable[[Arguments], None]

@@ -24,4 +24,6 @@ class MainloopInputs(NamedTuple):
     row_offsets: Index | None  # where each group of rows ends
     k_offsets: Index | None  # or each group of K
     k_weights: View | None
+    triangle: tl.tensor | None  # these two are as in `Schedule`
+    limit: tl.tensor | None
     grouped: tl.constexpr  # there are offsets of either kind

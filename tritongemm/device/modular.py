@@ -1,4 +1,4 @@
-"""Device functions that emulated float64 shares. `core/moduli.py` has the arithmetic."""
+"""Device functions that the kernels of emulation share. `core/moduli.py` has the arithmetic."""
 
 import triton
 import triton.language as tl
@@ -31,9 +31,12 @@ def load_squared_norms(
 
 @triton.jit
 def unit_exponent(squared_norms: tl.tensor) -> tl.tensor:
-    return (squared_norms.to(tl.int64, bitcast=True) >> 52) - 1021 >> 1
+    """A line of zeros takes 0, which every type can scale by."""
+    bits = squared_norms.to(tl.int64, bitcast=True)
+    return tl.where(bits == 0, 0, (bits >> 52).to(tl.int32) - 1021 >> 1)
 
 
 @triton.jit
-def power_of_2(exponent: tl.tensor) -> tl.tensor:
-    return (exponent + 1023 << 52).to(tl.float64, bitcast=True)
+def power_of_2(exponent: tl.tensor, DTYPE: tl.constexpr = tl.float64) -> tl.tensor:
+    biased = (exponent + DTYPE.exponent_bias).to(tl.int64 if DTYPE.is_fp64() else tl.int32)
+    return (biased << DTYPE.fp_mantissa_width).to(DTYPE, bitcast=True)

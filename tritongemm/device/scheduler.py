@@ -3,6 +3,8 @@
 In a grouped GEMM, offsets in memory cut the rows, or K, into groups, and the first batch axis
 counts those. Each program walks through the offsets once as its work items rise, so the host
 prepares nothing and never waits for them.
+
+For a symmetric product, the work items are the tiles that reach the lower triangle.
 """
 
 from typing import NamedTuple
@@ -15,6 +17,7 @@ from tritongemm.device.ptx import warp
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
 from tritongemm.device.ptx.scalar import RUNS_ASM, prefetch
 from tritongemm.device.traits import constant
+from tritongemm.device.views import decode_size
 
 RASTER_GROUP_ROWS = tl.constexpr(2048)
 _PREFETCHED_GROUPS = tl.constexpr(512)
@@ -50,6 +53,9 @@ class Schedule(NamedTuple):
     planes: tl.tuple | None = constant(None)  # the bit planes of a and b, if either has several
     row_offsets: Index | None = constant(None)
     k_offsets: Index | None = constant(None)
+    # For a symmetric product, the clusters or tiles of one matrix, through `encode_size`.
+    triangle: tl.tensor | None = constant(None)
+    limit: tl.tensor | None = constant(None)  # points to how much of the first batch axis is wanted
     chunk: tl.tuple = constant(None)  # for `first_work`: this launch's first work item and its end
     cluster: Cluster | None = constant(None)
 
@@ -90,7 +96,15 @@ def _divide(count: tl.tensor, size: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _count_tiles(schedule: Schedule, rows: tl.tensor, batch: tl.tuple) -> tl.tensor:
-    count = tl.cdiv(rows, schedule.block_m) * tl.cdiv(schedule.n, schedule.block_n)
+    if schedule.triangle is not None:
+        count = decode_size(schedule.triangle)
+    elif schedule.cluster is not None:
+        count = schedule.cluster[3][0] * schedule.cluster[3][1]
+    else:
+        count = tl.cdiv(rows, schedule.block_m) * tl.cdiv(schedule.n, schedule.block_n)
+    if schedule.cluster is not None:
+        log_height, log_width, splits, _ = schedule.cluster
+        count = count * splits << log_height + log_width
     for axis in tl.static_range(len(batch)):
         count *= batch[axis]
     return count.to(tl.int32)
@@ -98,7 +112,7 @@ def _count_tiles(schedule: Schedule, rows: tl.tensor, batch: tl.tuple) -> tl.ten
 
 @triton.jit
 def count_work(schedule: Schedule) -> tl.tensor:
-    """The number of work items, for a problem without groups or clusters."""
+    """The number of work items, for a problem without groups."""
     return _count_tiles(schedule, schedule.m, schedule.batch)
 
 
@@ -141,16 +155,66 @@ def place_in_cluster(cluster: Cluster) -> tl.tuple:
 
 
 @triton.jit
-def _raster(
-    grid: tl.tuple, height: tl.tensor, width: tl.tensor, batch_sizes: tl.tuple, work: tl.tensor
-) -> tl.tuple:
+def _place_in_matrix(grid: tl.tuple, index: tl.tensor) -> tl.tuple:
     """Walks each raster group column by column, so that tiles in flight share operands in L2."""
     tiles_m, tiles_n, full_height = grid
-    matrix, index = _divide(work, tiles_m * tiles_n)
     raster_group, index = _divide(index, full_height * tiles_n)
     top = raster_group * full_height
     across, down = _divide(index, tl.minimum(tiles_m - top, full_height))
-    return batch_of(batch_sizes, matrix), (top + down) * height, across.to(tiles_n.dtype) * width
+    return top + down, across
+
+
+@triton.jit
+def _place_on_diagonal(
+    tiles_m: tl.tensor, full_height: tl.tensor, height: tl.tensor, width: tl.tensor,
+    index: tl.tensor,
+) -> tl.tuple:  # fmt: skip
+    """Walks each column from the diagonal to the end of that raster group."""
+    across, first, end = tl.cast(0, tl.int32), tl.cast(0, tl.int32), full_height + 0
+    while index >= end - first:
+        index -= end - first
+        across += 1
+        first = _divide(across * width, height)[0]
+        end = tl.where(first < end, end, tl.minimum(end + full_height, tiles_m))
+    return first + index, across
+
+
+@triton.jit
+def _place_in_triangle(
+    grid: tl.tuple, height: tl.tensor, width: tl.tensor, index: tl.tensor
+) -> tl.tuple:
+    """Takes each raster group's whole columns first, and then those that the diagonal cuts.
+
+    Tiles may have any shape, and so no formula counts them.
+    """
+    tiles_m, full_height = tl.cast(grid[0], tl.int32), tl.cast(grid[2], tl.int32)
+    top, rows, count = tl.cast(0, tl.int32), tl.cast(0, tl.int32), tl.cast(0, tl.int32)
+    while (index >= count) & (top < tiles_m):
+        index -= count
+        top += full_height
+        rows = tl.minimum(tiles_m - top, full_height)
+        count = rows * _divide(top * height + width - 1, width)[0]
+    if top < tiles_m:
+        across, down = _divide(index, rows)
+        down += top
+    else:
+        down, across = _place_on_diagonal(tiles_m, full_height, height, width, index)
+    return down.to(grid[0].dtype), across
+
+
+@triton.jit
+def _raster(
+    schedule: Schedule, grid: tl.tuple, height: tl.tensor, width: tl.tensor, batch_sizes: tl.tuple,
+    work: tl.tensor,
+) -> tl.tuple:  # fmt: skip
+    """`grid` counts the tiles down a matrix, across it, and down a raster group."""
+    if schedule.triangle is None:
+        matrix, index = _divide(work, grid[0] * grid[1])
+        down, across = _place_in_matrix(grid, index)
+    else:
+        matrix, index = _divide(work, decode_size(schedule.triangle))
+        down, across = _place_in_triangle(grid, height, width, index)
+    return batch_of(batch_sizes, matrix), down * height, across.to(grid[1].dtype) * width
 
 
 @triton.jit
@@ -163,14 +227,13 @@ def _corner(
         full_height = tl.minimum(
             tiles_m, (RASTER_GROUP_ROWS + schedule.block_m - 1) // schedule.block_m
         )
-        return _raster(
-            (tiles_m, tiles_n, full_height), schedule.block_m, schedule.block_n, batch_sizes, work
-        )
+        grid = tiles_m, tiles_n, full_height
+        return _raster(schedule, grid, schedule.block_m, schedule.block_n, batch_sizes, work)
     else:
         log_height, log_width, splits, grid = schedule.cluster
         height, width = schedule.block_m << log_height, schedule.block_n << log_width
         work = _divide(work >> log_height + log_width, splits)[0]
-        batch, row, column = _raster(grid, height, width, batch_sizes, work)
+        batch, row, column = _raster(schedule, grid, height, width, batch_sizes, work)
         down, across, _ = place_in_cluster(schedule.cluster)
         return batch, row + down * schedule.block_m, column + across * schedule.block_n
 
@@ -263,13 +326,21 @@ def _moved(schedule: Schedule, cursor: Cursor, work: tl.tensor) -> Cursor:
 
 
 @triton.jit
+def load_limit(limit: tl.tensor, PDL: tl.constexpr) -> tl.tensor:
+    pdl_wait(PDL)  # the previous kernel may have written it
+    return tl.load(limit)
+
+
+@triton.jit
 def first_work(schedule: Schedule, PDL: tl.constexpr) -> Cursor:
     """A persistent program's loop starts here, and runs while `work < end_work`."""
     none = tl.cast(0, tl.int32)
     if schedule.row_offsets is None and schedule.k_offsets is None:
-        return Cursor(
-            schedule.chunk[0] + tl.program_id(0), none, none, none, none, schedule.chunk[1]
-        )
+        first, end = schedule.chunk
+        if schedule.limit is not None:
+            wanted = tl.minimum(load_limit(schedule.limit, PDL), schedule.batch[0])
+            end = tl.minimum(end, wanted * _count_tiles(schedule, schedule.m, schedule.batch[1:]))
+        return Cursor(first + tl.program_id(0), none, none, none, none, end)
     else:
         pdl_wait(PDL)
         ends = schedule.k_offsets if schedule.row_offsets is None else schedule.row_offsets
@@ -315,7 +386,11 @@ def for_each_tile(
 
     Without groups a program has one tile. With them it persists until none is left.
     """
-    if schedule.row_offsets is None and schedule.k_offsets is None:
+    if schedule.limit is not None:
+        tile = locate(schedule, tl.program_id(0))
+        if tile.batch[0] < load_limit(schedule.limit, TRAITS.pdl):
+            RUN(*arguments, schedule, tile, TRAITS)
+    elif schedule.row_offsets is None and schedule.k_offsets is None:
         RUN(*arguments, schedule, locate(schedule, tl.program_id(0)), TRAITS)
     else:
         cursor = first_work(schedule, TRAITS.pdl and not TRAITS.offsets_are_ready)

@@ -31,7 +31,10 @@ _active: ContextVar["Recording | None"] = ContextVar("recording", default=None)
 
 
 class Unrecordable(Exception):
-    """The call needs its real tensors. Unless this is `for_now`, so will every call like it."""
+    """The call needs its real tensors. Unless this is `for_now`, so will every call like it.
+
+    A step of a replay may raise it too, if nothing has been written yet.
+    """
 
     def __init__(self, for_now: bool = False) -> None:
         self.for_now = for_now

@@ -36,6 +36,8 @@ class EpilogueTraits(Traits):
     gated: str | None  # see `gating.py`
     gate_step: int  # if gated, the step that takes the gates and their partners
     pooled: bool  # a step pools 2x2 pixels, which leaves a quarter of the rows
+    fill: str | None  # these two are those of a `Triangle`. See `triangle.py`
+    skew: bool
 
 
 class Epilogue(NamedTuple):

@@ -213,7 +213,7 @@ def pool_2x2(values: tl.tensor, _: tl.constexpr, context: Context, KIND: tl.cons
 def reduce_by_modulus(
     values: tl.tensor, _: tl.constexpr, context: Context, OPTION: tl.constexpr
 ) -> tl.tensor:
-    """For emulated float64, where the first batch axis selects the modulus."""
+    """For emulation, where the first batch axis selects the modulus."""
     return residues_of(values, context.tile.batch[0])
 
 

@@ -1,4 +1,4 @@
-"""Stores the epilogue's values through pointers: dense, scattered, atomic or packed."""
+"""Stores the epilogue's values through pointers: dense, scattered, atomic, packed or mirrored."""
 
 import triton
 import triton.language as tl
@@ -6,6 +6,13 @@ import triton.language as tl
 from tritongemm.device.epilogue.apply import Epilogue, Scalars, apply_epilogue, split_subtiles
 from tritongemm.device.epilogue.gating import result_tile
 from tritongemm.device.epilogue.packed_io import store_packed
+from tritongemm.device.epilogue.triangle import (
+    half_of,
+    in_half,
+    is_filled,
+    meets_diagonal,
+    reaches_triangle,
+)
 from tritongemm.device.im2col import count_pools
 from tritongemm.device.indexing import gather_index
 from tritongemm.device.scheduler import Tile, part_at, resized
@@ -52,6 +59,30 @@ def store_subtile(values: tl.tensor, out: View, epilogue: Epilogue, tile: Tile) 
 
 
 @triton.jit
+def store_half(
+    values: tl.tensor, out: View, epilogue: Epilogue, tile: Tile, on_diagonal: tl.tensor,
+    UPPER: tl.constexpr,
+) -> None:  # fmt: skip
+    """Stores what `half_of` gave. The diagonal's mask rules out vectors, so it has a branch."""
+    pointers, mask = destinations(out, epilogue, tile, values)
+    if on_diagonal:
+        tl.store(pointers, values, mask & in_half(tile, values, epilogue.traits.fill, UPPER))
+    else:
+        tl.store(pointers, values, mask)
+
+
+@triton.jit
+def _write_halves(
+    acc: tl.tensor, out: View, epilogue: Epilogue, scalars: Scalars, tile: Tile
+) -> None:
+    for upper in tl.static_range(2):
+        if is_filled(epilogue.traits.fill, upper):
+            values, half = half_of(acc, tile, epilogue.traits.skew, upper)
+            values = apply_epilogue(values, epilogue, scalars, half)
+            store_half(values, out, epilogue, half, meets_diagonal(tile, acc.shape[1]), upper)
+
+
+@triton.jit
 def apply_epilogue_and_store(
     values: tl.tensor, out: View, epilogue: Epilogue, scalars: Scalars, tile: Tile,
     SUBTILE_N: tl.constexpr,
@@ -60,4 +91,7 @@ def apply_epilogue_and_store(
     subtiles = split_subtiles(values, SUBTILE_N)
     for i in tl.static_range(len(subtiles)):
         part = part_at(tile, 0, i * SUBTILE_N)
-        store_subtile(apply_epilogue(subtiles[i], epilogue, scalars, part), out, epilogue, part)
+        if epilogue.traits.fill is None:
+            store_subtile(apply_epilogue(subtiles[i], epilogue, scalars, part), out, epilogue, part)
+        elif reaches_triangle(part, values.shape[0]):
+            _write_halves(subtiles[i], out, epilogue, scalars, part)

@@ -17,6 +17,7 @@ from tritongemm.core.layout import Layout, Quantization
 from tritongemm.core.minifloats import MINIFLOATS
 from tritongemm.core.problem import Arguments, IndexLayout, OperandTensors, Problem, is_beyond_int32
 from tritongemm.core.rounding import ceil_div
+from tritongemm.core.tile_config import TileConfig
 from tritongemm.device.im2col import Im2col
 from tritongemm.device.indexing import Index
 from tritongemm.device.mainloop_inputs import MainloopInputs, OperandInputs
@@ -146,7 +147,7 @@ def _bind_taps(problem: Problem, per_element: int, is_filter: bool) -> Binder:
 
 
 def bind_mainloop_inputs(
-    problem: Problem, a_per_element: int = 1, b_per_element: int = 1
+    problem: Problem, tile: TileConfig, a_per_element: int = 1, b_per_element: int = 1
 ) -> Callable[[Arguments], MainloopInputs]:
     """The last two count the values of a, and of b, that the kernel loads as one element."""
     indices = problem.indices
@@ -163,17 +164,19 @@ def bind_mainloop_inputs(
         (stride,) = weights.strides
         row = Layout(weights.dtype, 1, problem.k, (), 0, stride, indexed_columns=True)
         k_weights = bind_view(row)
+    sides = tile.height * tile.cluster, tile.width * tile.cluster_n
+    triangle = problem.triangle and encode_size(problem.count_in_triangle(*sides))
 
     def bind(arguments: Arguments) -> MainloopInputs:
         tensors = arguments.indices
         return make((
             a(arguments.a, tensors.a), b(arguments.b, tensors.b),
             row_offsets and row_offsets(tensors.offsets), k_offsets and k_offsets(tensors.offsets),
-            k_weights and k_weights(tensors.k_weights), grouped,
+            k_weights and k_weights(tensors.k_weights), triangle, arguments.limit, grouped,
         ))  # fmt: skip
 
     reads_tensors = problem.is_gather_scatter or problem.a.quantization or problem.b.quantization
-    return bind if reads_tensors else bind_once(bind)
+    return bind if reads_tensors or problem.limited else bind_once(bind)
 
 
 def bind_once(bind: Callable[[Arguments], Any]) -> Callable[[Arguments], Any]:

@@ -163,6 +163,8 @@ def bind_epilogue(problem: Problem) -> Callable[[Arguments], Epilogue]:
         gated=problem.gated,
         gate_step=[x.apply for x in listed].index(steps.apply_activation) if problem.gated else 0,
         pooled=bool(problem.conv and problem.conv.pool),
+        fill=problem.triangle and problem.triangle.fill,
+        skew=bool(problem.triangle and problem.triangle.skew),
     )
     scattered = problem.indices.out_rows, problem.indices.out_columns
     bind_rows, bind_columns = (index and bind_index(index) for index in scattered)

@@ -13,7 +13,7 @@ from tritongemm.core.layout import CACHE_LINE_BYTES, Layout
 from tritongemm.core.problem import Problem
 from tritongemm.core.rounding import ceil_div, next_power_of_2, round_up
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
-from tritongemm.device.scheduler import locate_block
+from tritongemm.device.scheduler import load_limit, locate_block
 from tritongemm.device.subbyte.minifloats import values_of
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.common.binding import bind_view
@@ -23,7 +23,8 @@ from tritongemm.runtime.recording import allocate
 
 @triton.jit(do_not_specialize=("m", "n", "width"))
 def repack(
-    source: View, target: View, batch: tl.tuple, m: tl.tensor, n: tl.tensor, width: tl.tensor,
+    source: View, target: View, limit: tl.tensor,
+    batch: tl.tuple, m: tl.tensor, n: tl.tensor, width: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, REPEAT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Copies `[m, n]` matrices, padding rows with zeros to `width`. A program takes one tile.
@@ -31,6 +32,8 @@ def repack(
     Each column of the source makes REPEAT of the target.
     """
     tile = locate_block(batch, m, n, BLOCK_M, BLOCK_N, tl.program_id(0))
+    if limit is not None and tile.batch[0] >= load_limit(limit, PDL):
+        return
     rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
     columns = tile.column + tl.arange(0, BLOCK_N)[None, :]
     pointers, mask = addresses(source, tile.batch, rows, columns // REPEAT, m, tl.cdiv(n, REPEAT))
@@ -66,7 +69,7 @@ def aligned_layout(operand: Layout, batch: tuple[int, ...]) -> Layout:
 
 def prepare(
     problem: Problem, source: Layout, target: Layout, repeat: int = 1
-) -> Callable[[torch.Tensor], torch.Tensor]:
+) -> Callable[..., torch.Tensor]:
     """Each value makes `repeat` neighbours along the target's contiguous axis."""
     if target.column_stride != 1:
         source, target = source.transposed, target.transposed
@@ -85,9 +88,9 @@ def prepare(
     )  # fmt: skip
     length = math.prod(batch) * target.rows * target.row_stride
 
-    def run(operand: torch.Tensor) -> torch.Tensor:
+    def run(operand: torch.Tensor, limit: torch.Tensor | None = None) -> torch.Tensor:
         copy = allocate(operand, (length,), target.dtype)
-        launch((operand, copy))
+        launch((operand, copy), limit)
         return copy
 
     return run

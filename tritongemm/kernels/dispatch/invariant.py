@@ -27,7 +27,7 @@ def _typical(problem: Problem) -> Problem:
         Layout.dense(x.dtype, (1,) * len(batch), rows, x.columns)._replace(packing=x.packing)
         for x in (problem.a, problem.out)
     )
-    return problem._replace(batch=batch, a=a, out=out, epilogue=EpilogueInputs())
+    return problem._replace(batch=batch, a=a, out=out, epilogue=EpilogueInputs(), triangle=None)
 
 
 def tile_for(problem: Problem) -> TileConfig:

@@ -13,7 +13,8 @@ from tritongemm.kernels.convert import dequantize, recode, repack, row_sums
 from tritongemm.kernels.gemm.spec import KernelSpec
 from tritongemm.runtime.recording import allocate
 
-Copy = Callable[[OperandTensors], OperandTensors]
+# It also takes `Arguments.limit`. Only plain operands have one.
+Copy = Callable[[OperandTensors, torch.Tensor | None], OperandTensors]
 
 
 def _packing(operand: Layout, path: str | None, spec: KernelSpec) -> Packing | None:
@@ -82,7 +83,7 @@ def _recoding(problem: Problem, source: Layout, target: Layout, needs_sums: bool
     convert = recode.prepare(problem.gpu, batch, source, target)
     add_up = needs_sums and not source.packing and row_sums.prepare(problem.gpu, batch, target)
 
-    def run(tensors: OperandTensors) -> OperandTensors:
+    def run(tensors: OperandTensors, _: torch.Tensor | None) -> OperandTensors:
         copy = allocate(tensors.data, (rows * target.row_stride,), target.dtype)
         convert((tensors.data, copy), None)
         if not add_up:
@@ -98,13 +99,14 @@ def _repacking(
 ) -> Copy:
     """Copies the field `name` of an operand's tensors."""
     copy = repack.prepare(problem, source, target, repeat)
-    return lambda tensors: tensors._replace(**{name: copy(getattr(tensors, name))})
+    return lambda tensors, limit: tensors._replace(**{name: copy(getattr(tensors, name), limit)})
 
 
 def prepare(problem: Problem, source: Layout, target: Layout, needs_sums: bool) -> Copy:
     """Gives a function that turns the tensors of `source` into those of `target`."""
     if source.quantization and not target.quantization:
-        return dequantize.prepare(problem.gpu, problem.batch, source, target)
+        to_floats = dequantize.prepare(problem.gpu, problem.batch, source, target)
+        return lambda tensors, _: to_floats(tensors)
     copies = []
     if source.packing != target.packing:
         copies.append(_recoding(problem, source, target, needs_sums))
@@ -117,9 +119,9 @@ def prepare(problem: Problem, source: Layout, target: Layout, needs_sums: bool) 
             if layout != targets[name]:
                 copies.append(_repacking(problem, name, layout, targets[name], repeat))
 
-    def run(tensors: OperandTensors) -> OperandTensors:
+    def run(tensors: OperandTensors, limit: torch.Tensor | None) -> OperandTensors:
         for copy in copies:
-            tensors = copy(tensors)
+            tensors = copy(tensors, limit)
         return tensors
 
     return run

@@ -54,7 +54,8 @@ def _kernels(problem: Problem, tile: TileConfig) -> list[Specialization]:
     )
     epilogue = EpilogueInputs._make(map(_blank, problem.epilogue))
     indices = IndexInputs._make(map(_blank, problem.indices))
-    arguments = Arguments(a, b, _blank(problem.out), epilogue, indices=indices)
+    limit = sums if problem.limited else None
+    arguments = Arguments(a, b, _blank(problem.out), epilogue, indices=indices, limit=limit)
     return binaries.kernels_of(functools.partial(whole_gemm.prepare(problem, tile), arguments))
 
 

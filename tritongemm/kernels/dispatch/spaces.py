@@ -23,7 +23,7 @@ def _other_batch_sizes(problem: Problem) -> list[Problem]:
         )
         return layout._replace(rows=rows, row_stride=pitch if rows > 1 else 0)
 
-    is_dense = not (problem.conv or problem.metric or problem.is_gather_scatter)
+    is_dense = not (problem.conv or problem.metric or problem.is_gather_scatter or problem.triangle)
     if problem.m > max(_FEW_ROWS) or problem.batch != (1,) or not is_dense:
         return []
     bare = problem._replace(epilogue=EpilogueInputs())

@@ -10,7 +10,7 @@ import triton
 from tritongemm.autotune import keys, wgmma_model
 from tritongemm.autotune.selector import Choice, is_capturing, tune_mode
 from tritongemm.core import symbolic
-from tritongemm.core.problem import Arguments, Problem, Runner
+from tritongemm.core.problem import INT32_MAX, Arguments, Problem, Runner
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.device.epilogue.activations import is_users
 from tritongemm.kernels.dispatch import invariant, precompile, stand_in, whole_gemm
@@ -125,6 +125,8 @@ class TunedGemm:
                 return now, _once_compiled(futures)
         if choice.to_time:
             recording.refuse(for_now=True)
+            if arguments.limit is not None:  # tiles are timed on all of the work
+                arguments = arguments._replace(limit=torch.full_like(arguments.limit, INT32_MAX))
             choice = SELECTOR.tune(problem, arguments)
             return choice.tile, (lambda: True) if choice.to_time else None
         self._keep(choice)

@@ -112,7 +112,15 @@ def binary(problem: Problem, tile: TileConfig) -> Hashable:
         layouts += [quantization.group_size, quantization.block_rows, *dtypes]
     spec, splits = SPECS[tile.loop], inner.splits
     kernel = spec.compiled_as(inner, tile), spec.sums_splits(inner, tile)
-    return kernel, inner.gated, splits > 1, splits % 16 == 0, *layouts
+    return (
+        kernel,
+        inner.gated,
+        inner.triangle,
+        inner.limited,
+        splits > 1,
+        splits % 16 == 0,
+        *layouts,
+    )
 
 
 def have_same_bits(problem: Problem, first: TileConfig, second: TileConfig) -> bool:
@@ -156,5 +164,9 @@ def prepare(problem: Problem, tile: TileConfig) -> Runner:
         return multiply
     problem = _for_copies(problem, tile)
     copy_a = operand_copies.prepare(problem, problem.a, read.a, needs_a_sums)
+    if problem.triangle and not problem.triangle.skew and read.a == read.b:
+        return lambda call: multiply(call._replace(a=(a := copy_a(call.a, call.limit)), b=a))
     copy_b = operand_copies.prepare(problem, problem.b, read.b, needs_b_sums)
-    return lambda call: multiply(call._replace(a=copy_a(call.a), b=copy_b(call.b)))
+    return lambda call: multiply(
+        call._replace(a=copy_a(call.a, call.limit), b=copy_b(call.b, call.limit))
+    )

@@ -1,4 +1,4 @@
-"""The squared norm of each row of a float64 operand."""
+"""The squared norm of each row of an operand, in float64."""
 
 import math
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from tritongemm.device.scheduler import locate_block
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.common.binding import bind_view
 from tritongemm.runtime.launch import Launch
+from tritongemm.runtime.recording import allocate, in_torch
 
 _K_PER_PROGRAM = tl.constexpr(1024)
 _TRACE = tl.constexpr(2.0**-1000)  # added for each nonzero value, so that only zeros sum to 0
@@ -25,7 +26,7 @@ def sum_squares(
     operand: View, sums: View, batch: tl.tuple, m: tl.tensor, k: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program sums the squares of some rows over one part of K. The host adds up the parts."""
+    """A program sums the squares of some rows over one part of K. Torch adds up the parts."""
     tile = locate_block(batch, m, k, BLOCK_M, _K_PER_PROGRAM, tl.program_id(0))
     rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
     totals = tl.zeros((BLOCK_M, BLOCK_K), tl.float64)
@@ -33,8 +34,11 @@ def sum_squares(
     for start in range(0, tl.minimum(_K_PER_PROGRAM, k - tile.column), BLOCK_K):
         columns = tile.column + start + tl.arange(0, BLOCK_K)[None, :]
         pointers, mask = addresses(operand, tile.batch, rows, columns, m, k)
-        values = tl.load(pointers, mask, other=0)
-        totals += tl.where(values == 0, 0, values * values + _TRACE)
+        values = tl.load(pointers, mask, other=0).to(tl.float64)
+        if operand.base.dtype.element_ty == tl.float64:
+            totals += tl.where(values == 0, 0, values * values + _TRACE)
+        else:
+            totals += values * values
     pdl_launch_dependents(PDL)
     pointers, mask = addresses(sums, tile.batch, rows, rows, m, m)
     tl.store(pointers + tile.column // _K_PER_PROGRAM, tl.sum(totals, 1, keep_dims=True), mask)
@@ -59,8 +63,9 @@ def prepare(problem: Problem, operand: Layout) -> Callable[[torch.Tensor], torch
     )  # fmt: skip
 
     def run(data: torch.Tensor) -> torch.Tensor:
-        parts = data.new_empty(math.prod(batch) * operand.rows, splits)
+        parts = allocate(data, (math.prod(batch) * operand.rows, splits), torch.float64)
         launch((data, parts))
-        return parts.sum(1)
+        (squares,) = in_torch(lambda x: (x.sum(1),), parts, gives=[torch.float64])
+        return squares
 
     return run

@@ -1,14 +1,13 @@
-"""Turns a panel of a float64 operand into int8: its residues, or for the guard its magnitudes."""
+"""Turns a panel of an operand into int8: its residues, or for the guard its magnitudes."""
 
-import functools
 from collections.abc import Callable
 
 import torch
 import triton
 import triton.language as tl
 
+from tritongemm.core import moduli
 from tritongemm.core.layout import Layout
-from tritongemm.core.moduli import MODULI
 from tritongemm.core.problem import Problem
 from tritongemm.core.rounding import ceil_div
 from tritongemm.device.modular import load_squared_norms, power_of_2, unit_exponent
@@ -17,59 +16,73 @@ from tritongemm.device.scheduler import batch_of
 from tritongemm.device.views import View, addresses
 from tritongemm.kernels.common.binding import bind_view
 from tritongemm.kernels.emulation import norms
+from tritongemm.kernels.emulation.guard import Verdict
 from tritongemm.runtime.launch import Launch
 
 BLOCK = tl.constexpr(128)  # along K. Panels start and end on multiples of it, along every axis
 
 _BLOCK_M = tl.constexpr(16)
-_HIGH = tl.constexpr(2**35)  # integers reach 2^70, so they are cut in two here
-_ROUNDER = tl.constexpr(1.5 * 2**52)  # adding it rounds, and leaves the integer in the lowest bits
+# Squared norms are compared by their bits, which also puts NaN out of range.
+_LEAST, _GREATEST = (
+    tl.constexpr(torch.tensor(x, dtype=torch.float64, device="cpu").view(torch.int64).item())
+    for x in moduli.SQUARED_NORMS
+)
 
-# Takes an operand, its squared norms and the target; then the panel's matrix, row and k.
-Convert = Callable[[tuple[torch.Tensor, torch.Tensor, torch.Tensor], int, int, int], None]
-
-
-@functools.cache
-def _table(device: torch.device) -> torch.Tensor:
-    """The moduli's constants. As constexprs they would unroll the loop, which spills."""
-    rows = [(modulus, _HIGH.value % modulus, 1 / modulus) for modulus in MODULI]
-    return torch.tensor(rows, dtype=torch.float64, device=device)
+# Takes an operand, its squared norms and the target; any verdict; the panel's matrix, row and k.
+Convert = Callable[[tuple[torch.Tensor, ...], Verdict | None, int, int, int], None]
 
 
 @triton.jit
-def _low_word(rounded: tl.tensor) -> tl.tensor:
-    return rounded.to(tl.int64, bitcast=True).to(tl.int32)
+def _rounded(values: tl.tensor) -> tl.tuple:
+    """The nearest integers: as floats, and as words whose lowest byte is right."""
+    ROUNDER: tl.constexpr = 1.5 * 2**values.dtype.fp_mantissa_width
+    shifted = values + ROUNDER
+    WHOLE: tl.constexpr = tl.int64 if values.dtype == tl.float64 else tl.int32
+    return shifted - ROUNDER, shifted.to(WHOLE, bitcast=True).to(tl.int32)
+
+
+@triton.jit
+def _scaled(values: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    if values.dtype == tl.float32:  # one float32 lacks the range
+        values *= power_of_2(exponent >> 1, tl.float32)
+        exponent -= exponent >> 1
+    return values * power_of_2(exponent, values.dtype)
 
 
 @triton.jit
 def _store_residues(
-    values: tl.tensor, pointers: tl.tensor, stride: tl.tensor, table: tl.tensor, count: tl.tensor
-) -> None:
-    """Rounds to integers and stores their residues. A residue is a byte, so low words suffice."""
-    high = values * (1 / _HIGH) + _ROUNDER
-    high_word, high = _low_word(high), high - _ROUNDER
-    low = values - high * _HIGH + _ROUNDER
-    low_word, low = _low_word(low), low - _ROUNDER
+    values: tl.tensor, pointers: tl.tensor, stride: tl.tensor, divisors: tl.tensor,
+    count: tl.tensor, CUT: tl.constexpr,
+) -> None:  # fmt: skip
+    """Rounds to integers and stores their residues. A residue is a byte, so low bytes suffice."""
+    high, high_word = _rounded(values * 2.0**-CUT)
+    low, low_word = _rounded(values - high * 2.0**CUT)
     for i in range(count):
-        modulus, weight = tl.load(table + 3 * i).to(tl.int32), tl.load(table + 3 * i + 1)
-        quotient = _low_word((high * weight + low) * tl.load(table + 3 * i + 2) + _ROUNDER)
+        modulus, weight = tl.load(divisors + 3 * i).to(tl.int32), tl.load(divisors + 3 * i + 1)
+        _, quotient = _rounded((high * weight + low) * tl.load(divisors + 3 * i + 2))
         residue = high_word * weight.to(tl.int32) + low_word - quotient * modulus
         tl.store(pointers + i * tl.cast(stride, tl.int64), residue.to(tl.int8))
 
 
-@triton.jit(
-    do_not_specialize=("matrix", "top", "left", "m", "k", "bits", "across", "every", "count")
-)
+@triton.jit
+def _magnitudes(values: tl.tensor, squares: tl.tensor) -> tl.tensor:
+    """A line of zeros has no error, so it must not be the least. One out of range must be."""
+    bits = squares.to(tl.int64, bitcast=True)
+    magnitudes = tl.minimum(tl.abs(values), 127).to(tl.int8)
+    fixed = tl.where(bits == 0, 127, 0).to(tl.int8)
+    return tl.where((bits >= _LEAST) & (bits <= _GREATEST), magnitudes, fixed)
+
+
+@triton.jit(do_not_specialize=("matrix", "top", "left", "m", "k", "bits", "across", "every"))
 def to_bytes(
-    operand: View, squared_norms: View, target: View, table: tl.tensor,
+    operand: View, squared_norms: View, target: View, count: tl.tensor, divisors: tl.tensor,
     matrix: tl.tensor, top: tl.tensor, left: tl.tensor,
     batch: tl.tuple, m: tl.tensor, k: tl.tensor, bits: tl.tensor, across: tl.tensor,
-    every: tl.tensor, count: tl.tensor,
-    MAGNITUDES: tl.constexpr, PDL: tl.constexpr,
+    every: tl.tensor, CUT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program converts one block, scaled to units of 2^-bits of each row's norm.
 
-    It takes one in `every` blocks along K.
+    It takes one in `every` blocks along K. With a verdict, that has the bits.
     """
     work, coordinates = tl.program_id(0), batch_of(batch, matrix)
     rows = work // across * _BLOCK_M + tl.arange(0, _BLOCK_M)[:, None]
@@ -77,27 +90,34 @@ def to_bytes(
     lines, depths = top // BLOCK * BLOCK + rows, (left // BLOCK + block * every) * BLOCK + offsets
 
     pdl_wait(PDL)
+    if count is not None:
+        count = tl.load(count)
+        if count == 0:
+            return
+        bits = tl.load(divisors).to(tl.int32)
     squares = load_squared_norms(squared_norms, coordinates, lines, m)
     pointers, mask = addresses(operand, coordinates, lines, depths, m, k)
-    values = tl.load(pointers, mask, other=0) * power_of_2(bits - unit_exponent(squares))
+    values = _scaled(tl.load(pointers, mask, other=0), bits - unit_exponent(squares))
     pdl_launch_dependents(PDL)
     pointers = addresses(target, (0,), rows, block * BLOCK + offsets, 0, 0)[0]
-    if MAGNITUDES:  # a line of zeros has no error, and so must not be the least
-        magnitudes = tl.where(squares == 0, 127, tl.minimum(tl.abs(values), 127))
-        tl.store(pointers, magnitudes.to(tl.int8))
+    if divisors is None:
+        tl.store(pointers, _magnitudes(values, squares))
     else:
-        _store_residues(values, pointers, target.batch_strides[0], table, count)
+        _store_residues(values, pointers, target.batch_strides[0], divisors + 1, count, CUT)
 
 
-def prepare(problem: Problem, operand: Layout, target: Layout, bits: int, count: int) -> Convert:
-    """A `count` of no moduli gives magnitudes, of blocks from all along K."""
+def prepare(problem: Problem, operand: Layout, target: Layout, for_guard: bool) -> Convert:
+    """The guard's magnitudes are of blocks from all along K."""
     across = target.columns // BLOCK.value
-    every = 1 if count else ceil_div(operand.columns, BLOCK.value) // across
+    every = ceil_div(operand.columns, BLOCK.value) // across if for_guard else 1
     squares = bind_view(norms.layout(problem, operand), broadcast=True)
     binders = bind_view(operand), squares, bind_view(target)
     launch = Launch(
         to_bytes, problem.gpu, target.rows // _BLOCK_M.value * across, binders,
-        batch=problem.batch, m=operand.rows, k=operand.columns, bits=bits, across=across,
-        every=every, count=count, MAGNITUDES=count == 0,
+        batch=problem.batch, m=operand.rows, k=operand.columns,
+        bits=moduli.magnitude_bits(problem.k), across=across, every=every,
+        CUT=moduli.FORMATS[operand.dtype].cut,
     )  # fmt: skip
-    return lambda tensors, *corner: launch(tensors, _table(tensors[0].device), *corner)
+    return lambda tensors, verdict, *corner: launch(
+        tensors, verdict and verdict.count, verdict and verdict.divisors, *corner
+    )

@@ -147,7 +147,7 @@ def bind_gemm(
 
     `tensors` picks a tensor for each of the `binders`. The kernel runs once for each of `chunks`.
     """
-    inputs = bind_mainloop_inputs(problem, a_per_element, b_per_element)
+    inputs = bind_mainloop_inputs(problem, tile, a_per_element, b_per_element)
     epilogue = bind_epilogue(problem)
     launch = Launch(
         kernel,

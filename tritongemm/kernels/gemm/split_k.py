@@ -15,12 +15,13 @@ import triton.language as tl
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import Arguments, Problem, Runner
 from tritongemm.core.rounding import ceil_div, next_power_of_2, round_up
+from tritongemm.core.triangle import Triangle
 from tritongemm.device.epilogue.apply import Epilogue, make_scalars
 from tritongemm.device.epilogue.gating import rows_of_b
 from tritongemm.device.epilogue.packed_io import PACKED_SUBTILE_N
 from tritongemm.device.epilogue.store import apply_epilogue_and_store
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
-from tritongemm.device.scheduler import locate_block
+from tritongemm.device.scheduler import load_limit, locate_block
 from tritongemm.device.views import View, addresses, round_down
 from tritongemm.kernels.common.binding import bind_view, triton_dtype
 from tritongemm.kernels.common.epilogue import bind_epilogue
@@ -31,7 +32,8 @@ from tritongemm.runtime.recording import allocate
 @triton.jit(do_not_specialize=("splits", "m", "n"))
 def split_k_reduce(
     partials: View, out: View, epilogue: Epilogue, alpha: tl.float64, beta: tl.float64,
-    split_stride: tl.tensor, splits: tl.tensor, batch: tl.tuple, m: tl.tensor, n: tl.tensor,
+    limit: tl.tensor, split_stride: tl.tensor, splits: tl.tensor, batch: tl.tuple,
+    m: tl.tensor, n: tl.tensor,
     BLOCK_SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, TOTAL: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -39,6 +41,8 @@ def split_k_reduce(
     once.
     """
     tile = locate_block(batch, m, n, BLOCK_M, BLOCK_N, tl.program_id(0))
+    if limit is not None and tile.batch[0] >= load_limit(limit, PDL):
+        return
     rows = tile.row + tl.arange(0, BLOCK_M)[:, None]
     RUN: tl.constexpr = BLOCK_N // 2 if epilogue.traits.gated == "halves" else 0
     columns = rows_of_b(tile, tl.arange(0, BLOCK_N)[None, :], RUN, partials.column_run)
@@ -90,6 +94,8 @@ def partials_problem(problem: Problem, splits: int) -> Problem:
         indices=problem.indices._replace(out_rows=None, out_columns=None),
         max_split_length=problem.max_split_length,
         invariant=problem.invariant,
+        triangle=problem.triangle and Triangle("lower"),
+        limited=problem.limited,
     )
 
 
@@ -109,7 +115,7 @@ def prepare(problem: Problem, splits: int, prepare_gemm: Callable[[Problem], Run
     if problem.out.packing:
         block_n = PACKED_SUBTILE_N.value
     block_m = max(1, elements // block_n)
-    tiles = problem.count_tiles(block_m, block_n)
+    tiles = problem._replace(triangle=None).count_tiles(block_m, block_n)
     launch = Launch(
         split_k_reduce, problem.gpu, tiles, binders,
         split_stride=split_stride, splits=splits, batch=problem.batch, m=problem.m, n=problem.n,
@@ -119,9 +125,9 @@ def prepare(problem: Problem, splits: int, prepare_gemm: Callable[[Problem], Run
     length = workspace_bytes(problem, splits) // inner.out.dtype.itemsize
 
     def run(arguments: Arguments) -> None:
-        out = arguments.out
+        a, b, out, _, alpha, beta, indices, limit = arguments
         partials = allocate(out, (length,), inner.out.dtype)
-        multiply(Arguments(arguments.a, arguments.b, partials, indices=arguments.indices))
-        launch((partials, out), epilogue(arguments), arguments.alpha, arguments.beta)
+        multiply(Arguments(a, b, partials, indices=indices, limit=limit))
+        launch((partials, out), epilogue(arguments), alpha, beta, limit)
 
     return run

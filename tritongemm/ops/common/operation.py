@@ -19,10 +19,10 @@ from tritongemm.formats.tensor import PackedTensor, content_of, from_content, fr
 from tritongemm.ops.common import autocast, checks, schema
 from tritongemm.ops.common.autograd import Autograd, Derivatives
 from tritongemm.ops.common.plan import CallPlan
-from tritongemm.ops.common.plan_cache import cached_plan, stored_tensors
+from tritongemm.ops.common.plan_cache import cached_plan, stored_tensors, unrecorded
 from tritongemm.ops.common.tensor_info import Dtype
 from tritongemm.runtime.operators import are_plain_tensors, define, is_plain
-from tritongemm.runtime.recording import address_of
+from tritongemm.runtime.recording import Unrecordable, address_of
 from tritongemm.runtime.torch_internals import (
     any_autocast_enabled,
     carries_tangents,
@@ -129,7 +129,11 @@ class Operation(abc.ABC):
         if plan.staged:
             return plan.run_staged(self.run, tensors, options)
         stored = stored_tensors(tensors)
-        result = sized.run(stored, [*map(address_of, stored)], float(alpha), float(beta))
+        arguments = stored, [*map(address_of, stored)], float(alpha), float(beta)
+        try:
+            result = sized.run(*arguments)
+        except Unrecordable:
+            result = unrecorded(self.plan_type, tensors, options).run(*arguments)
         if type(plan.dtype) is PackedDtype:
             return from_words(result, plan.dtype, self.packed_length(tensors))
         return result

@@ -120,7 +120,7 @@ def cached_plan(kind: type[CallPlan], tensors: Any, options: Any) -> SizedPlan:
     except (AttributeError, RuntimeError, TypeError):  # a bad argument, which the checks will name
         sized = key = None
     if key is None or binaries.dry_run_list() is not None:
-        return _unrecorded(kind, tensors, options)
+        return unrecorded(kind, tensors, options)
     if sized and not (sized.expiries and _has_expired(sized)):
         return sized
     try:
@@ -129,7 +129,7 @@ def cached_plan(kind: type[CallPlan], tensors: Any, options: Any) -> SizedPlan:
         for_now = refusal.for_now
     else:
         return _sized_plans.put(key, _sized(template, values, tensors))
-    sized = _unrecorded(kind, tensors, options)
+    sized = unrecorded(kind, tensors, options)
     return sized._replace(is_provisional=True) if for_now else _sized_plans.put(key, sized)
 
 
@@ -141,7 +141,7 @@ def _requires_grad(plan: CallPlan, tensors: Any) -> bool:
     return plan.is_differentiable and any([getattr(x, "requires_grad", False) for x in tensors])
 
 
-def _unrecorded(kind: type[CallPlan], tensors: Any, options: Any) -> SizedPlan:
+def unrecorded(kind: type[CallPlan], tensors: Any, options: Any) -> SizedPlan:
     """A plan for these sizes alone, whose launching code runs at every call."""
     plan = kind(tensors, options)
     launch, device = _launcher(plan, tensors), plan.device

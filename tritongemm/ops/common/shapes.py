@@ -131,7 +131,7 @@ def lay_out(tensors: Mapping[str, TensorInfo], gated: str | None = None) -> tupl
     }
 
 
-def simplify(batch: Shape, layouts: Layouts) -> tuple[Shape, Layouts]:
+def simplify(batch: Shape, layouts: Layouts, keeps_m: bool = False) -> tuple[Shape, Layouts]:
     """Merge neighbouring batch axes, and fold the last into M where b does not vary along it."""
     names = list(layouts)
     rows = layouts["a"].rows
@@ -145,7 +145,9 @@ def simplify(batch: Shape, layouts: Layouts) -> tuple[Shape, Layouts]:
             continue
         repeats_packed_row = layouts["a"].packing and not strides[names.index("a")]
         b_varies = any(strides[names.index(name)] for name in ("b", "b_zero") if name in names)
-        if inner_size == 1 and not b_varies and not repeats_packed_row:
+        if keeps_m and len(axes) == 1:
+            axes.append((batch[axis], strides))
+        elif inner_size == 1 and not b_varies and not repeats_packed_row:
             axes[-1] = (batch[axis], strides)
         elif strides == [inner_size * stride for stride in inner]:
             axes[-1] = (inner_size * batch[axis], inner)

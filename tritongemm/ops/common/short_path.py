@@ -19,7 +19,7 @@ from tritongemm.ops.common import plan_cache
 from tritongemm.ops.common.type_rules import torch_precision
 from tritongemm.runtime import binaries
 from tritongemm.runtime.operators import are_plain_tensors
-from tritongemm.runtime.recording import Replay, address_of
+from tritongemm.runtime.recording import Replay, Unrecordable, address_of
 from tritongemm.runtime.torch_internals import carries_tangents, is_deterministic, tensor_guard
 
 _MAX_ALIKE = 8  # calls with one key
@@ -62,7 +62,10 @@ def short_call(prepare: Prepare, options: Hashable, *tensors: Any) -> Any:
     addresses = [*map(address_of, tensors)]
     if math.gcd(VECTOR_BYTES, *addresses) != VECTOR_BYTES:
         return None
-    return run(tensors, addresses, 1.0, 0.0)
+    try:
+        return run(tensors, addresses, 1.0, 0.0)
+    except Unrecordable:
+        return None
 
 
 def _add(

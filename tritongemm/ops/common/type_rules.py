@@ -142,7 +142,7 @@ def check_precision(operands: Dtype, precision: str | None) -> str:
     known = _PRECISIONS.get(operands, ())
     if precision is not None and precision not in known:
         raise ValueError(f"precision is {precision!r}; for {operands} it can be {(None, *known)}")
-    if operands == torch.float32:
+    if operands == torch.float32 and precision != "emulated":
         return precision or torch_precision()
     return "fast" if precision == "fast" else "ieee"
 

@@ -38,6 +38,15 @@ def widened(*dtypes: Any) -> torch.dtype:
     return torch.float64 if is_double else torch.float32
 
 
+def cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """As in a kernel, a cast to integers rounds half to even, saturates, and turns NaN into 0."""
+    if dtype.is_floating_point or dtype.is_complex or dtype == x.dtype:
+        return x.to(dtype)
+    low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    wide = x.double().nan_to_num().round() if x.is_floating_point() else x.long()
+    return wide.clamp(min=low).to(dtype).where(wide < high, high)
+
+
 def epilogue(
     product: torch.Tensor,
     vectors: tuple[bool, bool],

@@ -37,9 +37,9 @@ def matmul(
         out: where to write; it must have the result's shape and overlap no input.
         out_dtype: by default the operands' type, int32 for integers and bfloat16 for float8. A
             packed type gives a `PackedTensor`, ready to be the next `a`.
-        precision: for float32, `"ieee"`, `"tf32"` or `"tf32x3"`. None follows
+        precision: for float32, `"ieee"`, `"tf32"`, `"tf32x3"` or `"emulated"`. None follows
             `torch.backends.cuda.matmul.fp32_precision`. For float64, `"ieee"` or `"emulated"`:
-            int8 products wherever they are faster and keep float64's error bound. A complex
+            int8 products wherever they are faster and keep the type's error bound. A complex
             type takes those of its parts. Float8 sums reach float32 every 128 of K, unless this is
             `"fast"`.
         config: a tile to use instead of the tuned one.
@@ -130,6 +130,7 @@ def gemm(
                 False,
                 gated,
                 False,
+                None,
                 None,
             )
         ),

@@ -25,7 +25,7 @@ def _factors(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, bool]:
     return (right.mT, left.mT, True) if transposes else (left, right, False)
 
 
-def _interleaved(matrices: Tensor) -> Tensor:
+def interleaved(matrices: Tensor) -> Tensor:
     return torch.view_as_real(matrices.resolve_conj().resolve_neg()).flatten(-2)
 
 
@@ -34,11 +34,11 @@ def real_operands(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     pairs = right.new_empty(*right.shape[:-1], 2, right.shape[-1])
     rows = pairs[..., 0, :].copy_(right)
     torch.complex(-rows.imag, rows.real, out=pairs[..., 1, :])
-    return _interleaved(left), _interleaved(pairs.flatten(-3, -2))
+    return interleaved(left), interleaved(pairs.flatten(-3, -2))
 
 
 def _is_interleaved(x: Tensor, dtype: torch.dtype) -> bool:
-    """Whether `_interleaved` gives a view of it, which a real GEMM of this type can take."""
+    """Whether `interleaved` gives a view of it, which a real GEMM of this type can take."""
     return x.dtype == dtype and x.stride(-1) == 1 and not (x.is_conj() or x.is_neg())
 
 
@@ -63,11 +63,11 @@ def finish(
         whole = [x.expand(out.shape).view(shape) for x in (out, *terms.values())]
         if all(_is_interleaved(x, a.dtype) for x in whole):
             scalars = {"beta": beta.real} if terms else {}
-            multiply(*map(_interleaved, whole), alpha=alpha.real, **scalars)
+            multiply(*map(interleaved, whole), alpha=alpha.real, **scalars)
             return out
 
     product = a.new_empty(shape)
-    multiply(_interleaved(product))
+    multiply(interleaved(product))
     product, vectors = product.mT if transposed else product, (a.ndim == 1, b.ndim == 1)
     if plain:
         return out.copy_(unfused.without_vector_axes(product, vectors))

@@ -54,6 +54,7 @@ class Options(NamedTuple):
     gated: str | None = None
     keeps: bool = False  # see `Operation.can_keep`
     quantizes_to: torch.dtype | None = None  # for a plan that first quantizes a
+    fill: str | None = None  # for `syrk`
 
 
 _fixed_options = fields_except(Options, "alpha", "beta")
@@ -116,8 +117,8 @@ class DensePlan(CallPlan):
                 product, dtype, self.device
             )
         self.staged = self._staging.needed_by(inputs | written)
-        # No kernel packs along M, or after a gate.
-        if self.packing and (len(inputs["b"].shape) == 1 or options.gated):
+        # No kernel packs along M, after a gate, or in a triangle.
+        if self.packing and (len(inputs["b"].shape) == 1 or options.gated or options.fill):
             self.staged.append("out")
         by_group = scales.by_group(inputs, options.group_size)
         whole = {name: info for name, info in inputs.items() if name not in by_group}
@@ -132,7 +133,7 @@ class DensePlan(CallPlan):
             return
         if options.beta == 0:
             layouts.pop("c", None)
-        batch, layouts = shapes.simplify(batch, layouts)
+        batch, layouts = shapes.simplify(batch, layouts, keeps_m=options.fill is not None)
         epilogue = EpilogueInputs(**{name: layouts.get(name) for name in EpilogueInputs._fields})
         a = scales.with_scales_of_a(layouts["a"], layouts.get("a_groups"), options.group_size)
         b = scales.with_scales_of_b(layouts["b"], inputs, layouts.get("b_zero"), options.group_size)
@@ -154,12 +155,16 @@ class DensePlan(CallPlan):
             max_split_length=safe_length,
             invariant=is_batch_invariant(),
         )
-        native = TunedGemm(problem, options.config)
         may_emulate = options.precision == "emulated" and not (options.gated or options.keeps)
-        self.gemm = emulating(native) if may_emulate else native
+        self.gemm = (emulating if may_emulate else TunedGemm)(
+            self._adapted(problem), options.config
+        )
 
     def _describe(self, tensors: Tensors, options: Options) -> dict[str, TensorInfo]:
         return tensor_info.describe_all(tensors._asdict())
+
+    def _adapted(self, problem: Problem) -> Problem:
+        return problem
 
     @staticmethod
     def options_key(tensors: Tensors, options: Options) -> Hashable:
@@ -205,4 +210,7 @@ class DensePlan(CallPlan):
         result = run(staged, staged_options)
         if self._kept:
             return out.copy_(result[0]), result[1].to(self._kept.dtype)
-        return cast_and_pack(result, self.packing.dtype) if self.packing else out.copy_(result)
+        return self._convert(result, out)
+
+    def _convert(self, staged: torch.Tensor, out: torch.Tensor) -> Any:
+        return cast_and_pack(staged, self.packing.dtype) if self.packing else out.copy_(staged)

@@ -33,7 +33,7 @@ class Plan:
         source: `"user"` (the user's cache, or `config=`), `"shipped"`, `"model"` or `"timed"`
             (by this process).
         copies: the copies that each call makes, in words.
-        most_moduli: unless 0, a float64 product is emulated if its data needs no more moduli than
+        most_moduli: unless 0, the product is emulated if its data needs no more moduli than
             these. The other attributes describe the native kernel, which runs otherwise.
 
     Example:
@@ -103,12 +103,12 @@ def _path(problem: Problem, tile: TileConfig) -> dict[str, str]:
     return {"path": f"{tile.path}: {meanings[tile.path]}"} if tile.path else {}
 
 
-def _emulation(most_moduli: int) -> str:
+def _emulation(dtype: torch.dtype, most_moduli: int) -> str:
     if not most_moduli:
         return "none: the product is too small to gain, or must be batch-invariant"
     return (
-        f"{moduli.FEWEST} to {most_moduli} int8 products, if each call's data keeps the error "
-        "bound with so few; otherwise, and in a CUDA graph, the kernel below"
+        f"{moduli.FORMATS[dtype].fewest} to {most_moduli} int8 products, if each call's data keeps "
+        "the error bound with so few; otherwise the kernel below"
     )
 
 
@@ -127,7 +127,7 @@ def _origin(problem: Problem, choice: Choice, forced: bool) -> str:
 
 def explain(
     a: Operand,
-    b: Operand,
+    b: Operand | None = None,
     c: torch.Tensor | None = None,
     *,
     arch: str | None = None,
@@ -136,7 +136,8 @@ def explain(
     """What `gemm(a, b, c, **arguments)` would run, and why. Nothing is compiled or timed.
 
     With any argument that only `gather_scatter_gemm` or `gather_k_gemm` has, the call is theirs.
-    With `of=conv2d`, `of=binary_scores` or `of=binary_topk`, it is that function's.
+    With `of=syrk`, `of=conv2d`, `of=binary_scores`, `of=binary_topk` or `of=binary_range`, it is
+    that function's.
 
     Args:
         arch: such as `"sm_80"`, for a typical card of that architecture, or `"native"` for the
@@ -161,7 +162,7 @@ def explain(
     most_moduli = tuned.most_moduli if isinstance(tuned, Emulation) else 0
     asked = arguments.get("precision") == "emulated"
     lines = {
-        **({"emulation": _emulation(most_moduli)} if asked else {}),
+        **({"emulation": _emulation(problem.a.dtype, most_moduli)} if asked else {}),
         "kernel": f"{tile.loop}{split}",
         **_path(problem, tile),
         "tile": f"{tile}: {tiles:,} of them, {tiles / gpu.sm_count:.2f} for each SM",
@@ -170,7 +171,8 @@ def explain(
         "source": f"{source}: {_origin(problem, choice, arguments.get('config') is not None)}",
         "key": SELECTOR.key(problem),
     }
-    types = " by ".join(dict.fromkeys([type_name(a.dtype), type_name(b.dtype)]))
+    second = a if problem.triangle or b is None else b
+    types = " by ".join(dict.fromkeys([type_name(a.dtype), type_name(second.dtype)]))
     types += f", as {type_name(problem.a.dtype)}" * (a.dtype in COMPLEX_DTYPES)
     sizes = f"{types} {problem.m}x{problem.n}x{problem.k}"
     report = f"{sizes} on {gpu.name} with {gpu.sm_count} SMs"
@@ -180,7 +182,7 @@ def explain(
 
 def tile_configs(
     a: Operand,
-    b: Operand,
+    b: Operand | None = None,
     c: torch.Tensor | None = None,
     *,
     arch: str | None = None,

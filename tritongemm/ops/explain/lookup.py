@@ -20,6 +20,8 @@ from tritongemm.ops.dense.emulation import Emulation
 from tritongemm.ops.dense.plan import DensePlan, Options, Tensors
 from tritongemm.ops.gather_scatter import index_checks
 from tritongemm.ops.gather_scatter import plan as gather_scatter
+from tritongemm.ops.syrk import api as syrk
+from tritongemm.ops.syrk.plan import SyrkPlan
 
 _ALONG_K = ("a_cols", "b_rows", "k_weights")
 _ONLY_GATHER_SCATTER = {*gather_scatter.INDICES, "row_weights", "k_weights"}
@@ -29,6 +31,7 @@ _OTHER_OPERATIONS: dict[Any, tuple[type[CallPlan], Any]] = {
     conv.conv2d: (ConvPlan, conv.call_of),
     binary.binary_scores: (BinaryPlan, binary.scores_call_of),
     binary.binary_topk: (BinaryPlan, binary.topk_call_of),
+    syrk.syrk: (SyrkPlan, syrk.call_of),
 }
 
 
@@ -53,21 +56,20 @@ def _is_along_k(b: Any, tensors: Mapping[str, Any]) -> bool:
 
 
 def _other_gemm(
-    operation: Any, a: Operand, b: Operand, arch: str | None, named: Mapping[str, Any]
+    operation: Any, a: Operand, b: Any, arch: str | None, named: Mapping[str, Any]
 ) -> tuple[TunedGemm | Emulation, list[str]]:
     if not any(operation is each for each in _OTHER_OPERATIONS):
-        raise ValueError(
-            f"of must be conv2d, binary_scores, binary_topk or None, got {operation!r}"
-        )
+        names = ", ".join(each.__name__ for each in _OTHER_OPERATIONS)
+        raise ValueError(f"of must be {names} or None, got {operation!r}")
     kind, call_of = _OTHER_OPERATIONS[operation]
-    bound = inspect.signature(operation).bind(a, b, **named)
+    bound = inspect.signature(operation).bind(*((a,) if b is None else (a, b)), **named)
     bound.apply_defaults()
     tensors, options = call_of(**bound.arguments)
     return _final_gemm(kind, tensors, options, arch)
 
 
 def find_gemm(
-    a: Operand, b: Operand, c: torch.Tensor | None = None, *, arch: str | None = None, **named: Any
+    a: Operand, b: Any, c: torch.Tensor | None = None, *, arch: str | None = None, **named: Any
 ) -> tuple[TunedGemm | Emulation, list[str]]:
     """The GEMM that reaches a kernel, and the copies that lead to it."""
     named = {name: value for name, value in {"c": c, **named}.items() if value is not None}
@@ -95,6 +97,6 @@ def find_gemm(
     return _final_gemm(kind, tensors, options(**named), arch)
 
 
-def problem_of(a: Operand, b: Operand, **arguments: Any) -> Problem | None:
+def problem_of(a: Operand, b: Any = None, **arguments: Any) -> Problem | None:
     gemm, _ = find_gemm(a, b, **arguments)
     return gemm.problem

@@ -153,6 +153,7 @@ def mma_sync_gemm(
             batch=batch, m=m, n=n, k=k, split_k_tiles=split_k_tiles,
             block_m=TRAITS.block_m, block_n=TRAITS.block_n, block_k=TRAITS.block_k,
             planes=planes, row_offsets=inputs.row_offsets, k_offsets=inputs.k_offsets,
+            triangle=inputs.triangle, limit=inputs.limit,
         ),
         TRAITS,
     )  # fmt: skip

@@ -12,7 +12,7 @@ from tritongemm.device.epilogue.apply import (
     split_subtiles,
 )
 from tritongemm.device.epilogue.gating import result_tile
-from tritongemm.device.epilogue.store import store_subtile
+from tritongemm.device.epilogue.store import apply_epilogue_and_store
 from tritongemm.device.loaders import load_tma
 from tritongemm.device.mainloop_inputs import MainloopInputs
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
@@ -24,13 +24,13 @@ from tritongemm.kernels.gemm.spec import SIZES, gemm_kernel
 
 @triton.jit
 def _store_tile(acc: tl.tensor, out: Output, tile: Tile, SUBTILE_N: tl.constexpr) -> None:
-    subtiles = split_subtiles(acc, SUBTILE_N)
-    for i in tl.static_range(len(subtiles)):
-        part = part_at(tile, 0, i * SUBTILE_N)
-        values = apply_epilogue(subtiles[i], out.epilogue, out.scalars, part)
-        if out.matrix_strides is None:
-            store_subtile(values, out.target, out.epilogue, part)
-        else:
+    if out.matrix_strides is None:
+        apply_epilogue_and_store(acc, out.target, out.epilogue, out.scalars, tile, SUBTILE_N)
+    else:
+        subtiles = split_subtiles(acc, SUBTILE_N)
+        for i in tl.static_range(len(subtiles)):
+            part = part_at(tile, 0, i * SUBTILE_N)
+            values = apply_epilogue(subtiles[i], out.epilogue, out.scalars, part)
             part = result_tile(part, out.epilogue.traits.gated)
             corner = coordinates(
                 TmaView(out.target, out.matrix_strides, False), tile.batch, part.row, part.column
@@ -87,6 +87,7 @@ def tma_gemm(
         Schedule(
             batch=batch, m=m, n=n, k=k, split_k_tiles=split_k_tiles,
             block_m=TRAITS.block_m, block_n=TRAITS.block_n, block_k=TRAITS.block_k,
+            triangle=inputs.triangle,
         ),
         TRAITS,
     )  # fmt: skip

@@ -32,7 +32,7 @@ def _can_implement(problem: Problem) -> bool:
         problem.gpu.tma
         and typed
         and sized
-        and not problem.is_gather_scatter
+        and not (problem.is_gather_scatter or problem.limited)
         and not (problem.is_weight_only or problem.is_float8)
     )
 
@@ -66,7 +66,7 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
     b = TensorMap.of(problem.b, problem.batch, tile.width, tile.block_k)
     bind_out, out_strides = bind_view(problem.out), None
     columns = subtile_n // 2 if problem.gated else subtile_n
-    if tma_can_store(problem.out) and columns >= problem.out.vector:
+    if tma_can_store(problem.out) and columns >= problem.out.vector and not problem.triangle:
         out = TensorMap.of(problem.out, problem.batch, tile.height, columns)
         bind_out, out_strides = out.bind(TensorDescriptor), out.matrix_strides
     traits = TmaTraits(

@@ -7,6 +7,7 @@
 | scattered, or across a group's end | through a buffer, from which the consumer stores vectors |
 | a derivative | its sums go through buffers, and store warps run the epilogue (`derivative.py`) |
 | packed, pooled or reduced | straight from registers, since it is small |
+| symmetric | twice by TMA, once transposed; on the diagonal, or if TMA cannot, from registers |
 
 With TMA or store warps, the consumer goes on to the next tile while the stores drain.
 
@@ -29,7 +30,8 @@ from tritongemm.device.epilogue.apply import (
     split_subtiles,
 )
 from tritongemm.device.epilogue.gating import result_tile, split_pairs
-from tritongemm.device.epilogue.store import destinations, store_or_add, store_subtile
+from tritongemm.device.epilogue.store import destinations, store_half, store_or_add, store_subtile
+from tritongemm.device.epilogue.triangle import half_of, is_filled, meets_diagonal
 from tritongemm.device.gluon_compat import tma_store
 from tritongemm.device.indexing import entries
 from tritongemm.device.ptx.async_copies import commit_no_store
@@ -67,7 +69,7 @@ class Destination(NamedTuple):
 
     out: Output
     # If TMA stores them: a descriptor for a tile's last subtile, whose box ends with the tile. For
-    # groups it is a `View`, since no box can end with a group.
+    # groups and triangles it is a `View`, since no box can end with those.
     out_edge: DescriptorOrView
     mma_n: gl.tensor
     buffers: gl.shared_memory_descriptor
@@ -91,7 +93,11 @@ def part_of(
         return part, gl.where(part.column < part.n, m - part.row, 0)
     else:
         n = gl.minimum(tile.n, tile.column + schedule.block_n)
+        if schedule.triangle is not None:
+            n = gl.minimum(n, tile.row + schedule.block_m)
         part = resized(tile, tile.row + FIRST, tile.column, tile.m, n)
+        if schedule.triangle is not None:  # no MMA needs to reach past the diagonal
+            n = gl.minimum(n, part.row + TRAITS.consumer_rows)
         return part, gl.where(part.row < part.m, n - part.column, 0)
 
 
@@ -150,7 +156,9 @@ def store_results(
         subtile = _subtile_at(part, index, TRAITS)
         result = result_tile(subtile, to.out.epilogue.traits.gated)
         LANES: gl.constexpr = TRAITS.store.scatter_layout
-        if TRAITS.store.buffer_layout is None:
+        if to.out.epilogue.traits.fill is not None:
+            written = _store_halves(values, to, subtile, written, False)
+        elif TRAITS.store.buffer_layout is None:
             store_subtile(values, to.out.target, to.out.epilogue, subtile)
         elif TRAITS.store.grouped:
             _store_in_group(values, to, result, written, LANES)
@@ -164,7 +172,7 @@ def store_results(
         else:
             is_whole = to.mma_n >= (index + 1) * TRAITS.store.subtile
             _store_by_tma(values, to, result, written, is_whole)
-        written += 1
+        written += to.out.epilogue.traits.fill is None
     return written
 
 
@@ -175,8 +183,13 @@ def write_subtile(
 ) -> gl.tensor:  # fmt: skip
     """`results_of` and `store_results` at once, which spares the epilogue past `width`."""
     if width > index * TRAITS.store.subtile:
-        values = results_of(acc, to.out, part, index, TRAITS)
-        written = store_results(values, pipeline, to, part, width, written, index, CONSUMER, TRAITS)
+        if TRAITS.store.halves_differ:
+            written = _store_halves(acc, to, _subtile_at(part, index, TRAITS), written, True)
+        else:
+            values = results_of(acc, to.out, part, index, TRAITS)
+            written = store_results(
+                values, pipeline, to, part, width, written, index, CONSUMER, TRAITS
+            )
     return written
 
 
@@ -208,6 +221,31 @@ def _store_by_tma(
         tma_store(to.out.target, corner, buffer)
     else:
         tma_store(to.out_edge, corner, buffer)
+
+
+@gluon.jit
+def _store_halves(
+    values: gl.tensor, to: Destination, subtile: Tile, written: gl.tensor, ARE_SUMS: gl.constexpr
+) -> gl.tensor:
+    """Stores a subtile of a symmetric product. It is square, so its mirror fits the same box."""
+    SIDE: gl.constexpr = values.shape[0]
+    # Without `pin`, the addresses of every subtile would be hoisted, and spill.
+    subtile = resized(subtile, pin(subtile.row), subtile.column, subtile.m, subtile.n)
+    is_cut = meets_diagonal(subtile, SIDE) | (subtile.column + SIDE > subtile.n)
+    for upper in gl.static_range(2):
+        if is_filled(to.out.epilogue.traits.fill, upper):
+            results, half = half_of(values, subtile, to.out.epilogue.traits.skew, upper)
+            if ARE_SUMS:
+                results = apply_epilogue(results, to.out.epilogue, to.out.scalars, half)
+            if to.out.matrix_strides is None:
+                store_half(results, to.out.target, to.out.epilogue, half, is_cut, upper)
+            elif is_cut:
+                store_half(results, to.out_edge, to.out.epilogue, half, True, upper)
+            else:
+                corner, buffer = _fill_buffer(results, to, half, written)
+                tma_store(to.out.target, corner, buffer)
+                written += 1
+    return written
 
 
 @gluon.jit

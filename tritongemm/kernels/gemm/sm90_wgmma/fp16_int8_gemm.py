@@ -95,6 +95,7 @@ def _start_role(
             block_m=sizes.mma_n if TRAITS.swap else TRAITS.mma_m,
             block_n=TRAITS.mma_m if TRAITS.swap else sizes.mma_n, block_k=extents.block_k,
             planes=extents.planes, row_offsets=inputs.row_offsets, k_offsets=inputs.k_offsets,
+            triangle=inputs.triangle, limit=inputs.limit,
             chunk=extents.chunk, cluster=None if inputs.grouped else cluster_of(sizes),
         ),
         TRAITS, ROLE,

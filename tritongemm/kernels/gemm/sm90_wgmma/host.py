@@ -165,7 +165,8 @@ class _Result(NamedTuple):
 
 def _result(problem: Problem, tile: TileConfig) -> _Result:
     subtile, out = resources.subtile(problem, tile), problem.out
-    traits = functools.partial(StoreTraits, subtile=subtile)
+    halves_differ = resources.halves_differ(problem)
+    traits = functools.partial(StoreTraits, subtile=subtile, halves_differ=halves_differ)
     if resources.stores_from_registers(problem):
         return _Result(bind_view(out), traits(reduces=problem.reduces))
     buffers = resources.count_buffers(problem, tile)
@@ -199,6 +200,8 @@ def _result(problem: Problem, tile: TileConfig) -> _Result:
     if problem.row_groups:
         grouped = traits(scatter_layout=lanes, grouped=True)
         return _Result(bind(), grouped, bind_view(out), tensor_map.matrix_strides)
+    if problem.triangle:
+        return _Result(bind(), traits(), bind_view(out), tensor_map.matrix_strides)
     edge = bind(box=(1, rest, line) if tile.swap else (1, rows, min(rest, line)))
     return _Result(bind(), traits(), edge, tensor_map.matrix_strides)
 
@@ -303,7 +306,9 @@ def _prepare(kernel: Any, problem: Problem, tile: TileConfig) -> Runner:
     b = _operand(problem, tile, True, first if is_b_first else second)
     result, mma = _result(problem, tile), _mma(problem, tile, a.shared, b.shared)
     splits = tile.split_k if resources.sums_splits(problem, tile) else 1
-    count = 4 + (result.bind_edge is not None) * (1 if problem.row_groups else 2)
+    count = 4 + (result.bind_edge is not None) * (
+        1 if problem.row_groups or problem.triangle else 2
+    )
     descriptors = () if gathers_a or gathers_b else names[:count]
     a_scales, b_scales = float8_host.scale_traits(problem, tile)
     scale_bytes = resources.scale_bytes(problem, tile)

@@ -62,7 +62,7 @@ class ScaleTraits(Traits):
 
 
 class StoreTraits(Traits):
-    """How results leave. `epilogue_store.py` describes the four ways."""
+    """How results leave. `epilogue_store.py` describes the ways."""
 
     subtile: int  # its length along the MMA's N
     buffer_shape: tuple[int, ...] = ()  # of a consumer's epilogue buffers, with their count first
@@ -74,6 +74,7 @@ class StoreTraits(Traits):
     epilogue_layout: gl.BlockedLayout | None = None
     epilogue_rows: int = 0
     reduces: bool = False  # the epilogue combines elements, so it needs whole subtiles
+    halves_differ: bool = False  # a triangle's mirror needs an epilogue of its own
 
 
 class WgmmaTraits(Traits):

@@ -98,8 +98,12 @@ def _tma_stores(problem: Problem) -> bool:
 
 
 def stores_from_registers(problem: Problem) -> bool:
-    """Whether results skip the epilogue buffers. A convolution has no room for store warps."""
-    return problem.reduces or (problem.conv is not None and not _tma_stores(problem))
+    """Whether results skip the epilogue buffers. Convolutions and triangles have no store warps."""
+    return problem.reduces or (bool(problem.conv or problem.triangle) and not _tma_stores(problem))
+
+
+def halves_differ(problem: Problem) -> bool:
+    return problem.triangle is not None and bool(problem.epilogue.c or problem.triangle.skew)
 
 
 def is_scattered(problem: Problem) -> bool:
@@ -247,7 +251,7 @@ def launch_bytes(pipeline: int, scales: int, tritons: int) -> int:
 def can_sum_splits(problem: Problem) -> bool:
     is_dense = not (problem.is_gather_scatter or problem.conv or problem.path == "planes")
     is_whole = problem.splits == 1 and not problem.max_split_length
-    is_whole &= not (problem.gated or problem.derivative)
+    is_whole &= not (problem.gated or problem.derivative or problem.triangle)
     return is_dense and is_whole and not (problem.reduces or has_store_warps(problem))
 
 
@@ -276,6 +280,8 @@ def _shared_bytes(problem: Problem, tile: TileConfig, columns: int) -> int:
 def _preferred_subtile(problem: Problem, tile: TileConfig) -> int:
     if fixed := tiling.required_subtile_n(problem, tile.mma_n & -tile.mma_n):
         return fixed
+    if problem.triangle:
+        return _least_subtile(problem, tile)
     if sums_splits(problem, tile):
         return _SPLIT_SUBTILE
     if problem.in_halves:
@@ -289,6 +295,8 @@ def _preferred_subtile(problem: Problem, tile: TileConfig) -> int:
 
 
 def _least_subtile(problem: Problem, tile: TileConfig) -> int:
+    if problem.triangle:  # a square
+        return WGMMA.m
     return 2 * gate_run(problem, tile) or (32 if problem.gated or problem.derivative else 16)
 
 
@@ -322,6 +330,9 @@ def count_buffers(problem: Problem, tile: TileConfig) -> int:
 
 def reserved_bytes(problem: Problem, tile: TileConfig) -> int:
     """The shared memory that the stages should leave: two buffers, or one of partial sums."""
+    if problem.triangle:  # its subtiles are large, and a stage gains more than a second buffer
+        size = problem.accumulator.itemsize if tile.split_k > 1 else problem.out.dtype.itemsize
+        return tile.mma_m * _least_subtile(problem, tile) * size + _BOOKKEEPING_BYTES
     columns = _SPLIT_SUBTILE if tile.split_k > 1 else _preferred_subtile(problem, tile)
     columns *= min(2, next_power_of_2(max_n(problem, tile) // columns))
     columns //= 1 + bool(problem.gated)
@@ -381,6 +392,8 @@ def resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
     needs_rows = problem.in_halves or problem.epilogue.pre_activation  # of columns, in each warp
     if not problem.is_plain and (problem.gated or problem.derivative):  # whole subtiles
         step = max(step, 32)
+    if not problem.is_plain and problem.triangle:
+        step = max(step, _least_subtile(problem, tile))
     accumulators = _MOST_ACCUMULATORS if is_roomy else 128
     if problem.promotion_depth:
         accumulators = 64 if has_third else 128
@@ -391,7 +404,9 @@ def resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
         0 if warpgroups == 1 or any(gathered(problem)) or problem.derivative else WGMMA.m,
         0 if gathered(problem)[not tile.swap] else max(step, 16 * (tile.mma_n > MAX_BOX)),
     ]
-    bounds = [(warpgroups * WGMMA.m, 256), (step, 320)]
+    # In a triangle, each consumer has one MMA's rows.
+    most_rows = (2 * warpgroups - 1) * WGMMA.m if problem.triangle else 256
+    bounds = [(warpgroups * WGMMA.m, most_rows), (step, 320)]
     if tile.swap:
         steps.reverse()
         bounds.reverse()
@@ -410,7 +425,7 @@ def resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
         stored_by_tma=problem.out if has_third and has_store_warps(problem) else None,
         teams=(1, 2 if is_dense and warpgroups == 1 else 1),
         cluster=(1, MAX_CLUSTER if is_dense else 1),
-        can_swap=not (problem.reduces or problem.conv or needs_rows),
+        can_swap=not (problem.reduces or problem.conv or problem.triangle or needs_rows),
         warps=count_warpgroups(tile) * WGMMA.warps,
         accumulator_registers=accumulators,
         residents=1,
@@ -419,7 +434,7 @@ def resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
 
 def deferred_subtiles(problem: Problem, tile: TileConfig) -> int:
     """How many subtiles wait in spare registers, and are stored during the next tile."""
-    if problem.conv or problem.best_of or problem.derivative:
+    if problem.conv or problem.best_of or problem.derivative or halves_differ(problem):
         return 0
     if tile.teams > 1 or sums_splits(problem, tile):
         return 0

@@ -93,8 +93,10 @@ def _all_tiles(problem: Problem, configs: Sequence[triton.Config]) -> Tiles:
     layouts = problem.a.rows_aligned, problem.b.rows_aligned, resources.has_store_warps(problem)
     types = problem.a.dtype, problem.out.dtype, any(problem.epilogue), bool(problem.epilogue.c)
     gate = problem.gated, bool(problem.epilogue.pre_activation)
+    stores = problem.triangle, resources.stores_from_registers(problem)
     scales = [x.quantization and x.quantization.block_rows for x in (problem.a, problem.b)]
-    key = problem.gpu, *types, *layouts, *gate, problem.promotion_depth, *scales, *map(id, configs)
+    kind = *types, *layouts, *gate, *stores, problem.promotion_depth, *scales
+    key = problem.gpu, *kind, *map(id, configs)
     if key not in _known:
         rows = [row for config in configs for row in _variants(problem, config)]
         _known[key] = Tiles(*np.array(rows, dtype=np.float64).reshape(-1, len(Tiles._fields)).T)

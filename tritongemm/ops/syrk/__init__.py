@@ -1,0 +1,1 @@
+"""`syrk`: a matrix times its own transpose, from one triangle's tiles."""
