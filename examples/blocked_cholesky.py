@@ -15,14 +15,14 @@ def cholesky(matrix: torch.Tensor, block: int) -> torch.Tensor:
         corner, panel, trailing = work[head, head], work[rest, head], work[rest, rest]
         corner.copy_(torch.linalg.cholesky(corner))
         panel.copy_(torch.linalg.solve_triangular(corner.T, panel, upper=True, left=False))
-        tg.gemm(panel, panel.T, trailing, alpha=-1, out=trailing)
+        tg.syrk(panel, trailing, alpha=-1, fill="lower", out=trailing)
     return work.tril()
 
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(0)
 x = torch.randn(160, 320, dtype=torch.float64, device=device)
-gram = tg.matmul(x, x.T)
+gram = tg.syrk(x)
 
 exact = torch.linalg.cholesky(gram)
 error = (cholesky(gram, block=64) - exact).norm() / exact.norm()

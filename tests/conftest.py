@@ -7,7 +7,11 @@ import pytest
 import torch
 
 pytest.register_assert_rewrite(
-    "tests.support", "tests.quantized", "tests.layers", "tests.ops.binary_calls"
+    "tests.support",
+    "tests.quantized",
+    "tests.layers",
+    "tests.ops.binary_calls",
+    "tests.ops.syrk.calls",
 )
 
 if not torch.cuda.is_available():

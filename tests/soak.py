@@ -21,9 +21,11 @@ if not torch.cuda.is_available():
 from tests.interpreter import speed_up_interpreter
 from tests.kernels.gemm import test_weight_only_kernels
 from tests.ops.binary import test_properties as binary
+from tests.ops.binary import test_range
 from tests.ops.dense import test_complex, test_packed, test_properties, test_weight_only
-from tests.ops.dense.emulation import test_bound
+from tests.ops.dense.emulation import test_bound, test_float32
 from tests.ops.gather_scatter import test_properties as indexed
+from tests.ops.syrk import test_syrk
 from tests.support import DEVICE
 from tritongemm.autotune import cost_model
 from tritongemm.core import moduli
@@ -32,6 +34,8 @@ KINDS = {
     "dense": test_properties.test_random_call,
     "complex": test_complex.test_any_views_and_terms,
     "emulated": functools.partial(test_bound.test_random_scalings, forced=None),
+    "emulated float32": functools.partial(test_float32.test_random_scalings, forced=None),
+    "syrk": test_syrk.test_random_call,
     "packed": test_packed.test_random_products,
     "weights only": test_weight_only.test_any_call,
     **({"weight-only kernels": test_weight_only_kernels.test_any_call} if DEVICE == "cuda" else {}),
@@ -40,6 +44,7 @@ KINDS = {
     "sort": indexed.test_random_sort,
     "convolution": binary.test_random_convolution,
     "search": binary.test_random_search,
+    "range": test_range.test_random_range,
 }
 REPEATED_SHARE = 0.15  # of the time
 MOST_HOST_GROWTH = 32 * 2**20  # the allocators' slack
@@ -65,7 +70,7 @@ def soak(seconds, step, first_seed):
     """The calls of each kind, the wrong ones, and the growth of the GPU's and the host's memory."""
     speed_up_interpreter()
     torch.set_num_threads(1)
-    cost_model.most_moduli = lambda _: len(moduli.MODULI)  # or no product would be large enough
+    cost_model.most_moduli = lambda x: moduli.FORMATS[x.a.dtype].most  # or none is large enough
     outcomes, end = {}, time.monotonic() + seconds
     for call in ((kind, seed) for seed in itertools.count(first_seed, step) for kind in KINDS):
         outcomes[call] = run(*call)

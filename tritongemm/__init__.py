@@ -10,8 +10,8 @@ from tritongemm.core.packing import PackedDtype
 from tritongemm.core.tile_config import TileConfig
 from tritongemm.device.epilogue.activation import Activation
 from tritongemm.formats.pickled_names import publish as _publish
-from tritongemm.formats.tensor import PackedTensor, pack
-from tritongemm.ops.binary.api import binary_scores, binary_topk
+from tritongemm.formats.tensor import PackedTensor, cat, pack
+from tritongemm.ops.binary.api import binary_range, binary_scores, binary_topk
 from tritongemm.ops.conv.api import conv2d
 from tritongemm.ops.dense.api import gemm, matmul
 from tritongemm.ops.explain.api import Plan, explain, tile_configs
@@ -26,9 +26,9 @@ float4 = _FLOAT4
 
 __all__ = [
     "Activation", "PackedDtype", "PackedTensor", "Plan", "TileConfig", "batch_invariant",
-    "binary_scores", "binary_topk", "conv2d", "explain", "float4", "gather_k_gemm",
-    "gather_scatter_gemm", "gemm", "int1", "int2", "int3", "int4", "int5", "int6", "int7",
-    "integrations", "matmul", "moe", "nn", "pack", "quantize", "sort_groups", "syrk",
+    "binary_range", "binary_scores", "binary_topk", "cat", "conv2d", "explain", "float4",
+    "gather_k_gemm", "gather_scatter_gemm", "gemm", "int1", "int2", "int3", "int4", "int5", "int6",
+    "int7", "integrations", "matmul", "moe", "nn", "pack", "quantize", "sort_groups", "syrk",
     "tile_configs", "uint1", "uint2", "uint3", "uint4", "uint5", "uint6", "uint7",
 ]  # fmt: skip
 

@@ -10,10 +10,12 @@ import triton
 import triton.language as tl
 
 from tests.support import DEVICE
-from tritongemm.core.moduli import FEWEST, MAX_PANEL_K, MODULI, basis
+from tritongemm.core.moduli import FORMATS, MAX_PANEL_K, MODULI, basis
 from tritongemm.device.modular import residues_of
 
-every_count = pytest.mark.parametrize("count", range(FEWEST, len(MODULI) + 1))
+every_count = pytest.mark.parametrize(
+    "count", [count for form in FORMATS.values() for count in range(form.fewest, form.most + 1)]
+)
 
 
 def test_they_are_coprime_bytes():
@@ -23,8 +25,7 @@ def test_they_are_coprime_bytes():
 
 @every_count
 def test_results_stay_clear_of_half_the_period(count):
-    a_bits, b_bits, _, _ = basis(count)
-    assert 0.245 < 2 ** (a_bits + b_bits) / math.prod(MODULI[:count]) <= 0.49
+    assert 0.49 / 4 < 4 ** basis(count).bits / math.prod(MODULI[:count]) <= 0.49
 
 
 @every_count
@@ -32,6 +33,13 @@ def test_sums_of_heads_are_exact_and_tails_are_small(count):
     parts = (*basis(count).weights, basis(count).period)
     assert all((head * 2**38).is_integer() and abs(tail) <= 2**-39 for head, tail in parts)
     assert 255 * sum(Fraction(head) for head, _ in parts) * 2**38 < 2**53
+
+
+@pytest.mark.parametrize("form", FORMATS.values())
+def test_each_type_reduces_its_integers_exactly(form):
+    """The quotient's error must leave the residue within half of an odd modulus."""
+    folded = 255 * 2 ** (basis(form.most).bits - form.cut) + 2 ** (form.cut - 1)
+    assert folded * 2.0**-form.digits <= 1 / 4
 
 
 @triton.jit

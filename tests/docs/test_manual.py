@@ -166,6 +166,7 @@ def test_the_moe_example_learns_as_plain_torch_does():
     [
         ("int8_layer", 0.02),
         ("blocked_cholesky", 1e-14),
+        ("muon_step", 0.02),  # torch's own steps round to bfloat16 too
         ("sparse_conv3d", 2**-11),
         ("schur_update", 1e-15),
     ],

@@ -42,7 +42,7 @@ def test_the_spread_plot_names_each_points_path(tmp_path):
         {"kind": kind, "spread": 4, "moduli": count, "ratio": 1.5, "errors": [0.1, 0.2, 30]}
         for kind, count in zip(script["KINDS"], (17, None), strict=True)
     ]
-    script["draw"]({"gpu": "any", "side": 8, "points": points}, picture)
+    script["draw"]({"gpu": "any", "dtype": "float64", "side": 8, "points": points}, picture)
     assert re.findall(r">(17|native)<", picture.read_text()) == ["17", "native"]
 
 

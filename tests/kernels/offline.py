@@ -20,7 +20,6 @@ from tritongemm.formats import conversions, on_device, tensor
 from tritongemm.kernels.dispatch.spaces import SELECTOR
 from tritongemm.ops.common import plan as call
 from tritongemm.ops.common import tensor_info
-from tritongemm.ops.dense import emulation
 from tritongemm.ops.explain.lookup import problem_of
 from tritongemm.runtime.binaries import binary_of, compile_in_parallel, dry_run
 
@@ -148,15 +147,30 @@ def weights_only_binaries(capability, m, a_type, b_type, group_size, config=None
     return _inspect_all(compiled)
 
 
-def emulated_binaries(capability, layout, k, count):
+def emulated_binaries(capability, dtype, layout, k):
     use(capability)
-    a, b = _empty(torch.float64, 2000, k, layout[0]), _empty(torch.float64, k, 2000, layout[1])
+    a, b = _empty(dtype, 2000, k, layout[0]), _empty(dtype, k, 2000, layout[1])
     with pytest.MonkeyPatch.context() as patch, dry_run() as compiled:
-        patch.setattr(emulation, "is_capturing", bool)
-        patch.setattr(cost_model, "most_moduli", lambda _: count)
-        patch.setattr(moduli, "count_needed", lambda *_: count)
+        patch.setattr(cost_model, "most_moduli", lambda _: moduli.FORMATS[dtype].most)
         tg.gemm(a, b, bias=torch.empty(2000), precision="emulated")
     return _inspect_all({kernel.key: kernel for kernel in compiled}.values())
+
+
+def syrk_binaries(capability, dtype, n, config=None, has_c=False, **options):
+    use(capability)
+    c = torch.empty(n, n, dtype=dtype) if has_c else None
+    with dry_run() as compiled:
+        tg.syrk(_blank(dtype, n, 4096), c, config=config, **options)
+    return _inspect_all(compiled)
+
+
+def range_binaries(capability, metric, config=None):
+    use(capability)
+    queries, database = _blank(tg.uint1, 256, 1024), _blank(tg.uint1, 10**5, 1024)
+    with pytest.MonkeyPatch.context() as patch, dry_run() as compiled:
+        patch.setattr(torch.Tensor, "cumsum", lambda counts, _: counts.zero_())  # nothing ran
+        tg.binary_range(queries, database, 0.5, metric=metric, config=config)
+    return _inspect_all(compiled)
 
 
 def scaled_binaries(capability, case, config):

@@ -49,3 +49,11 @@ def check_search(queries, database, k, metric="hamming", config=None):
 def check_scores(a, b, metric="hamming", config=None):
     got = tg.binary_scores(tg.pack(a, tg.uint1), tg.pack(b, tg.uint1), metric=metric, config=config)
     torch.testing.assert_close(got, reference.binary_scores(a, b, metric), rtol=0, atol=0)
+
+
+def check_range(queries, database, threshold, metric="hamming", mask=None, config=None):
+    packed = tg.pack(queries, tg.uint1), tg.pack(database, tg.uint1)
+    got = tg.binary_range(*packed, threshold, metric=metric, mask=mask, config=config)
+    expected = reference.binary_range(queries, database, float(threshold), metric, mask)
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+    return got

@@ -216,7 +216,7 @@ def clocks(problem: Problem, read: Problem, tile: TileConfig, needs: ResourceNee
     stored = min(tile.height, problem.m) * min(tile.width, problem.n) * out_size
     stored /= problem.best_of or 1
     between_tiles = _TILE + stored / _STORE_BYTES
-    if problem.best_of:
+    if problem.is_search:
         between_tiles += past_m * tile.width / _SCORES
     if not persistent:  # the pipeline starts empty, and nothing overlaps the stores
         between_tiles += (_FILL + stored / _EXPOSED_STORE_BYTES) / together
@@ -279,8 +279,11 @@ def most_moduli(problem: Problem) -> int:
     if problem.needs_int64:
         return 0
     native = gpu.sm_count * getattr(gpu.rates, OPERAND_TYPES[dtype].rate)
-    float64, int8 = (gpu.sm_count * rate for rate in (gpu.rates.float64, gpu.rates.int8))
-    form, bandwidth, int8 = FORMATS[dtype], gpu.memory_bytes_per_clock, int8 * _SUSTAINED_INT8
+    float64, int8 = (
+        gpu.sm_count * gpu.rates.float64,
+        gpu.sm_count * gpu.rates.int8 * _SUSTAINED_INT8,
+    )
+    form, bandwidth = FORMATS[dtype], gpu.memory_bytes_per_clock
     share = 0.5 if problem.triangle else 1
     values, results = share * (m + n) * k, share * m * n
     each = results * k / int8 + values * max(

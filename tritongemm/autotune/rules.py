@@ -166,7 +166,7 @@ RULES = (
     Rule(
         "split-K",
         _split_k,
-        f"`split_k` is at most {MAX_SPLITS}, and 1 for groups of rows, convolutions and top-k. "
+        f"`split_k` is at most {MAX_SPLITS}, and 1 for groups of rows, convolutions and searches. "
         f"The partial sums take at most {MAX_WORKSPACE_BYTES // 2**20} MiB. An integer sum that "
         "could overflow int32 is split as often as that takes, whatever `split_k` says.",
     ),

@@ -11,7 +11,7 @@ from tritongemm.bench import timing
 from tritongemm.bench.measurement import MAX_INPUT_SETS, Measurement, count_input_sets, peak_bytes
 from tritongemm.core.packing import PACKED_DTYPES
 from tritongemm.formats.tensor import PackedTensor, pack, plain
-from tritongemm.ops.binary.api import binary_topk
+from tritongemm.ops.binary.api import binary_range, binary_topk
 from tritongemm.ops.conv.api import conv2d
 from tritongemm.ops.explain.api import explain
 from tritongemm.testing import accuracy, reference
@@ -19,6 +19,7 @@ from tritongemm.testing import accuracy, reference
 _UINT1, _INT1, _UINT2 = (PACKED_DTYPES[name] for name in ("uint1", "int1", "uint2"))
 _CHECKED = 4  # images or queries, from all over the batch
 _CHUNK_QUERIES, _CHUNK_ROWS = 1024, 2**20  # that torch scores at a time
+_PLAIN_CALLS = 16  # for each input set
 
 
 class Convolution(NamedTuple):
@@ -52,11 +53,29 @@ class Search(NamedTuple):
         return 2 * self.queries * self.rows * self.bits
 
 
+class Range(NamedTuple):
+    """Its threshold gives a query about `hits` rows. The peer is our search for that many."""
+
+    queries: int
+    rows: int
+    metric: str
+    bits: int = 1024
+    hits: int = 100
+
+    def __str__(self) -> str:
+        return f"{self.metric} range in {self.rows:,}x{self.bits} for {self.queries}"
+
+    @property
+    def operations(self) -> int:
+        return 2 * self.queries * self.rows * self.bits
+
+
 BINARY_SUITES: dict[str, dict[str, list[Any]]] = {
     "binary": {
         "convolution": [Convolution(64, 56, 256, packs=True)],
         "convolution, batch 1": [Convolution(1, 16, 128 * i) for i in range(1, 9)],
         "search": [*(Search(m, 10**6) for m in (1, 256, 4096)), Search(256, 10**7)],
+        "range": [Range(256, 10**6, metric) for metric in ("hamming", "tanimoto")],
     }
 }
 
@@ -129,3 +148,36 @@ def measure_search(case: Search, rounds: int = timing.ROUNDS) -> Measurement:
     error = 0.0 if _is_exact(calls["ours"][-1](), data[0], data[1], case.k) else float("inf")
     tile = str(explain(queries, database, of=binary_topk, k=case.k).config)
     return Measurement(case, tile, error, times.pop("ours"), times, memory)
+
+
+def _has_every_hit(
+    found: Any, queries: PackedTensor, database: PackedTensor, threshold: float, metric: str
+) -> bool:
+    offsets, *hits = found
+    rows = database.unpack()
+    for i in _spread_over(len(queries)).tolist():
+        _, *expected = reference.binary_range(queries[i : i + 1].unpack(), rows, threshold, metric)
+        if not all(map(torch.equal, [x[offsets[i] : offsets[i + 1]] for x in hits], expected)):
+            return False
+    return True
+
+
+def measure_range(case: Range, rounds: int = timing.ROUNDS) -> Measurement:
+    """It waits for the GPU, so both sides are plain calls."""
+    calls: dict[str, list[Any]] = {"ours": [], "binary_topk": []}
+    for _ in range(count_input_sets(case.rows * case.bits // 8)):
+        queries, database = (_bits(_integers(256, count, case.bits // 8)) for count in case[:2])
+        best = functools.partial(binary_topk, queries, database, case.hits, metric=case.metric)
+        threshold = best()[0][:, -1].median().item()
+        within = functools.partial(binary_range, queries, database, threshold, metric=case.metric)
+        within()  # tunes
+        calls["ours"].append(within)
+        calls["binary_topk"].append(best)
+    times = timing.time_plain_calls({name: x * _PLAIN_CALLS for name, x in calls.items()}, rounds)
+    memory = {name: peak_bytes(each[0]) for name, each in calls.items()}
+    is_exact = _has_every_hit(within(), queries, database, threshold, case.metric)
+    tile = explain(
+        queries, database, of=binary_range, threshold=threshold, metric=case.metric
+    ).config
+    error = 0.0 if is_exact else float("inf")
+    return Measurement(case, str(tile), error, times.pop("ours"), times, memory)

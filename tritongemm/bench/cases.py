@@ -165,6 +165,7 @@ class Case(NamedTuple):
         batch = f"{self.batch} of " if self.batch > 1 else ""
         fused = ", bias, GELU" * self.bias_gelu + ", quantizing" * self.quantizes
         fused += ", in place" * self.updates + ", scales along K" * self.scales_along_k
+        fused += ", plain calls" * (self.precision == "emulated" and not self.graphed)
         fused += f", scaled by 2^±{self.imbalance}" * bool(self.imbalance)
         return f"{self.type}{out} {batch}{self.m}x{self.n}x{self.k} {self.layout}{fused}"
 

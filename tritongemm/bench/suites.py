@@ -7,8 +7,10 @@ from typing import Any
 from tritongemm.bench.binary import (
     BINARY_SUITES,
     Convolution,
+    Range,
     Search,
     measure_convolution,
+    measure_range,
     measure_search,
 )
 from tritongemm.bench.cases import LAYOUTS, Case
@@ -27,6 +29,13 @@ from tritongemm.bench.measurement import AnyCase, Measurement
 from tritongemm.bench.moe import MOE_SUITE, MoeCase, measure_moe
 from tritongemm.bench.quantized import measure_quantizing, measure_weight_only
 from tritongemm.bench.random_cases import random_suite
+from tritongemm.bench.symmetric import (
+    SYRK_SUITE,
+    Gram,
+    NewtonSchulz,
+    measure_gram,
+    measure_newton_schulz,
+)
 from tritongemm.bench.wall_time import GENERATION_SUITE, PROGRAM_SUITE, ProgramCase, measure_program
 
 
@@ -90,9 +99,6 @@ DENSE_SUITES: dict[str, dict[str, list[Case]]] = {
     },
     "fp64": {
         "fp64": [Case("fp64", side, side, side) for side in (2048, 4096, 8192)],
-        # A graph would capture the native kernel.
-        "emulated": [Case("fp64 emulated", n, n, n, graphed=False) for n in (8192, 16384)],
-        "emulation refused": [Case("fp64 emulated", *_CUBE, graphed=False, imbalance=200)],
         "complex": [
             Case("complex128", 4096, 4096, 4096),
             Case("complex128", 4096, 4096, 256, updates=True),
@@ -102,6 +108,16 @@ DENSE_SUITES: dict[str, dict[str, list[Case]]] = {
     "fp32": {
         kind: [Case(kind, 4096, 4096, 4096, layout) for layout in ("nn", "nt")]
         for kind in ("fp32", "tf32", "tf32x3")
+    },
+    "emulated": {
+        "emulated fp32": [
+            *(Case("fp32 emulated", n, n, n) for n in (2048, 4096, 8192)),
+            Case("fp32 emulated", 4096, 4096, 4096, graphed=False),
+        ],
+        "emulated fp64": [Case("fp64 emulated", n, n, n) for n in (8192, 16384)],
+        "emulation refused": [
+            Case(f"fp{bits} emulated", *_CUBE, imbalance=40) for bits in (32, 64)
+        ],
     },
     "launch": {
         "launch": [Case("fp16", side, side, side, graphed=False) for side in (96, 256, 512)]
@@ -117,6 +133,9 @@ _MEASURES: dict[type, Callable[[Any, int], Measurement]] = {
     GroupedCase: measure_grouped,
     ExpertsCase: measure_experts,
     Search: measure_search,
+    Range: measure_range,
+    Gram: measure_gram,
+    NewtonSchulz: measure_newton_schulz,
     ProgramCase: measure_program,
 }
 
@@ -127,6 +146,7 @@ def suites(seed: int = 0) -> dict[str, Groups]:
         **({"transformers": GENERATION_SUITE} if importlib.util.find_spec("transformers") else {}),
         "random": random_suite(seed),
         **DENSE_SUITES,
+        "syrk": SYRK_SUITE,
         **GATHER_SCATTER_SUITES,
         "moe": MOE_SUITE,
         "fp8": FLOAT8_SUITE,

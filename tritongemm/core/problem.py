@@ -96,7 +96,9 @@ class Problem(NamedTuple):
     offsets_are_ready: bool = False
     atomic_add: bool = False  # the epilogue adds to `out` instead of storing
     conv: ConvGeometry | None = None  # with one, `a` has a row per pixel and `b` a row per tap
-    metric: str | None = None  # turns the count of bits that two rows share into their score
+    # Turns the count of bits that two rows share into their score. A packed `out` gets whether
+    # that passes a threshold.
+    metric: str | None = None
     best_of: int = 0  # unless 0, `out` gets only the best score of each run of this many columns
     modular: bool = False  # `out` gets residues, and the first batch axis selects the modulus
     max_split_length: int = 0  # the longest K that cannot overflow int32; 0 if all of K is safe
@@ -134,6 +136,10 @@ class Problem(NamedTuple):
     def reduces(self) -> bool:
         """Whether the epilogue combines several elements into one."""
         return bool(self.out.packing or self.best_of or (self.conv and self.conv.pool))
+
+    @property
+    def is_search(self) -> bool:
+        return self.metric is not None and self.reduces
 
     @property
     def compiled_activation(self) -> str | None:
@@ -192,7 +198,7 @@ class Problem(NamedTuple):
 
     @property
     def can_split(self) -> bool:
-        return not (self.row_groups or self.conv or self.best_of)
+        return not (self.row_groups or self.conv or self.is_search)
 
     @property
     def has_packed_operand(self) -> bool:

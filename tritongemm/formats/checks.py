@@ -66,3 +66,18 @@ def refuse_range(x: torch.Tensor, dtype: PackedDtype) -> NoReturn:
         else f"{dtype.min} to {dtype.max}"
     )
     raise ValueError(f"x{index} is {values[tuple(index)]}, out of range: {dtype.name} holds {held}")
+
+
+def first_axis_index(rows: Any) -> None:
+    """Refuses an index that could reach a second axis."""
+    if isinstance(rows, slice | int | torch.SymInt):
+        return
+    if not (rows is None or rows is Ellipsis or isinstance(rows, tuple)):
+        index = torch.as_tensor(rows)
+        is_nested = isinstance(rows, list) or index.dtype in (torch.bool, torch.uint8)
+        if index.ndim < 2 or not is_nested:
+            return
+    raise IndexError(
+        "a PackedTensor is indexed along its first axis alone: by an int, a slice, a list, a "
+        "tensor of indices or a 1-D mask. For other axes, unpack it"
+    )

@@ -1,5 +1,6 @@
-"""`PackedTensor` and `pack`."""
+"""`PackedTensor`, `pack` and `cat`."""
 
+from collections.abc import Iterable
 from typing import Any, Literal, Self
 
 import torch
@@ -109,8 +110,39 @@ class PackedTensor(Member):
             values = float4.values_of(values)
         return values.mT if self._transposed else values
 
-    def to(self, device: torch.device | str | int) -> Self:  # type: ignore[override]
-        """The same values on another device.
+    def __getitem__(self, rows: Any) -> Self:
+        """Indexes the first axis as a tensor's is: by an int, a slice, indices or a mask.
+
+        An int or a slice without a step gives a view. Anything else copies.
+
+        Example:
+            >>> tg.pack(torch.tensor([[1, 2], [3, 4], [5, 6]]), tg.uint3)[[2, 0]].unpack().tolist()
+            [[5, 6], [1, 2]]
+        """
+        self._check_first_axis("it")
+        checks.first_axis_index(rows)
+        words, sums = (part[rows] for part in self.forward())
+        if not sums.is_contiguous():  # kernels take no strides for these
+            words, sums = (x.clone(memory_format=torch.contiguous_format) for x in (words, sums))
+        return self._of((words, sums), self._dtype, self._length, self._transposed)
+
+    def _check_first_axis(self, name: str) -> None:
+        if self.ndim < 2 + self._transposed:
+            raise ValueError(
+                f"{name} has shape {list(self.shape)} and is packed along its first axis, which "
+                "cannot be indexed or joined; use the rows before .T, or unpack"
+            )
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def __bool__(self) -> bool:
+        return True  # as any module is, also with no rows
+
+    def to(  # type: ignore[override]
+        self, device: torch.device | str | int, non_blocking: bool = False
+    ) -> Self:
+        """The same values on another device. `non_blocking` is as for a tensor.
 
         Example:
             >>> tg.pack(torch.tensor([5, 6]), tg.uint3).to("cuda").unpack().tolist()
@@ -119,10 +151,11 @@ class PackedTensor(Member):
         if isinstance(device, torch.dtype | PackedDtype):
             raise TypeError(f"to takes a device, got {device}; for another type, unpack and pack")
         words, sums = self.forward()
-        if (moved := sums.to(torch.device(device))) is sums:
+        if (moved := sums.to(torch.device(device), non_blocking=non_blocking)) is sums:
             return self
-        content = Content(words.to(moved.device, memory_format=torch.contiguous_format), moved)
-        return self._of(content, self._dtype, self._length, self._transposed)
+        dense = torch.contiguous_format
+        words = words.to(moved.device, non_blocking=non_blocking, memory_format=dense)
+        return self._of((words, moved), self._dtype, self._length, self._transposed)
 
     # A module's own would move this one in place.
     def cpu(self) -> Self:
@@ -148,6 +181,12 @@ class PackedTensor(Member):
     @property
     def ndim(self) -> int:
         return len(self._shape)
+
+    @property
+    def nbytes(self) -> int:
+        """Its memory: the rows, padded to whole vectors, and 4 bytes for the sum of each."""
+        words, sums = self.forward()
+        return words.nbytes + sums.nbytes
 
     @property
     def dtype(self) -> PackedDtype:
@@ -289,3 +328,29 @@ def pack(x: torch.Tensor, dtype: PackedDtype, *, check_range: bool = True) -> Pa
     if dtype.is_floating_point:
         return cast_and_pack(float4.codes_of(x, bool(check_range)), dtype)
     return cast_and_pack(x.resolve_neg(), dtype, bool(check_range))
+
+
+def cat(packed_tensors: Iterable[PackedTensor]) -> PackedTensor:
+    """Joins them along the first axis, into new memory. Nothing is unpacked.
+
+    Example:
+        >>> rows = tg.pack(torch.tensor([[1, 0], [0, 1]]), tg.uint1)
+        >>> tg.cat([rows, rows[:1]]).unpack().tolist()
+        [[1, 0], [0, 1], [1, 0]]
+    """
+    is_listed = isinstance(packed_tensors, Iterable)  # a `PackedTensor` itself is not
+    parts: list[Any] = list(packed_tensors) if is_listed else [None]
+    if not all(isinstance(part, PackedTensor) for part in parts):
+        raise TypeError("cat takes a list of PackedTensors; for plain tensors, use torch.cat")
+    if not parts:
+        raise ValueError("cat needs at least one PackedTensor")
+    first = parts[0]
+    for i, part in enumerate(parts):
+        part._check_first_axis(f"tensor {i}")
+        is_alike = part.shape[1:] == first.shape[1:] and part._transposed == first._transposed
+        if part.dtype != first.dtype or part.device != first.device or not is_alike:
+            raise (ValueError if part.dtype == first.dtype else TypeError)(
+                f"tensor {i} is {part} and tensor 0 is {first}; only their first sizes may differ"
+            )
+    words, sums = map(torch.cat, zip(*map(content_of, parts), strict=True))
+    return from_content(words.contiguous(), sums, first.dtype, first._length, first._transposed)

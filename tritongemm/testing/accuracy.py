@@ -147,16 +147,19 @@ def error_ratio(got: torch.Tensor, *operands: Any, **options: Any) -> float:
 def bound_ratios(got: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """Each error in a float64 `a @ b`, over `K * (2^-53 * |a| @ |b| + 2^-1074)`.
 
+    For float32 those powers are 2^-24 and 2^-149, and K counts as at least 8.
+
     The arithmetic is exact, and slow: pass a few rows and columns. All must be finite.
     """
-    step = 2**1074  # every float64 is a whole number of its reciprocal
+    digits, least, shortest = (53, 1074, 1) if a.dtype == torch.float64 else (24, 149, 8)
+    step = 2**least  # every float is a whole number of its reciprocal
 
     def whole(x: torch.Tensor) -> np.ndarray:
         return np.frompyfunc(lambda value: int(Fraction(value) * step), 1, 1)(x.cpu().numpy())
 
     left, right = whole(a), whole(b)
-    errors = abs(whole(got) * step - left @ right) * 2**53
-    bounds = a.shape[-1] * (abs(left) @ abs(right) + step * 2**53)
+    errors = abs(whole(got) * step - left @ right) * 2**digits
+    bounds = max(shortest, a.shape[-1]) * (abs(left) @ abs(right) + step * 2**digits)
     return torch.from_numpy((np.minimum(errors, bounds << 1000) / bounds).astype(float))
 
 

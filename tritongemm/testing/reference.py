@@ -172,11 +172,13 @@ def conv2d(
     return epilogue(product.permute(0, 2, 3, 1), (False, False), c, **terms)
 
 
-def binary_scores(a: torch.Tensor, b: torch.Tensor, metric: str = "hamming") -> torch.Tensor:
-    """`tritongemm.binary_scores` of plain zeros and ones."""
+def binary_scores(
+    a: torch.Tensor, b: torch.Tensor, metric: str = "hamming", dtype: torch.dtype = torch.float32
+) -> torch.Tensor:
+    """`tritongemm.binary_scores` of plain zeros and ones. Similarities are divided in `dtype`."""
     shared = (a.double() @ b.double().T).int()
     either = a.sum(1, keepdim=True, dtype=torch.int32) + b.sum(1, dtype=torch.int32) - shared
-    return either - shared if metric == "hamming" else shared / either.clamp(min=1)
+    return either - shared if metric == "hamming" else shared.to(dtype) / either.clamp(min=1)
 
 
 def binary_topk(
@@ -185,3 +187,14 @@ def binary_topk(
     scores = binary_scores(queries, database, metric)
     ordered, indices = scores.sort(dim=1, descending=metric == "tanimoto", stable=True)
     return ordered[:, :k], indices[:, :k]
+
+
+def binary_range(
+    queries: torch.Tensor, database: torch.Tensor, threshold: float, metric: str = "hamming",
+    mask: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:  # fmt: skip
+    exact = binary_scores(queries, database, metric, torch.float64).double()
+    hits = exact <= threshold if metric == "hamming" else exact >= threshold
+    hits = hits if mask is None else hits & mask
+    offsets = F.pad(hits.sum(1).cumsum(0), (1, 0))
+    return offsets, binary_scores(queries, database, metric)[hits], hits.nonzero()[:, 1]

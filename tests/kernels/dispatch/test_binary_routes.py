@@ -8,6 +8,7 @@ from tests.integers import as_a, draw
 from tests.ops.binary_calls import (
     bits,
     check_conv,
+    check_range,
     check_scores,
     check_search,
     operands,
@@ -87,6 +88,7 @@ def test_searches(tile, metric, monkeypatch, cold_cache):
     )
     check_search(queries, database, 3, metric, tile)
     check_scores(queries, database, metric, tile)
+    check_range(queries, database, 85 if metric == "hamming" else 0.4, metric, config=tile)
 
 
 def test_scores_with_split_k():
@@ -113,3 +115,11 @@ def test_every_convolution_tile_over_several_waves(tile):
 @every_tile(blank(tg.uint1, 300, 1000), blank(tg.uint1, 70001, 1000), of=tg.binary_topk, k=10)
 def test_every_search_tile_over_several_waves(tile):
     check_search(bits(300, 1000), bits(70001, 1000), 10, config=tile)
+
+
+@pytest.mark.gpu
+@every_tile(
+    blank(tg.uint1, 300, 1000), blank(tg.uint1, 70001, 1000), of=tg.binary_range, threshold=1
+)
+def test_every_range_tile_over_several_waves(tile):
+    check_range(bits(300, 1000), bits(70001, 1000), 470, mask=bits(70001), config=tile)

@@ -13,6 +13,7 @@ from tests import minifloats, quantized
 from tests.integers import check_epilogue, check_product, draw
 from tests.ops.binary_calls import bits, check_conv, check_search, operands, spreading_terms
 from tests.ops.gather_scatter.calls import check, draw_index, index
+from tests.ops.syrk.calls import check_syrk
 from tests.support import DEVICE, GPU, check_gemm, forget_tiles, poisoned, random
 from tritongemm.bench.cases import Case
 from tritongemm.core import hardware
@@ -57,6 +58,11 @@ def sizes(tile):
 )
 def test_dense(kind, tile):
     check_gemm(*Case(kind, *sizes(tile), "nt").operands(DEVICE), config=tile)
+
+
+@cases("tile", "wgmma 128x144x64 w8 s3", "wgmma 192x128x64 w8 s3")
+def test_buffers_that_tma_and_the_consumers_empty_by_turns(tile):
+    check_syrk(random(504, 240, dtype=torch.float16), config=tile)
 
 
 @cases("tile", "wgmma 128x128x128 w8 s3", "wgmma 48x64x256 s3 swap")

@@ -36,6 +36,7 @@ def index(length):
 @pytest.mark.parametrize(
     ("call", "multiply_adds"),
     [
+        (lambda: tg.syrk(empty(2, 3, 7)), 2 * 6 * 7),
         (lambda: tg.matmul(empty(7), empty(2, 7, 5)), 2 * 7 * 5),
         (lambda: tg.matmul(empty(2, 3, 7), empty(7)), 2 * 3 * 7),
         (lambda: tg.nn.QuantLinear(70, 5, device="meta")(empty(3, 70)), 3 * 70 * 5),

@@ -104,6 +104,9 @@ CALLS = [
         "binary_search",
         lambda: tg.binary_scores(*[packed(tg.uint1, 3, 40)] * 2, metric="tanimoto"),
     ),
+    ("binary_range", lambda: tg.binary_range(*[packed(tg.uint1, 3, 40)] * 2, 20, mask=ones(3) > 0)),
+    ("syrk", lambda: tg.syrk(leaf(2, 3, 4), leaf(3, 3), beta=2, fill="lower")),
+    ("syrk_to_packed", lambda: tg.syrk(packed(tg.int2, 3, 40), out_dtype=tg.int3)),
     ("sort_groups", lambda: tg.sort_groups(index(2, 0, 1, 0), 3)),
     (
         "gemm",

@@ -41,7 +41,7 @@ BAD = [
     (lambda: {"bias": ones(4, 6)}, ValueError, "bias has shape"),
     (lambda: {"bias": ones(6).to("meta")}, ValueError, "bias is on meta"),
     (lambda: {"activation": "tanh"}, ValueError, "activation must be one of.*gelu_tanh"),
-    (lambda: {"precision": "emulated"}, ValueError, "precision is 'emulated'.*tf32x3"),
+    (lambda: {"precision": "fast"}, ValueError, "precision is 'fast'.*tf32x3"),
     (
         lambda: {"a": ones(4, 5).half(), "b": ones(5, 6).half(), "precision": "tf32"},
         ValueError,

@@ -8,6 +8,11 @@ from tritongemm.device.epilogue.casts import divide
 WORST_KEY = tl.constexpr(2**30)
 
 
+def masked_ones(metric: str, bits: int) -> int:
+    """A count of ones that puts a row's score behind any real one: above K, or negative."""
+    return 2 * bits + 1 if metric == "hamming" else -bits - 1
+
+
 @triton.jit
 def score(
     shared: tl.tensor, a_ones: tl.tensor, b_ones: tl.tensor, METRIC: tl.constexpr,
@@ -16,15 +21,31 @@ def score(
     if METRIC == "hamming":
         return a_ones + (b_ones - 2 * shared)
     else:
-        either = tl.maximum(a_ones + b_ones - shared, 1)
+        # As unsigned, a masked row's negative count stays.
+        either = tl.maximum((a_ones + b_ones - shared).to(tl.uint32), 1).to(tl.int32)
         return divide(shared.to(DTYPE), either.to(DTYPE))
+
+
+@triton.jit
+def margin(
+    shared: tl.tensor, a_ones: tl.tensor, b_ones: tl.tensor, p: tl.tensor, q: tl.tensor,
+    METRIC: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Positive where the distance is at most p, or the similarity is at least p / q."""
+    if METRIC == "hamming":
+        return 2 * shared + (p + 1 - a_ones) - b_ones
+    else:  # an empty query counts as one bit, so that 0 / 0 is 0
+        return (p + q) * shared + (1 - p * tl.maximum(a_ones, 1)) - p * b_ones
 
 
 @triton.jit
 def key_of(scores: tl.tensor) -> tl.tensor:
     """An int32 that is smaller for a better score. Positive floats order as their bits do."""
-    # It complements instead of negating: ptxas 12.8 drops negations when it fuses minima.
-    return ~scores.to(tl.int32, bitcast=True) if scores.dtype.is_floating() else scores
+    if scores.dtype.is_floating():
+        # It complements instead of negating: ptxas 12.8 drops negations when it fuses minima.
+        return tl.minimum(~scores.to(tl.int32, bitcast=True), 0)  # 0 for a masked row
+    else:
+        return scores
 
 
 @triton.jit

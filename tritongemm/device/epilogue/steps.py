@@ -11,7 +11,7 @@ import triton.language as tl
 
 from tritongemm.device.epilogue.activation import activate
 from tritongemm.device.epilogue.apply import Context, Epilogue
-from tritongemm.device.epilogue.binary_metrics import WORST_KEY, score
+from tritongemm.device.epilogue.binary_metrics import WORST_KEY, margin, score
 from tritongemm.device.epilogue.casts import cast, cast_to_packed
 from tritongemm.device.epilogue.layouts import in_whole_sectors
 from tritongemm.device.epilogue.packed_io import load_values
@@ -120,6 +120,17 @@ def score_bits(
     # A column past the last gets so many ones that it is never the best.
     b_ones = _load(sums.b, context.tile, values, WORST_KEY)
     return score(values, a_ones, b_ones, METRIC, context.epilogue.traits.dtype)
+
+
+@triton.jit
+def compare_scores(
+    values: tl.tensor, sums: RowSums, context: Context, METRIC: tl.constexpr
+) -> tl.tensor:
+    """Gives values that are positive where a score passes. Alpha and beta hold the threshold."""
+    values = values.to(context.epilogue.traits.dtype)
+    p, q = context.scalars.alpha.to(values.dtype), context.scalars.beta.to(values.dtype)
+    a_ones, b_ones = _load(sums.a, context.tile, values), _load(sums.b, context.tile, values)
+    return margin(values, a_ones, b_ones, p, q, METRIC)
 
 
 @triton.jit

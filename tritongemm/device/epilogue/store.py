@@ -63,12 +63,13 @@ def store_half(
     values: tl.tensor, out: View, epilogue: Epilogue, tile: Tile, on_diagonal: tl.tensor,
     UPPER: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Stores what `half_of` gave. The diagonal's mask rules out vectors, so it has a branch."""
+    """Stores what `half_of` gave. Only the vectors that the diagonal cuts go one by one."""
+    FILL: tl.constexpr = epilogue.traits.fill
     pointers, mask = destinations(out, epilogue, tile, values)
-    if on_diagonal:
-        tl.store(pointers, values, mask & in_half(tile, values, epilogue.traits.fill, UPPER))
-    else:
-        tl.store(pointers, values, mask)
+    is_whole = in_half(tile, values, out.column_run, FILL, UPPER)
+    tl.store(pointers, values, mask & is_whole)
+    if out.column_run > 1 and on_diagonal:
+        tl.store(pointers, values, mask & in_half(tile, values, 1, FILL, UPPER) & ~is_whole)
 
 
 @triton.jit

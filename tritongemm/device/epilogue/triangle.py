@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tritongemm.device.scheduler import Tile, resized
-from tritongemm.device.views import positions
+from tritongemm.device.views import positions, round_down
 
 
 @triton.constexpr_function
@@ -40,12 +40,15 @@ def half_of(values: tl.tensor, tile: Tile, SKEW: tl.constexpr, UPPER: tl.constex
 
 
 @triton.jit
-def in_half(tile: Tile, like: tl.tensor, FILL: tl.constexpr, UPPER: tl.constexpr) -> tl.tensor:
-    """Which elements this half stores. With both halves, the lower has the diagonal."""
+def in_half(
+    tile: Tile, like: tl.tensor, RUN: tl.constexpr, FILL: tl.constexpr, UPPER: tl.constexpr
+) -> tl.tensor:
+    """Which runs of columns lie wholly in this half. With both, the lower has the diagonal."""
     rows, columns = positions(tile.row - tile.column, 0, like)
+    first = round_down(columns, RUN)
     if not UPPER:
-        return rows >= columns
+        return rows >= first + (RUN - 1)
     elif FILL == "upper":
-        return rows <= columns
+        return rows <= first
     else:
-        return rows < columns
+        return rows < first

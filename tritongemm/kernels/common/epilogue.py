@@ -118,7 +118,8 @@ def _activation(problem: Problem) -> Iterator[BoundStep]:
 def _steps(problem: Problem) -> Iterator[BoundStep]:
     """The steps in their order, each with the reader of any run-time inputs."""
     if any(problem.sums):
-        apply = steps.score_bits if problem.metric else steps.codes_to_values
+        of_metric = steps.compare_scores if problem.out.packing else steps.score_bits
+        apply = of_metric if problem.metric else steps.codes_to_values
         step = Step(apply=apply, prefetch=steps.prefetch_sums, option=problem.metric)
         yield step, _row_sums(problem)
     yield Step(apply=steps.convert, option=triton_dtype(problem.epilogue_dtype)), None

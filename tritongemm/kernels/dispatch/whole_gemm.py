@@ -67,9 +67,9 @@ def obstacle(problem: Problem, name: str | None, path: str | None) -> str | None
             return "path: with indices, packed integers take widen, in pointer"
     elif path == "float" and problem.indices.b:
         return "path: float would copy the columns that b_cols leaves out; take widen"
-    if problem.best_of and path not in ("planes", "widen"):
+    if problem.is_search and path not in ("planes", "widen"):
         return f"path: {path} would copy the database; a search takes planes or widen"
-    if problem.best_of and path == "widen" and "planes" not in SPECS[name].widens:
+    if problem.is_search and path == "widen" and "planes" not in SPECS[name].widens:
         return f"path: in {name}, widen would copy the database; take planes"
     has_own_epilogue = problem.is_gather_scatter or path == "planes"
     if problem.in_halves and has_own_epilogue and not SPECS[name].pairs_halves(problem):

@@ -24,7 +24,7 @@ _bind_flat = bind_view(Layout(torch.int32, 1, 1, (), 0, 1))
 class Verdict(NamedTuple):
     """What the guard leaves on the GPU for the later kernels."""
 
-    count: torch.Tensor  # of moduli, or 0. It is the int8 GEMMs' `Arguments.limit`
+    moduli: torch.Tensor  # their count, or 0. It is the int8 GEMMs' `Arguments.limit`
     native: torch.Tensor  # the native GEMM's limit: all of it, or 0
     # The basis's bits; then each modulus, the weight of the upper part by it, and its reciprocal.
     divisors: torch.Tensor
@@ -38,12 +38,6 @@ def find_least(products: View, least: tl.tensor, PDL: tl.constexpr) -> None:
     found = tl.min(tl.load(products.base + places))
     pdl_launch_dependents(PDL)
     tl.atomic_min(least, found, sem="relaxed")
-
-
-@triton.jit
-def _store_constants(table: tl.tensor, VALUES: tl.constexpr, COUNT: tl.constexpr) -> None:
-    for i in tl.static_range(COUNT):
-        tl.store(table + i, tl.full((), VALUES[i], table.dtype.element_ty))
 
 
 @triton.jit(do_not_specialize=("most",))
@@ -62,11 +56,13 @@ def decide(
         needed = tl.where(suffices & (each <= most), each, needed)
     tl.store(count, needed)
     tl.store(native, tl.where(needed == 0, _EVERYTHING, 0))
-    _store_constants(divisors + 1, DIVISORS, 3 * MOST)
+    for i in tl.static_range(3 * MOST):
+        tl.store(divisors + 1 + i, tl.full((), DIVISORS[i], divisors.dtype.element_ty))
     for each in tl.static_range(FEWEST, MOST + 1):
         if needed == each:
             tl.store(divisors, BITS[each])
-            _store_constants(weights, WEIGHTS[each], 3 + 2 * each)
+            for i in tl.static_range(3 + 2 * each):
+                tl.store(weights + i, tl.full((), WEIGHTS[each][i], tl.float64))
 
 
 def _weights(count: int) -> tuple[float, ...]:
@@ -86,7 +82,7 @@ def prepare_least(
 def prepare(problem: Problem, most: int) -> Callable[[torch.Tensor], Verdict]:
     """Gives a function of the least product of magnitudes."""
     dtype, form = problem.a.dtype, moduli.FORMATS[problem.a.dtype]
-    counts = [max(1, count) for count in range(form.most + 1)]
+    counts = [max(count, form.fewest) for count in range(form.most + 1)]
     divisors = [(x, 2**form.cut % x, 1 / x) for x in moduli.MODULI[: form.most]]
     launch = Launch(
         decide, problem.gpu, 1, [_bind_flat],
@@ -97,7 +93,7 @@ def prepare(problem: Problem, most: int) -> Callable[[torch.Tensor], Verdict]:
 
     def run(least: torch.Tensor) -> Verdict:
         verdict = Verdict(
-            count=allocate(least, (1,), torch.int32),
+            moduli=allocate(least, (1,), torch.int32),
             native=allocate(least, (1,), torch.int32),
             divisors=allocate(least, (1 + 3 * form.most,), dtype),
             weights=allocate(least, (3 + 2 * form.most,), torch.float64),

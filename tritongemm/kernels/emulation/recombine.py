@@ -86,6 +86,6 @@ def prepare(problem: Problem, residues: Layout) -> Recombine:
     )  # fmt: skip
     epilogue = bind_epilogue(problem)
     return lambda call, tensors, verdict, *corner: launch(
-        (*tensors, call.out), epilogue(call), call.alpha, call.beta, verdict.count, verdict.weights,
-        *corner,
+        (*tensors, call.out), epilogue(call), call.alpha, call.beta,
+        verdict.moduli, verdict.weights, *corner,
     )  # fmt: skip

@@ -119,5 +119,5 @@ def prepare(problem: Problem, operand: Layout, target: Layout, for_guard: bool) 
         CUT=moduli.FORMATS[operand.dtype].cut,
     )  # fmt: skip
     return lambda tensors, verdict, *corner: launch(
-        tensors, verdict and verdict.count, verdict and verdict.divisors, *corner
+        tensors, verdict and verdict.moduli, verdict and verdict.divisors, *corner
     )

@@ -17,11 +17,11 @@ from tritongemm.core import symbolic
 from tritongemm.core.layout import Layout
 from tritongemm.core.problem import Arguments, Problem
 from tritongemm.core.rounding import ceil_div, floor_power_of_2, next_power_of_2, round_up
-from tritongemm.device.epilogue.binary_metrics import WORST_KEY, key_of, score, score_of
+from tritongemm.device.epilogue.binary_metrics import WORST_KEY, key_of, score_of
 from tritongemm.device.ptx.pdl import pdl_launch_dependents, pdl_wait
-from tritongemm.device.ptx.scalar import count_ones
-from tritongemm.device.views import View, addresses
+from tritongemm.device.views import View
 from tritongemm.kernels.common.binding import bind_view
+from tritongemm.kernels.topk.scoring import score_rows, words_at_once
 from tritongemm.kernels.topk.selection import KEYS_IN_A_VECTOR, select
 from tritongemm.runtime.launch import Launch
 from tritongemm.runtime.recording import allocate
@@ -50,31 +50,30 @@ def rescore(
     query_ones: tl.tensor, row_ones: tl.tensor, chosen: tl.tensor, n: tl.tensor, words: tl.tensor,
     METRIC: tl.constexpr, ROWS: tl.constexpr, WORDS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program scores every row of one chosen block against its query, by `popc`."""
+    """A program scores every row of one chosen block against its query."""
     work = tl.program_id(0).to(tl.int64)
     query = work // chosen
     pdl_launch_dependents(PDL)
     pdl_wait(PDL)
     rows = tl.load(blocks.base + work).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    ones = tl.load(query_ones + query), tl.load(row_ones + rows, rows < n, other=0)
-    shared = tl.zeros((ROWS, WORDS), tl.int32)
-    for start in range(0, words, WORDS):
-        columns = start + tl.arange(0, WORDS)[None, :]
-        pointers, mask = addresses(queries, (0, 0), query + 0 * columns, columns, query + 1, words)
-        wanted = tl.load(pointers, mask, other=0)
-        pointers, mask = addresses(database, (0, 0), rows[:, None], columns, n, words)
-        shared += count_ones(tl.load(pointers, mask, other=0) & wanted)
-    found = key_of(score(tl.sum(shared, 1), ones[0], ones[1], METRIC))
+    found = key_of(
+        score_rows(queries, database, query_ones, row_ones, query, rows, n, words, METRIC, WORDS)
+    )
     tl.store(keys.base + work * ROWS + tl.arange(0, ROWS), tl.where(rows < n, found, WORST_KEY))
 
 
-@triton.jit(do_not_specialize=("chosen", "k"), do_not_specialize_on_alignment=("scores", "indices"))
+@triton.jit(
+    do_not_specialize=("chosen", "k", "worst"), do_not_specialize_on_alignment=("scores", "indices")
+)
 def rank_rows(
     keys: View, blocks: View, places: View, scores: tl.tensor, indices: tl.tensor,
-    chosen: tl.tensor, k: tl.tensor,
+    chosen: tl.tensor, k: tl.tensor, worst: tl.tensor,
     ROWS: tl.constexpr, CHUNK: tl.constexpr, K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program picks one query's k best rows from its blocks, and stores them best first."""
+    """A program picks one query's k best rows from its blocks, and stores them best first.
+
+    A key above `worst` is that of a masked row.
+    """
     query = tl.program_id(0).to(tl.int64)
     candidates, winners = keys.base + query * chosen * ROWS, places.base + query * k
     pdl_launch_dependents(PDL)
@@ -92,8 +91,12 @@ def rank_rows(
         j = start + tl.arange(0, 16)[:, None]
         rival = tl.load(candidates + tl.load(winners + j, j < k, other=0), j < k, other=WORST_KEY)
         rank += tl.sum((rival < key + (j < i).to(tl.int32)).to(tl.int32), 0)
-    tl.store(scores + query * k + rank, score_of(key, scores.dtype.element_ty), i < k)
-    tl.store(indices + query * k + rank, index, i < k)
+    DTYPE: tl.constexpr = scores.dtype.element_ty
+    NO_SCORE: tl.constexpr = -math.inf if DTYPE.is_floating() else 2**31 - 1
+    tl.store(
+        scores + query * k + rank, tl.where(key > worst, NO_SCORE, score_of(key, DTYPE)), i < k
+    )
+    tl.store(indices + query * k + rank, tl.where(key > worst, -1, index), i < k)
 
 
 def _block_rows(rows_for_each_result: int) -> int:
@@ -156,7 +159,7 @@ def prepare(scan: Problem, sizes: Sizes) -> Callable[[Arguments, torch.Tensor, t
 
     queries, database = scan.a.stored, scan.b.stored
     binders = (bind_view(queries), bind_view(database), flat, flat)
-    width = min(32, max(4, next_power_of_2(queries.columns)))
+    width = words_at_once(queries)
     score_again = Launch(
         rescore, gpu, m * chosen, binders,
         chosen=chosen, n=scan.n, words=queries.columns, METRIC=scan.metric, ROWS=rows, WORDS=width,
@@ -165,8 +168,8 @@ def prepare(scan: Problem, sizes: Sizes) -> Callable[[Arguments, torch.Tensor, t
     chunk, warps = _chunk(chosen * rows)
     rank = Launch(
         rank_rows, gpu, m, [flat] * 3,
-        chosen=chosen, k=sizes.k, ROWS=rows, CHUNK=chunk,
-        K=max(16, next_power_of_2(sizes.k)), num_warps=warps,
+        chosen=chosen, k=sizes.k, worst=scan.k if scan.metric == "hamming" else ~0,
+        ROWS=rows, CHUNK=chunk, K=max(16, next_power_of_2(sizes.k)), num_warps=warps,
     )  # fmt: skip
 
     def run(scanned: Arguments, scores: torch.Tensor, indices: torch.Tensor) -> None:

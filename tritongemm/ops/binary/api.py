@@ -1,14 +1,18 @@
-"""The public functions `binary_scores` and `binary_topk`."""
+"""The public functions `binary_scores`, `binary_topk` and `binary_range`."""
 
+import math
 from typing import Any
 
 import torch
 
 from tritongemm.core.argument_checks import as_int
 from tritongemm.core.tile_config import TileConfig
-from tritongemm.formats.tensor import PackedTensor
-from tritongemm.ops.binary.operation import BINARY_SEARCH
-from tritongemm.ops.binary.plan import Options, Tensors, check, check_k
+from tritongemm.device.epilogue.binary_metrics import masked_ones
+from tritongemm.formats.tensor import PackedTensor, cast_and_pack, content_of, from_content
+from tritongemm.ops.binary import range_plan
+from tritongemm.ops.binary.operation import BINARY_RANGE, BINARY_SEARCH
+from tritongemm.ops.binary.plan import SEARCH_NAMES, Options, Tensors, check, check_k, check_mask
+from tritongemm.ops.common.checks import is_number
 
 
 def binary_scores(
@@ -41,6 +45,7 @@ def binary_topk(
     k: int,
     *,
     metric: str = "hamming",
+    mask: torch.Tensor | None = None,
     config: TileConfig | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each query's best `binary_scores`, best first, and their rows' int64 indices.
@@ -50,6 +55,8 @@ def binary_topk(
 
     Args:
         k: up to 1024.
+        mask: bool `[N]`, True for the rows to search. Where fewer than k remain, the spare indices
+            are -1, and their scores are the largest int32 or minus infinity.
 
     Example:
         >>> bits = torch.tensor([[1, 1, 0], [0, 0, 1], [0, 1, 0]], device="cuda")
@@ -58,22 +65,74 @@ def binary_topk(
         >>> distances.tolist(), rows.tolist()
         ([[0, 1]], [[0, 2]])
     """
-    scores, indices = BINARY_SEARCH.call(*topk_call_of(queries, database, k, metric, config))
+    scores, indices = BINARY_SEARCH.call(*topk_call_of(queries, database, k, metric, mask, config))
     return scores, indices
+
+
+def binary_range(
+    queries: PackedTensor,
+    database: PackedTensor,
+    threshold: float,
+    *,
+    metric: str = "hamming",
+    mask: torch.Tensor | None = None,
+    config: TileConfig | None = None,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Every row whose score is `threshold` or better, as `(offsets, scores, indices)`.
+
+    Query i's hits are `offsets[i]:offsets[i + 1]` of the other two, by rising index. Offsets and
+    indices are int64. It waits for the GPU to count the hits, and never stores all the scores. The
+    arguments that `binary_topk` has mean the same here.
+
+    Args:
+        threshold: the greatest distance, or the least similarity. A similarity is compared in
+            float64, as RDKit's is.
+
+    Example:
+        >>> bits = torch.tensor([[1, 1, 0], [0, 0, 1], [0, 1, 0]], device="cuda")
+        >>> rows = tg.pack(bits, tg.uint1)
+        >>> offsets, similarities, found = tg.binary_range(rows[:2], rows, 0.5, metric="tanimoto")
+        >>> offsets.tolist(), similarities.tolist(), found.tolist()
+        ([0, 2, 3], [1.0, 0.5, 1.0], [0, 2, 1])
+    """
+    call = range_call_of(queries, database, threshold, metric, mask, config)
+    offsets, scores, indices = BINARY_RANGE.call(*call)
+    return offsets, scores, indices
 
 
 def scores_call_of(
     a: Any, b: Any, metric: Any, out_dtype: Any, config: Any
 ) -> tuple[Tensors, Options]:
     options = Options(metric, out_dtype, config)
-    check(tensors := Tensors(a, b), options)
+    check(tensors := Tensors(a, b), options, Tensors._fields)
     return tensors, options
 
 
 def topk_call_of(
-    queries: Any, database: Any, k: Any, metric: Any, config: Any
+    queries: Any, database: Any, k: Any, metric: Any, mask: Any, config: Any
 ) -> tuple[Tensors, Options]:
     check_k(k)
     options = Options(metric, None, config, as_int(k))
-    check(tensors := Tensors(queries, database), options)
-    return tensors, options
+    check(tensors := Tensors(queries, database), options, SEARCH_NAMES)
+    if mask is None:
+        return tensors, options
+    check_mask(mask, database)
+    # Scores read each row's count of ones anyway, so a mask in those costs the kernels nothing.
+    (words, ones), bits = content_of(database), database.shape[1]
+    ones = ones.where(mask, masked_ones(metric, bits))
+    return Tensors(queries, from_content(words, ones, database.dtype, bits)), options
+
+
+def range_call_of(
+    queries: Any, database: Any, threshold: Any, metric: Any, mask: Any, config: Any
+) -> tuple[range_plan.Tensors, range_plan.Options]:
+    check(Tensors(queries, database), Options(metric, None, config), SEARCH_NAMES)
+    if not is_number(threshold) or isinstance(threshold, bool):
+        raise TypeError(f"threshold must be a real number, got {threshold!r}")
+    if not -math.inf <= threshold <= math.inf:
+        raise ValueError("threshold is NaN; it must be a distance or a similarity")
+    if mask is not None:
+        check_mask(mask, database)
+        mask = cast_and_pack(mask, database.dtype)
+    options = range_plan.Options(metric, config, float(threshold))
+    return range_plan.Tensors(queries, database, mask), options

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tritongemm.core.argument_checks import is_size
+from tritongemm.core.argument_checks import dense_tensor, is_size
 from tritongemm.core.hardware import Gpu
 from tritongemm.core.layout import Layout
 from tritongemm.core.packing import PACKED_DTYPES, PackedDtype
@@ -22,6 +22,7 @@ from tritongemm.runtime import recording
 
 SCORE_TYPES = {"hamming": torch.int32, "tanimoto": torch.float32}
 WORKSPACE_BYTES = 192 * 2**20
+SEARCH_NAMES = ("queries", "database")
 _MAX_BITS = 2**29  # keys lie within 2^30
 
 
@@ -38,19 +39,19 @@ class Options(NamedTuple):
 
 
 def names(options: Options) -> tuple[str, str]:
-    return ("a", "b") if options.k is None else ("queries", "database")
+    return ("a", "b") if options.k is None else SEARCH_NAMES
 
 
-def check(tensors: Tensors, options: Options) -> None:
+def check(tensors: Tensors, options: Options, given_as: tuple[str, ...]) -> None:
     """All that a traced call can check."""
-    for name, rows in zip(names(options), tensors, strict=True):
+    for name, rows in zip(given_as, tensors, strict=True):
         if not isinstance(rows, PackedTensor) or rows.dtype != PACKED_DTYPES["uint1"]:
             raise TypeError(
                 f"{name} is {getattr(rows, 'dtype', type(rows).__name__)}; it must be uint1, from "
                 "pack(bits, uint1) or PackedTensor.from_bytes(data, uint1)"
             )
         tensor_info.check_packed_rows(name, rows)
-    (first, second), (a, b) = names(options), (list(rows.shape) for rows in tensors)
+    (first, second), (a, b) = given_as, (list(rows.shape) for rows in tensors)
     if len(a) != 2 or len(b) != 2 or a[1] != b[1] or a[1] >= _MAX_BITS:
         raise ValueError(
             f"{first} has shape {a} and {second} {b}; they must be [M, K] and [N, K], with K "
@@ -72,6 +73,19 @@ def check_k(k: Any) -> None:
         )
 
 
+def check_mask(mask: Any, database: PackedTensor) -> None:
+    dense_tensor("mask", mask)
+    if mask.dtype != torch.bool:
+        raise TypeError(f"mask is {mask.dtype}; it must be torch.bool, True for the rows to search")
+    if mask.shape != database.shape[:1] or database.shape[1] >= _MAX_BITS // 2:
+        raise ValueError(
+            f"mask has shape {list(mask.shape)} and database {list(database.shape)}; they must be "
+            "[N] and [N, K], with K below 2^28"
+        )
+    if mask.device != database.device:
+        raise ValueError(f"mask is on {mask.device}; move it to the database's {database.device}")
+
+
 def result_type(options: Options) -> Any:
     return type_rules.result_dtype(SCORE_TYPES[options.metric], False, None, options.out_dtype)
 
@@ -83,7 +97,7 @@ def describe(tensors: Tensors, options: Options) -> dict[str, TensorInfo]:
     }
 
 
-def _layout(rows: TensorInfo) -> Layout:
+def layout_of(rows: TensorInfo) -> Layout:
     (count, bits), (pitch, _) = rows.shape, rows.strides
     return Layout(rows.dtype, count, bits, (0,), pitch, 1, zero_padded=True, packing=rows.packing)
 
@@ -101,7 +115,7 @@ class BinaryPlan(CallPlan):
         if 0 in self.shape or self.is_meta or self.staged:
             return
 
-        a, b = map(_layout, infos.values())
+        a, b = map(layout_of, infos.values())
         out, is_ratio = Layout.dense(self.dtype, (1,), m, n), options.metric == "tanimoto"
         scores = type_rules.epilogue_dtype(infos, self.dtype, is_ratio, may_overflow=False)
         problem = Problem(self._gpu, (1,), a, b, out, "ieee", scores, metric=options.metric)

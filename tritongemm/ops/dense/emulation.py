@@ -76,7 +76,7 @@ class _ByteGemm:
                 operands = OperandTensors(rows), OperandTensors(b)
                 epilogue, limit = (
                     EpilogueInputs(c=product if k else None),
-                    verdict and verdict.count,
+                    verdict and verdict.moduli,
                 )
                 self._gemm(k > 0, on_diagonal)(Arguments(*operands, product, epilogue, limit=limit))
             yield matrix, top, left

@@ -11,6 +11,7 @@ from tritongemm.core.problem import Problem
 from tritongemm.kernels.dispatch.tuned import TunedGemm
 from tritongemm.ops.binary import api as binary
 from tritongemm.ops.binary.plan import BinaryPlan
+from tritongemm.ops.binary.range_plan import RangePlan
 from tritongemm.ops.common import checks
 from tritongemm.ops.common.plan import CallPlan
 from tritongemm.ops.common.tensor_info import Operand
@@ -31,6 +32,7 @@ _OTHER_OPERATIONS: dict[Any, tuple[type[CallPlan], Any]] = {
     conv.conv2d: (ConvPlan, conv.call_of),
     binary.binary_scores: (BinaryPlan, binary.scores_call_of),
     binary.binary_topk: (BinaryPlan, binary.topk_call_of),
+    binary.binary_range: (RangePlan, binary.range_call_of),
     syrk.syrk: (SyrkPlan, syrk.call_of),
 }
 

@@ -6,11 +6,14 @@ import pytest
 import torch
 
 import tritongemm as tg
-from tests.support import DEVICE, any_layout, random, relaid, tensor
+from tests.support import DEVICE, any_layout, deterministic_algorithms, random, relaid, tensor
 from tritongemm.core import moduli
+from tritongemm.kernels.emulation import guard
+from tritongemm.runtime.recording import in_torch
 from tritongemm.testing import accuracy
 
 M, N, K = 7, 6, 120
+FEWEST = moduli.FORMATS[torch.float64].fewest
 LARGEST = torch.finfo(torch.float64).max
 
 
@@ -105,32 +108,38 @@ def test_more_moduli_as_the_scaling_worsens(forced):
         d = torch.tensor([2.0**bits, 1], device=DEVICE).repeat(K // 2)
         check_bound(a * d, b / d[:, None])
     assert forced == sorted(forced)
-    assert forced[0] == moduli.FEWEST
+    assert forced[0] == FEWEST
     assert len(set(forced)) >= 3
     assert len(forced) < 12
 
 
 @pytest.mark.parametrize("count", range(15, 19))
 @pytest.mark.sweep
-def test_each_count_of_moduli_gives_nearly_exact_sums(count, forced, monkeypatch):
-    monkeypatch.setattr(moduli, "count_needed", lambda *_: count)
+def test_each_count_of_moduli_gives_nearly_exact_sums(count, forced, unguarded):
+    unguarded(torch.float64, count)
     a, b = cancelling()
     error = accuracy.bound_ratios(check_bound(a, b), a, b).max()
     assert forced == [count]
-    assert 0 < error < 2.0 ** (50 - moduli.basis(count).a_bits)
+    assert 0 < error < 2.0 ** (50 - moduli.basis(count).bits)
 
 
 def test_the_guard_rounds_down_and_samples_all_along_k(forced, monkeypatch):
     seen, k = [], 4096
-    monkeypatch.setattr(moduli, "count_needed", lambda _, least: seen.append(least))
+    prepare = guard.prepare
+
+    def watched(*arguments):
+        decide = prepare(*arguments)
+        return lambda least: (in_torch(seen.append, least), decide(least))[1]
+
+    monkeypatch.setattr(guard, "prepare", watched)
     a = torch.zeros(1, k, dtype=torch.float64, device=DEVICE)
     a[:, k // 2 :] = -100.9 / 128  # its unit is 64, so magnitudes count in 2^-7
     tg.matmul(a, -a.T, precision="emulated")
     assert seen == [k // 4 * 100**2]
 
 
-def test_the_guard_is_needed(forced, monkeypatch):
-    monkeypatch.setattr(moduli, "count_needed", lambda *_: 18)
+def test_the_guard_is_needed(unguarded):
+    unguarded(torch.float64, 18)
     a, b = unbalanced(40)
     assert accuracy.bound_ratios(tg.matmul(a, b, precision="emulated"), a, b).min() > 1
 
@@ -139,7 +148,7 @@ def test_roundings_that_all_fall_one_way_come_near_the_bound(forced):
     ratios, large = [], (1 - 2.0**-6) / 8
     for small in (2.0**-7, 2.0**-8):
         a = tensor([[large, small + 0.49 * 2.0**-54] * 64], torch.float64)
-        b = tensor([[small + 0.49 * 2.0**-55], [large]] * 64, torch.float64)
+        b = tensor([[small + 0.49 * 2.0**-54], [large]] * 64, torch.float64)
         ratios.append(accuracy.bound_ratios(check_bound(a, b), a, b).item())
     assert forced == [14, 15]
     assert ratios[0] > 1 / 6  # 6 * 2^-54, of about 32 * 2^-54
@@ -149,7 +158,16 @@ def test_roundings_that_all_fall_one_way_come_near_the_bound(forced):
 def test_parallel_lines_that_nearly_reach_their_units(sign, forced):
     a = normal(1, 64).sign() * (1 - 2.0**-40) / 8
     check_bound(a, sign * a.T)
-    assert forced == [moduli.FEWEST]
+    assert forced == [FEWEST]
+
+
+@pytest.mark.parametrize("dtype", moduli.FORMATS, ids=str)
+def test_a_matrix_by_its_transpose_is_exactly_symmetric(dtype, forced):
+    x = (normal(40, K) * powers(9, 40, 1)).to(dtype)
+    got = tg.matmul(x, x.T, precision="emulated")
+    assert torch.equal(got, got.T)
+    assert torch.equal(got, tg.syrk(x, precision="emulated"))
+    assert len(forced) == 2
 
 
 def test_integers_multiply_exactly(forced):
@@ -169,7 +187,8 @@ def test_infinity_and_nan_take_the_native_kernel(value, operand, forced):
     operands[operand][3, 5] = value
     got = tg.matmul(*operands, precision="emulated")
     assert not forced
-    torch.testing.assert_close(got, tg.matmul(*operands), rtol=0, atol=0, equal_nan=True)
+    with deterministic_algorithms():  # as the native kernel's tile is chosen
+        torch.testing.assert_close(got, tg.matmul(*operands), rtol=0, atol=0, equal_nan=True)
 
 
 def largest_error(got, a, b):
@@ -190,7 +209,7 @@ def test_normal_data_errs_no_more_than_twice_the_native_kernel(k, forced):
         largest_error(tg.matmul(a, b, precision=name)[::128, ::128], a[::128], b[:, ::128])
         for name in ("emulated", "ieee")
     )
-    assert forced == [moduli.FEWEST]
+    assert forced == [FEWEST]
     assert ours <= 2 * native
 
 

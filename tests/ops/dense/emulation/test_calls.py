@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import tritongemm as tg
+from tests.ops.syrk.calls import check_syrk, matrix
 from tests.support import (
     DEVICE,
     any_layout,
@@ -17,6 +18,7 @@ from tests.support import (
     poisoned,
     random,
 )
+from tritongemm.core.tile_config import parse_tile
 from tritongemm.ops.dense import emulation, emulation_panels
 from tritongemm.ops.explain.lookup import problem_of
 from tritongemm.testing import accuracy
@@ -63,7 +65,8 @@ def test_batches_that_broadcast(forced):
 def test_one_bad_matrix_sends_the_whole_call_to_the_native_kernel(forced):
     a, b, c = normal(2, 5, 70), normal(2, 70, 4), normal(2, 5, 4)
     a[1, 4] *= 2.0**-600
-    expected = tg.gemm(a, b, c)
+    with deterministic_algorithms():  # as the native kernel's tile is chosen
+        expected = tg.gemm(a, b, c)
     assert torch.equal(tg.gemm(a, b, c, out=c, precision="emulated"), expected)
     assert not forced
 
@@ -80,6 +83,34 @@ def test_panels_change_no_bit(m, n, k, count, forced, monkeypatch):
     assert len(forced) == 1 + count
 
 
+@pytest.mark.parametrize(("dtype", "fill"), [(torch.float32, "both"), (torch.complex128, "upper")])
+@pytest.mark.sweep
+def test_a_triangle_skips_the_panels_above_it(dtype, fill, forced, monkeypatch):
+    a, c = matrix(dtype, 130, 150), matrix(dtype, 130, 130)
+    whole = check_syrk(a, c, fill=fill, precision="emulated")
+    monkeypatch.setattr(emulation_panels, "MOST_BYTES", 18 * 3 * 128**2 // (2 - dtype.is_complex))
+    monkeypatch.setattr(emulation_panels, "MAX_PANEL_K", 128)
+    forget_tiles()
+    assert torch.equal(tg.syrk(a, c, fill=fill, out=c, precision="emulated"), whole)
+    assert len(forced) == (1 + 3) * (1 + dtype.is_complex)
+
+
+@pytest.mark.parametrize(
+    "tile", ["pointer 16x16x32 split 3", *["mma_sync 64x64x16 s3 split 2"] * (DEVICE == "cuda")]
+)
+def test_the_native_kernel_and_its_helpers_run_only_when_they_must(tile, forced):
+    a, b = random(2, 40, 200), random(200, 30)
+    for count in (2, 0):
+        c = poisoned((2, 40, 30), torch.float32, pitch_multiple=4).copy_(random(2, 40, 30))
+        check_gemm(
+            a, b.expand(2, -1, -1).clone(), c, out=c, precision="emulated", config=parse_tile(tile)
+        )
+        assert len(forced) == count
+        forced.clear()
+        a[1, 3] = torch.eye(200, device=DEVICE)[0] * 1e30
+        b[0] *= 1e-30
+
+
 @pytest.mark.parametrize(("free", "count"), [(18 * 3 * 128**2, 2), (2**16, 0)])
 def test_little_free_memory(free, count, forced, monkeypatch):
     empty = torch.empty
@@ -91,7 +122,8 @@ def test_little_free_memory(free, count, forced, monkeypatch):
 
     monkeypatch.setattr(torch, "empty", within_memory)
     check_gemm(normal(130, 64), normal(64, 3), precision="emulated")
-    assert len(forced) == count
+    tg.gemm(normal(130, 64), normal(64, 3), precision="emulated")  # by the short path
+    assert len(forced) == 2 * count
     if not count:  # the native kernel's bits would differ
         with deterministic_algorithms(), pytest.raises(torch.OutOfMemoryError):
             tg.matmul(normal(130, 64), normal(64, 3), precision="emulated")
@@ -126,8 +158,8 @@ def test_explain_says_what_will_decide(arch, side, gains):
 
 def test_more_moduli_than_pay_take_the_native_kernel(emulated, monkeypatch):
     monkeypatch.setattr(emulation.cost_model, "most_moduli", lambda _: 14)
-    monkeypatch.setattr(emulation.moduli, "count_needed", lambda *_: 15)
-    check_gemm(normal(9, 70), normal(70, 8), precision="emulated")
+    d = torch.tensor([32.0, 1], device=DEVICE).repeat(35)  # it needs 15 or 16
+    check_gemm(normal(9, 70) * d, normal(70, 8) / d[:, None], precision="emulated")
     assert not emulated
 
 
@@ -156,16 +188,35 @@ def test_a_gather_scatter_gemm_is_native(forced):
 
 
 @pytest.mark.gpu
-def test_a_captured_product_is_native(forced):
-    a, b = normal(300, 500), normal(500, 200)
-    tg.matmul(a, b, precision="emulated")
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+@pytest.mark.parametrize("dtype", [torch.float32, F64], ids=str)
+@pytest.mark.parametrize("is_warm", [True, False])
+def test_a_graph_decides_again_at_each_replay(is_warm, dtype, forced):
+    a, b = random(600, 500, dtype=dtype), random(500, 700, dtype=dtype)
+    if is_warm:
+        tg.matmul(a, b, precision="emulated")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         got = tg.matmul(a, b, precision="emulated")
-    a[0] *= normal(500).mul(50).exp()
-    graph.replay()
-    assert len(forced) == 1
-    assert accuracy.error_ratio(got, a, b) <= 1
+    for bits in (0, 30, -25, -5):
+        a[:, ::2] *= 2.0**bits
+        b[::2] *= 2.0**-bits
+        graph.replay()
+        assert torch.equal(got, tg.matmul(a, b, precision="emulated"))
+        assert accuracy.error_ratio(got, a, b) <= 1
+    first, more, again = forced[is_warm:]
+    assert first == again < more
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, F64], ids=str)
+def test_the_host_never_waits(dtype, cold_cache):
+    a = random(6000, 6000, dtype=dtype)
+    assert tg.explain(a, a, precision="emulated").most_moduli
+    tg.matmul(a, a, precision="emulated")  # tunes
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        tg.matmul(a, a, precision="emulated")
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.gpu

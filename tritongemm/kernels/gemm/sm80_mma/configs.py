@@ -43,7 +43,7 @@ INTEGER = [
     triton.Config({"BLOCK_M": 16, "BLOCK_N": 32, "K_BYTES": 128}, num_warps=2, num_stages=3),
     triton.Config({"BLOCK_M": 16, "BLOCK_N": 32, "K_BYTES": 64}, num_warps=2, num_stages=3),
 ]  # fmt: skip
-TOP_K = [
+SEARCH = [
     triton.Config({"BLOCK_M": 128, "BLOCK_N": 128, "K_BYTES": 128}, num_warps=4, num_stages=2),
     triton.Config({"BLOCK_M": 64, "BLOCK_N": 128, "K_BYTES": 128}, num_warps=4, num_stages=2),
     triton.Config({"BLOCK_M": 16, "BLOCK_N": 128, "K_BYTES": 128}, num_warps=4, num_stages=2),
@@ -82,7 +82,7 @@ CONFIGS = [
     *only_if(lambda problem: problem.a.bits == 32, FP32),
     *only_if(lambda problem: _is_integer_gemm(problem) and not required_subtile_n(problem), WIDE_INTEGER),
     *only_if(_is_integer_gemm, INTEGER),
-    *only_if(lambda problem: problem.best_of, TOP_K),
+    *only_if(lambda problem: problem.is_search, SEARCH),
     *only_if(lambda problem: problem.conv and not problem.has_short_taps, CONVOLUTION),
     *only_if(lambda problem: problem.has_short_taps, FEW_CHANNELS),
 ]  # fmt: skip

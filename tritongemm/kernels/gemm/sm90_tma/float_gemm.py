@@ -47,7 +47,8 @@ def _compute_tiles(
     programs = tl.num_programs(0)
     # The stores have their own counter. Sharing `work` would tie them to the next tile's loads.
     finished = tl.program_id(0) - programs
-    for work in tl.range(tl.program_id(0), count_work(schedule), programs, flatten=True):
+    FLATTEN: tl.constexpr = schedule.triangle is None  # Triton fails on a triangle's inner loops
+    for work in tl.range(tl.program_id(0), count_work(schedule), programs, flatten=FLATTEN):
         tile = locate(schedule, work)
         acc = tl.zeros((TRAITS.block_m, TRAITS.block_n), tl.float32)
         for k_tile in range(k_tiles):

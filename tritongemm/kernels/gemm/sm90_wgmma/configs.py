@@ -72,11 +72,11 @@ FIXED = [
     triton.Config({"BLOCK_M": 64, "BLOCK_N": 64, "K_BYTES": 256}, num_warps=4, num_stages=6),
     triton.Config({"BLOCK_M": 64, "BLOCK_N": 32, "K_BYTES": 256}, num_warps=4, num_stages=8),
 ]  # fmt: skip
-# Not for a top-k, where a third consumer has too few registers beside 256 columns.
+# Not for a search, where a third consumer has too few registers beside 256 columns.
 LARGEST = [
     triton.Config({"BLOCK_M": 192, "BLOCK_N": 256, "K_BYTES": 64}, num_warps=8, num_stages=7),
 ]  # fmt: skip
-TOP_K = [
+SEARCH = [
     triton.Config({"BLOCK_M": 64, "BLOCK_N": 256, "K_BYTES": 128}, num_warps=4, num_stages=5),
 ]  # fmt: skip
 # A 1-bit filter is a few hundred bytes long, and long k-tiles would run far past its end.
@@ -114,7 +114,7 @@ CONFIGS = [
     *only_if(lambda problem: problem.is_plain, DENSE),
     *only_if(_tries_ping_pong, PING_PONG),
     *only_if(_is_fixed, FIXED),
-    *only_if(lambda problem: _is_fixed(problem) and not problem.best_of, LARGEST),
-    *only_if(lambda problem: problem.best_of, TOP_K),
+    *only_if(lambda problem: _is_fixed(problem) and not problem.is_search, LARGEST),
+    *only_if(lambda problem: problem.is_search, SEARCH),
     *only_if(lambda problem: problem.conv, CONVOLUTION),
 ]

@@ -4,10 +4,10 @@
 |---|---|
 | aligned rows | through an epilogue buffer in shared memory, and a TMA store |
 | other rows, or 64-bit values | through a buffer, and store warps |
-| scattered, or across a group's end | through a buffer, from which the consumer stores vectors |
+| scattered, or across a group's end or the diagonal | through a buffer, then as vectors |
 | a derivative | its sums go through buffers, and store warps run the epilogue (`derivative.py`) |
 | packed, pooled or reduced | straight from registers, since it is small |
-| symmetric | twice by TMA, once transposed; on the diagonal, or if TMA cannot, from registers |
+| symmetric | twice through a buffer, once transposed; from registers if rows are not aligned |
 
 With TMA or store warps, the consumer goes on to the next tile while the stores drain.
 
@@ -157,7 +157,7 @@ def store_results(
         result = result_tile(subtile, to.out.epilogue.traits.gated)
         LANES: gl.constexpr = TRAITS.store.scatter_layout
         if to.out.epilogue.traits.fill is not None:
-            written = _store_halves(values, to, subtile, written, False)
+            written = _store_halves(values, to, subtile, written, TRAITS.store)
         elif TRAITS.store.buffer_layout is None:
             store_subtile(values, to.out.target, to.out.epilogue, subtile)
         elif TRAITS.store.grouped:
@@ -184,7 +184,8 @@ def write_subtile(
     """`results_of` and `store_results` at once, which spares the epilogue past `width`."""
     if width > index * TRAITS.store.subtile:
         if TRAITS.store.halves_differ:
-            written = _store_halves(acc, to, _subtile_at(part, index, TRAITS), written, True)
+            subtile = _subtile_at(part, index, TRAITS)
+            written = _store_halves(acc, to, subtile, written, TRAITS.store)
         else:
             values = results_of(acc, to.out, part, index, TRAITS)
             written = store_results(
@@ -225,25 +226,31 @@ def _store_by_tma(
 
 @gluon.jit
 def _store_halves(
-    values: gl.tensor, to: Destination, subtile: Tile, written: gl.tensor, ARE_SUMS: gl.constexpr
+    values: gl.tensor, to: Destination, subtile: Tile, written: gl.tensor, STORE: gl.constexpr
 ) -> gl.tensor:
-    """Stores a subtile of a symmetric product. It is square, so its mirror fits the same box."""
+    """Stores a subtile of a symmetric product. It is square, so its mirror fits the same box.
+
+    If the halves differ, `values` are still sums.
+    """
     SIDE: gl.constexpr = values.shape[0]
     # Without `pin`, the addresses of every subtile would be hoisted, and spill.
     subtile = resized(subtile, pin(subtile.row), subtile.column, subtile.m, subtile.n)
-    is_cut = meets_diagonal(subtile, SIDE) | (subtile.column + SIDE > subtile.n)
+    on_diagonal = meets_diagonal(subtile, SIDE)
     for upper in gl.static_range(2):
         if is_filled(to.out.epilogue.traits.fill, upper):
             results, half = half_of(values, subtile, to.out.epilogue.traits.skew, upper)
-            if ARE_SUMS:
+            if STORE.halves_differ:
                 results = apply_epilogue(results, to.out.epilogue, to.out.scalars, half)
             if to.out.matrix_strides is None:
-                store_half(results, to.out.target, to.out.epilogue, half, is_cut, upper)
-            elif is_cut:
-                store_half(results, to.out_edge, to.out.epilogue, half, True, upper)
+                store_half(results, to.out.target, to.out.epilogue, half, on_diagonal, upper)
             else:
                 corner, buffer = _fill_buffer(results, to, half, written)
-                tma_store(to.out.target, corner, buffer)
+                if on_diagonal | (subtile.column + SIDE > subtile.n):
+                    commit_no_store()
+                    vectors = as_matrix(buffer, False).load(STORE.scatter_layout)
+                    store_half(vectors, to.out_edge, to.out.epilogue, half, on_diagonal, upper)
+                else:
+                    tma_store(to.out.target, corner, buffer)
                 written += 1
     return written
 

@@ -201,7 +201,8 @@ def _result(problem: Problem, tile: TileConfig) -> _Result:
         grouped = traits(scatter_layout=lanes, grouped=True)
         return _Result(bind(), grouped, bind_view(out), tensor_map.matrix_strides)
     if problem.triangle:
-        return _Result(bind(), traits(), bind_view(out), tensor_map.matrix_strides)
+        cut = traits(scatter_layout=lanes)
+        return _Result(bind(), cut, bind_view(out), tensor_map.matrix_strides)
     edge = bind(box=(1, rest, line) if tile.swap else (1, rows, min(rest, line)))
     return _Result(bind(), traits(), edge, tensor_map.matrix_strides)
 

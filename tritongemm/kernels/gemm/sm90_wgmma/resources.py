@@ -434,7 +434,7 @@ def resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
 
 def deferred_subtiles(problem: Problem, tile: TileConfig) -> int:
     """How many subtiles wait in spare registers, and are stored during the next tile."""
-    if problem.conv or problem.best_of or problem.derivative or halves_differ(problem):
+    if problem.conv or problem.is_search or problem.derivative or halves_differ(problem):
         return 0
     if tile.teams > 1 or sums_splits(problem, tile):
         return 0
@@ -448,7 +448,7 @@ def deferred_subtiles(problem: Problem, tile: TileConfig) -> int:
     if TRITON_RELEASE >= (3, 8) and count_warpgroups(tile) == 3 and is_tight:
         return 0
     is_busy = is_scattered(problem) or (accumulator >= 128 and any(problem.epilogue))
-    is_busy = is_busy or problem.row_groups > 0
+    is_busy = is_busy or problem.row_groups > 0 or problem.triangle is not None
     reserved = _OTHER_REGISTERS + _EPILOGUE_REGISTERS * is_busy + _mainloop_registers(problem, tile)
     spare = warp_roles(problem, tile).registers - reserved - accumulator
     # Results for a TMA store wait as `stmatrix` takes them: 16-bit ones in pairs.
