@@ -64,6 +64,16 @@ def _inputs(dtype: torch.dtype, rows: int, columns: int) -> list[Any]:
     return [random(dtype, rows, columns, device="cuda") for _ in range(count)]
 
 
+def _gram_error(got: Tensor, a: Tensor) -> float:
+    """The usual allowance suits sums that cancel. A sum of squares has the bound for K terms."""
+    squares = a.double().square().sum(1)
+    summed = torch.promote_types(a.dtype, torch.float32)
+    allowed = (a.shape[1] * torch.finfo(summed).eps + torch.finfo(a.dtype).eps) / 2 * squares
+    of_diagonal = ((got.diagonal() - squares).abs() / allowed).nan_to_num(torch.inf).max().item()
+    rest = got.double().diagonal_scatter(squares)
+    return max(of_diagonal, judge_rows(a.dtype, a, a.T)(rest))
+
+
 def measure_gram(case: Gram, rounds: int = timing.ROUNDS) -> Measurement:
     dtype, _ = TYPES[case.type]
     if case.transposed:
@@ -75,7 +85,7 @@ def measure_gram(case: Gram, rounds: int = timing.ROUNDS) -> Measurement:
         "torch": [functools.partial(torch.matmul, a, a.T) for a in inputs],
     }
     times, got = timing.time_in_graphs(calls, rounds), syrk(a := inputs[-1])
-    error = judge_rows(dtype, a, a.T)(got) if torch.equal(got, got.T) else float("inf")
+    error = _gram_error(got, a) if torch.equal(got, got.T) else float("inf")
     return Measurement(case, str(explain(a, of=syrk).config), error, times.pop("ours"), times)
 
 

@@ -37,6 +37,18 @@ def test_each_tile_of_a_triangle_comes_once(side, height, width, group):
     assert sorted(places.tolist()) == reaching
 
 
+@pytest.mark.parametrize("dtype", [BF16, F32, torch.int8, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("out_dtype", [F16, F32, F64], ids=str)
+def test_hoppers_model_offers_only_legal_tiles(dtype, out_dtype):
+    options = {"of": tg.syrk, "arch": "sm_90", "out_dtype": out_dtype}
+    options["precision"] = "tf32" if dtype == F32 else None
+    for shape in ((4096, 4096), (768, 32768), (1001, 512), (3, 600, 9000)):
+        a = torch.empty(shape, dtype=dtype, device="meta")
+        tiles = tg.tile_configs(a, **options)
+        assert tiles[0].loop == "wgmma"
+        assert all(tg.explain(a, config=tile, **options).config == tile for tile in tiles)
+
+
 def kernels(portable, warp_level, hopper):
     rows = portable + warp_level * (not INTERPRETED) + hopper * GPU.wgmma
     return pytest.mark.parametrize(
@@ -56,7 +68,7 @@ every_kernel = kernels(
         (BF16, "wgmma 128x256x64 w8 s4 cluster 2"),
         (BF16, "wgmma 192x192x64 w8 s4 cluster 1x2"),
         (BF16, "wgmma 128x272x64 w8 s4"),
-        (F16, "wgmma 64x40x64 s4 cluster 2x2"),
+        (F16, "wgmma 64x48x64 s4 cluster 2x2"),
         (F16, "wgmma 128x128x64 w8 s4 split 2"),
         (torch.int8, "wgmma 128x144x128 w8 s3"),
         (torch.float8_e4m3fn, "wgmma 128x128x128 w8 s4"),
@@ -69,7 +81,7 @@ SIDE, DEPTH = (88, 80) if INTERPRETED else (2504, 400)  # on a GPU, two raster g
 
 @every_kernel
 def test_both_halves(dtype, tile):
-    check_syrk(matrix(dtype, 2, SIDE, DEPTH), config=tile)
+    check_syrk(matrix(dtype, 2, SIDE // (2 if tile.split_k > 1 else 1), DEPTH), config=tile)
 
 
 @every_kernel

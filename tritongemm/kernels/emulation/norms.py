@@ -19,6 +19,8 @@ from tritongemm.runtime.recording import allocate, in_torch
 
 _K_PER_PROGRAM = tl.constexpr(1024)
 _TRACE = tl.constexpr(2.0**-1000)  # added for each nonzero value, so that only zeros sum to 0
+# For K-major operands, and for the others. Each is 16 KiB.
+_BLOCKS = {torch.float32: ((8, 512), (32, 128)), torch.float64: ((8, 256), (64, 32))}
 
 
 @triton.jit(do_not_specialize=("m", "k"))
@@ -54,7 +56,7 @@ def prepare(problem: Problem, operand: Layout) -> Callable[[torch.Tensor], torch
         ceil_div(operand.columns, _K_PER_PROGRAM.value),
     )
     sums = Layout.dense(torch.float64, batch, operand.rows, splits)._replace(column_stride=0)
-    block_m, block_k = (64, 32) if operand.row_stride == 1 else (8, 256)
+    block_m, block_k = _BLOCKS[operand.dtype][operand.row_stride == 1]
     programs = math.prod(batch) * ceil_div(operand.rows, block_m) * splits
     binders = bind_view(operand), bind_view(sums, broadcast=True)
     launch = Launch(

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from tritongemm.core import moduli
-from tritongemm.core.layout import Layout
+from tritongemm.core.layout import CACHE_LINE_BYTES, Layout
 from tritongemm.core.problem import Problem
 from tritongemm.core.rounding import ceil_div
 from tritongemm.device.modular import load_squared_norms, power_of_2, unit_exponent
@@ -21,7 +21,6 @@ from tritongemm.runtime.launch import Launch
 
 BLOCK = tl.constexpr(128)  # along K. Panels start and end on multiples of it, along every axis
 
-_BLOCK_M = tl.constexpr(16)
 # Squared norms are compared by their bits, which also puts NaN out of range.
 _LEAST, _GREATEST = (
     tl.constexpr(torch.tensor(x, dtype=torch.float64, device="cpu").view(torch.int64).item())
@@ -78,14 +77,14 @@ def to_bytes(
     operand: View, squared_norms: View, target: View, count: tl.tensor, divisors: tl.tensor,
     matrix: tl.tensor, top: tl.tensor, left: tl.tensor,
     batch: tl.tuple, m: tl.tensor, k: tl.tensor, bits: tl.tensor, across: tl.tensor,
-    every: tl.tensor, CUT: tl.constexpr, PDL: tl.constexpr,
+    every: tl.tensor, BLOCK_M: tl.constexpr, CUT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program converts one block, scaled to units of 2^-bits of each row's norm.
 
     It takes one in `every` blocks along K. With a verdict, that has the bits.
     """
     work, coordinates = tl.program_id(0), batch_of(batch, matrix)
-    rows = work // across * _BLOCK_M + tl.arange(0, _BLOCK_M)[:, None]
+    rows = work // across * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     block, offsets = work % across, tl.arange(0, BLOCK)[None, :]
     lines, depths = top // BLOCK * BLOCK + rows, (left // BLOCK + block * every) * BLOCK + offsets
 
@@ -110,13 +109,14 @@ def prepare(problem: Problem, operand: Layout, target: Layout, for_guard: bool) 
     """The guard's magnitudes are of blocks from all along K."""
     across = target.columns // BLOCK.value
     every = ceil_div(operand.columns, BLOCK.value) // across if for_guard else 1
+    block_m = CACHE_LINE_BYTES // operand.dtype.itemsize if operand.row_stride == 1 else 16
     squares = bind_view(norms.layout(problem, operand), broadcast=True)
     binders = bind_view(operand), squares, bind_view(target)
     launch = Launch(
-        to_bytes, problem.gpu, target.rows // _BLOCK_M.value * across, binders,
+        to_bytes, problem.gpu, target.rows // block_m * across, binders,
         batch=problem.batch, m=operand.rows, k=operand.columns,
         bits=moduli.magnitude_bits(problem.k), across=across, every=every,
-        CUT=moduli.FORMATS[operand.dtype].cut,
+        BLOCK_M=block_m, CUT=moduli.FORMATS[operand.dtype].cut,
     )  # fmt: skip
     return lambda tensors, verdict, *corner: launch(
         tensors, verdict and verdict.moduli, verdict and verdict.divisors, *corner

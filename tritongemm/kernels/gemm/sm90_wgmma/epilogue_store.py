@@ -225,6 +225,20 @@ def _store_by_tma(
 
 
 @gluon.jit
+def _store_cut(
+    buffer: gl.shared_memory_descriptor, to: Destination, half: Tile, on_diagonal: gl.tensor,
+    UPPER: gl.constexpr, LAYOUT: gl.constexpr,
+) -> None:  # fmt: skip
+    """Stores a half that no box fits. A few rows at a time take few registers."""
+    SIDE: gl.constexpr = buffer.shape[1]
+    ROWS: gl.constexpr = 16
+    for first in gl.static_range(0, SIDE, ROWS):
+        rows = resized(half, pin(half.row + first), half.column, half.m, half.n)
+        values = as_matrix(buffer, False).slice(first, ROWS).load(LAYOUT)
+        store_half(values, to.out_edge, to.out.epilogue, rows, on_diagonal, UPPER)
+
+
+@gluon.jit
 def _store_halves(
     values: gl.tensor, to: Destination, subtile: Tile, written: gl.tensor, STORE: gl.constexpr
 ) -> gl.tensor:
@@ -247,8 +261,7 @@ def _store_halves(
                 corner, buffer = _fill_buffer(results, to, half, written)
                 if on_diagonal | (subtile.column + SIDE > subtile.n):
                     commit_no_store()
-                    vectors = as_matrix(buffer, False).load(STORE.scatter_layout)
-                    store_half(vectors, to.out_edge, to.out.epilogue, half, on_diagonal, upper)
+                    _store_cut(buffer, to, half, on_diagonal, upper, STORE.scatter_layout)
                 else:
                     tma_store(to.out.target, corner, buffer)
                 written += 1

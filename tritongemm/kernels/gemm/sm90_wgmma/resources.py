@@ -222,6 +222,7 @@ def n_step(problem: Problem, swap: bool) -> int:
     is_mn_major = along_outer and not operand.rows_aligned and operand.dtype.itemsize == 2
     vector = 0 if swap else VECTOR_BYTES // problem.out.dtype.itemsize * (1 + bool(problem.gated))
     coarse = is_mn_major or not problem.a.dtype.is_floating_point or problem.promotion_depth > 0
+    coarse |= problem.triangle is not None  # so that its cut subtiles end on whole sectors
     pair_of_runs = 2 * _GATE_RUN * problem.in_halves
     least = tiling.least_width(problem, WGMMA.n * (1 + coarse))
     return max(least, vector, pair_of_runs, 0 if swap else _block_run(problem))
@@ -328,10 +329,10 @@ def count_buffers(problem: Problem, tile: TileConfig) -> int:
     return count
 
 
-def reserved_bytes(problem: Problem, tile: TileConfig) -> int:
+def reserved_bytes(problem: Problem, tile: TileConfig, is_split: bool) -> int:
     """The shared memory that the stages should leave: two buffers, or one of partial sums."""
     if problem.triangle:  # its subtiles are large, and a stage gains more than a second buffer
-        size = problem.accumulator.itemsize if tile.split_k > 1 else problem.out.dtype.itemsize
+        size = problem.accumulator.itemsize if is_split else problem.out.dtype.itemsize
         return tile.mma_m * _least_subtile(problem, tile) * size + _BOOKKEEPING_BYTES
     columns = _SPLIT_SUBTILE if tile.split_k > 1 else _preferred_subtile(problem, tile)
     columns *= min(2, next_power_of_2(max_n(problem, tile) // columns))

@@ -79,7 +79,7 @@ def _variants(problem: Problem, config: triton.Config) -> Iterator[Tiles]:
         if tile.cluster_size * splits > resources.MAX_CLUSTER or not (splits or down * across == 1):
             continue
         room = (gpu.shared_bytes + _RESERVED_BYTES) // occupancy - _RESERVED_BYTES
-        room -= resources.reserved_bytes(problem, tile)
+        room -= resources.reserved_bytes(problem, tile, is_split=splits != 1)
         sms = gpu.sms_in_clusters(tile.cluster_size * tile.split_k)
         row = described._replace(cluster_m=down, cluster_n=across, sms=sms)
         for mma_n in range(below + step, widest.mma_n + 1, step):
