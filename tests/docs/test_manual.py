@@ -68,10 +68,15 @@ def test_the_dense_page():
     torch.testing.assert_close(made["h"], F.silu(a @ b + made["bias"]))
     torch.testing.assert_close(made["c"], 1 - a @ b)
     torch.testing.assert_close(made["gram"], 0.5j * made["z"].mH @ made["z"])
+    torch.testing.assert_close(made["covariance"], a.mT @ a / 48)
+    torch.testing.assert_close(made["rest"], 1 - (b @ b.T).tril())
+    x, w = made["xq"].double() - made["x_zero"], made["wq"].double() - made["w_zero"][:, None]
+    assert torch.equal(made["exact"], (x @ w.T).int())
+    torch.testing.assert_close(made["real"], (x @ w.T * made["scale"]).float(), rtol=0, atol=1e-4)
 
 
-def test_the_float64_page():
-    made = run_page("docs/fp64.md")
+def test_the_emulation_page():
+    made = run_page("docs/emulation.md")
     assert accuracy.bound_ratios(made["y"][:4, :4], made["a"][:4], made["b"][:, :4]).max() <= 1
     assert made["plan"].most_moduli == 18
 
@@ -91,6 +96,12 @@ def test_the_convolution_page():
     assert torch.equal(made["sums"], exact)
     pooled = unfused.pool2d(exact / 64 + 1, "max")
     assert torch.equal(made["y"].unpack(), pooled.round().clamp(0, 3))
+    x = (made["xq"].double() - made["zero"]).permute(0, 3, 1, 2)
+    shifted = made["wq"] - made["w_zero"].view(-1, 1, 1, 1)
+    for name, w in (("exact", made["w"].unpack()), ("both", shifted)):
+        expected = F.conv2d(x, w.double().permute(0, 3, 1, 2), padding=1).permute(0, 2, 3, 1)
+        assert torch.equal(made[name], expected.round().int())
+    assert torch.equal(made["real"], made["exact"] / 64)
 
 
 def test_the_search_page():
@@ -100,6 +111,10 @@ def test_the_search_page():
     assert torch.equal(made["distances"], distances)
     assert torch.equal(made["rows"], rows)
     assert torch.equal(made["similar"], reference.binary_scores(bits[:2], bits, "tanimoto"))
+    exact = (bits & bits[1]).sum(1).double() / (bits | bits[1]).sum(1)
+    assert torch.equal(made["second"], (exact >= 0.4).nonzero()[:, 0])
+    assert made["copies"].tolist() == [[500], [501]]
+    assert torch.equal(made["recent"].to_bytes()[:100], made["data"][400:])
     assert torch.equal(made["ubinary"], made["data"])
 
 

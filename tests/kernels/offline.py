@@ -151,7 +151,7 @@ def emulated_binaries(capability, dtype, layout, k):
     use(capability)
     a, b = _empty(dtype, 2000, k, layout[0]), _empty(dtype, k, 2000, layout[1])
     with pytest.MonkeyPatch.context() as patch, dry_run() as compiled:
-        patch.setattr(cost_model, "most_moduli", lambda _: moduli.FORMATS[dtype].most)
+        patch.setattr(cost_model, "most_moduli", lambda _: moduli.FORMATS[dtype].fewest)
         tg.gemm(a, b, bias=torch.empty(2000), precision="emulated")
     return _inspect_all({kernel.key: kernel for kernel in compiled}.values())
 

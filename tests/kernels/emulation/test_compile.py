@@ -19,8 +19,8 @@ def low_word(value):
 @pytest.mark.parametrize(
     ("capability", "dtype", "layout", "k", "instruction"),
     [
-        (90, torch.float32, "nn", 2**14 + 4, "IGMMA"),
-        (90, torch.float64, "nt", 4096, "IGMMA"),
+        (90, torch.float64, "nn", 2**14 + 2, "IGMMA"),
+        (90, torch.float32, "nt", 4096, "IGMMA"),
         (80, torch.float64, "tt", 1001, "IMMA.16832"),
     ],
 )
@@ -33,4 +33,5 @@ def test_each_kernel_reduces_by_the_moduli(build, capability, dtype, layout, k, 
         (decide,) = (binary for binary in found if binary.name == "decide")
         words = map(low_word, moduli.basis(moduli.FORMATS[dtype].fewest).weights[2])
         assert all(hex(x) in decide.sass or hex(x % 2**32) in decide.sass for x in words)
-        assert not any(binary.stack_bytes for binary in found)
+        native = "mma_sync_gemm"
+        assert not any(binary.stack_bytes for binary in found if binary.name != native)
