@@ -439,7 +439,8 @@ def deferred_subtiles(problem: Problem, tile: TileConfig) -> int:
         return 0
     if tile.teams > 1 or sums_splits(problem, tile):
         return 0
-    if problem.epilogue.c and is_scattered(problem):  # its addresses take the spare registers
+    # A scatter's addresses, or a limit, take the registers that c leaves spare.
+    if problem.epilogue.c and (is_scattered(problem) or problem.limited):
         return 0
     columns, widest = subtile(problem, tile), max_n(problem, tile)
     accumulator = _thread_registers(tile, widest)
