@@ -42,7 +42,6 @@ _ZERO_FILL_BYTES = 48  # TMA is slower past a matrix's edge than within it
 _SCORES = 12  # per clock. A search also scores the rows of a tile that lie past M
 _FRAGMENT_BYTES = 74  # from shared memory to registers
 _HIDING_WARPS = 2.0
-_OTHER_REGISTERS = 80  # of a thread, beside its accumulator
 _PARTIAL_TRIPS = 1.4
 _IDLE_GAIN = 0.37  # of a last wave's idle time: the busy SMs get its power and bandwidth
 _WARP_SHARE = 0.5  # of the rate of a group's MMA, where the GPU has one
@@ -64,9 +63,9 @@ _SORT_LAUNCHES = 8
 _LONG_ROW_BYTES = 1024  # with shorter rows, the sort costs what it saves
 _SUSTAINED_INT8 = 0.7  # of the tensor cores' rate, at the power limit
 _SUSTAINED_NATIVE = 0.9
-_GUARD = 100_000  # an emulated matrix's launches
+_GUARD = 80_000  # an emulated matrix's launches
 _MODULUS_OPERATIONS = 3  # for each residue, of an operand or of the result
-_MODULUS_BYTES = 1.5
+_MODULUS_BYTES = 2
 _INTERPRETED_K_TILE = 2000  # the interpreter pays for each k-tile, whatever its size
 
 
@@ -131,7 +130,7 @@ def _soft_max(*limits: float) -> float:
 def residents(gpu: Gpu, tile: TileConfig, needs: ResourceNeeds) -> int:
     """The occupancy: how many programs fit on one SM and hide each other's waits."""
     accumulator = _accumulator_registers(tile, needs)
-    registers = accumulator + _OTHER_REGISTERS * WARP_THREADS * tile.num_warps
+    registers = accumulator + needs.other_registers * WARP_THREADS * tile.num_warps
     return max(1, min(gpu.shared_bytes // needs.shared_bytes, gpu.registers // registers))
 
 

@@ -43,6 +43,7 @@ class ResourceNeeds(NamedTuple):
     can_swap: bool = False
     warps: int = 0  # that share the accumulator, if not `num_warps`
     accumulator_registers: int = 0  # the most per thread; 0 means half of its registers
+    other_registers: int = 80  # of a thread, beside its accumulator
     residents: int = 0  # the programs on each SM if the kernel is persistent, else 0
 
 

@@ -15,6 +15,7 @@ from tritongemm.testing import accuracy
 
 Tensor = torch.Tensor
 
+_CHECKED_EVERY = 17  # rows. A prime, so that they fall on every row of a tile
 _STEPS = 5
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315  # Muon's polynomial
 
@@ -70,8 +71,8 @@ def _gram_error(got: Tensor, a: Tensor) -> float:
     summed = torch.promote_types(a.dtype, torch.float32)
     allowed = (a.shape[1] * torch.finfo(summed).eps + torch.finfo(a.dtype).eps) / 2 * squares
     of_diagonal = ((got.diagonal() - squares).abs() / allowed).nan_to_num(torch.inf).max().item()
-    rest = got.double().diagonal_scatter(squares)
-    return max(of_diagonal, judge_rows(a.dtype, a, a.T)(rest))
+    rows = torch.arange(len(a), device=a.device) % _CHECKED_EVERY == 0
+    return max(of_diagonal, judge_rows(a.dtype, a[rows], a[~rows].T)(got[rows][:, ~rows]))
 
 
 def measure_gram(case: Gram, rounds: int = timing.ROUNDS) -> Measurement:

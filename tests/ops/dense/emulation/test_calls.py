@@ -146,7 +146,7 @@ def test_a_small_product_is_native(emulated):
 
 @pytest.mark.parametrize(
     ("arch", "side", "gains"),
-    [("sm_90", 2048, False), ("sm_90", 8192, True), ("sm_89", 128, False), ("sm_89", 1024, True)],
+    [("sm_90", 3200, False), ("sm_90", 8192, True), ("sm_89", 128, False), ("sm_89", 1024, True)],
 )
 def test_explain_says_what_will_decide(arch, side, gains):
     plan, native = (tg.explain(*cube(side), arch=arch, precision=x) for x in ("emulated", None))

@@ -37,6 +37,7 @@ from tritongemm.runtime.parameters import Binder
 
 _SUBTILE = 32
 _FMA = Instruction(FMA.name, *fma.WARP_SHAPE, k_bytes=WORD_BYTES)
+_FMA_OTHER_REGISTERS = 64
 
 
 class OperandTraits(Traits):
@@ -107,7 +108,7 @@ def _resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
     # and its first, and a busy GPU loses terms of the sum.
     each = mma.m * mma.n * (1 if uses_fma(problem) else 2)
     most_warps = min(8, tile.height // 4, tile.height * tile.width // each)
-    return ResourceNeeds(
+    needs = ResourceNeeds(
         instruction=integer_mma.spell(mma, problem) if _is_integer(problem) else mma.spell(bits),
         block_m=(mma.m, 256),
         block_n=(max(tiling.least_width(problem, _SUBTILE), 2 * _gate_run(problem, tile)), 256),
@@ -118,6 +119,7 @@ def _resource_needs(problem: Problem, tile: TileConfig) -> ResourceNeeds:
         shared_bytes=tile.num_stages * tiling.stage_bytes(problem, tile),
         accumulator_bytes=problem.accumulator.itemsize,
     )
+    return needs._replace(other_registers=_FMA_OTHER_REGISTERS) if uses_fma(problem) else needs
 
 
 def _per_word(layout: Layout) -> int:
