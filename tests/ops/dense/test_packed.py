@@ -36,7 +36,6 @@ def test_the_example_of_the_contract():
     assert (got.dtype, got.tolist()) == (torch.int32, [[4, -6]])
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("a_type", INTEGERS, ids=str)
 @pytest.mark.sweep
 def test_every_pair_of_types(a_type):

@@ -87,7 +87,6 @@ def test_data_that_may_not_be(kind, forced):
     check_bound(*ANY_PATH[kind]())
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.sweep
 def test_random_scalings(seed, forced):
