@@ -17,21 +17,23 @@ def low_word(value):
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype", "layout", "k", "instruction"),
+    ("capability", "dtype", "layout", "k", "count", "instruction"),
     [
-        (90, torch.float64, "nn", 2**14 + 2, "IGMMA"),
-        (90, torch.float32, "nt", 4096, "IGMMA"),
-        (80, torch.float64, "tt", 1001, "IMMA.16832"),
+        (90, torch.float64, "nn", 2**14 + 2, 14, "IGMMA"),  # 18 picks a tile that spills
+        (90, torch.float32, "nt", 4096, 9, "IGMMA"),
+        (80, torch.float64, "tt", 1001, 18, "IMMA.16832"),
     ],
 )
 @pytest.mark.each_triton
-def test_each_kernel_reduces_by_the_moduli(build, capability, dtype, layout, k, instruction):
-    found = build(capability, dtype, layout, k, using=offline.emulated_binaries)
+def test_each_kernel_reduces_by_the_moduli(build, capability, dtype, layout, k, count, instruction):
+    found = build(capability, dtype, layout, k, count, using=offline.emulated_binaries)
     loops = [binary for binary in found if instruction in binary.sass]
     assert len(loops) == 2 + (k > moduli.MAX_PANEL_K)
     if capability == 90:
         (decide,) = (binary for binary in found if binary.name == "decide")
         words = map(low_word, moduli.basis(moduli.FORMATS[dtype].fewest).weights[2])
         assert all(hex(x) in decide.sass or hex(x % 2**32) in decide.sass for x in words)
-        native = "mma_sync_gemm"
-        assert not any(binary.stack_bytes for binary in found if binary.name != native)
+        spilled = {binary.name: binary.stack_bytes for binary in found if binary.stack_bytes}
+        if dtype == torch.float64:  # whose native 128x128 tile spills a few registers
+            assert spilled.pop("mma_sync_gemm", 0) <= 32
+        assert not spilled
