@@ -111,8 +111,17 @@ def test_the_hopper_kernels_ranked_tiles_are_legal(seed):
         out = rng.choice([None, "fp64", "int8" if kind == "int8" else "fp32"])
         case = Case(kind, *sizes, rng.choice(LAYOUTS), rng.choice([1, 1, 3]), out_type=out)
         problem = problem_on("sm_90", case)
-        for tile in candidates.estimate(problem, Route("wgmma"), wgmma_configs.DENSE):
+        configs = [*wgmma_configs.DENSE, *wgmma_configs.DENSE_WITHOUT_C]
+        for tile in candidates.estimate(problem, Route("wgmma"), configs):
             assert candidates.is_legal(problem, tile), (case, tile)
+
+
+@pytest.mark.parametrize("has_c", [False, True])
+def test_the_widest_tile_of_three_consumers_is_offered_only_without_c(has_c):
+    a, b = Case("bf16", 5504, 1088, 1024, "nt").operands("meta")
+    c = a.new_empty(5504, 1088) if has_c else None
+    tiles = tg.tile_configs(a, b, c, arch="sm_90")
+    assert any(tile.mma_m == 192 < tile.mma_n for tile in tiles) != has_c
 
 
 @pytest.mark.parametrize(

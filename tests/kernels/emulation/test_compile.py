@@ -19,7 +19,7 @@ def low_word(value):
 @pytest.mark.parametrize(
     ("capability", "dtype", "layout", "k", "count", "instruction"),
     [
-        (90, torch.float64, "nn", 2**14 + 2, 14, "IGMMA"),  # 18 picks a tile that spills
+        (90, torch.float64, "nn", 2**14 + 2, 18, "IGMMA"),
         (90, torch.float32, "nt", 4096, 9, "IGMMA"),
         (80, torch.float64, "tt", 1001, 18, "IMMA.16832"),
     ],

@@ -1,8 +1,8 @@
 """The Hopper kernel's tile configurations. Stages that do not fit are dropped.
 
-Each of `DENSE` is one compiled kernel, and names its largest tile. `tile_space.py` adds every
-narrower one in steps of 8, with each of its `CLUSTERS` and `SPLITS`. With an `OCCUPANCY` of 2 a
-tile may also take half of the shared memory, which lets the next kernel start beside it.
+Each config in the `DENSE` lists is one compiled kernel, and names its largest tile. `tile_space.py`
+adds every narrower one in steps of 8, with each of its `CLUSTERS` and `SPLITS`. With an `OCCUPANCY`
+of 2 a tile may also take half of the shared memory, which lets the next kernel start beside it.
 
 The other lists name exact tiles, of which a first call times a few. `TEAMS` is the ping-pong
 schedule. Its tiles are half as large, so it gains only with a short K or a wide result.
@@ -30,7 +30,6 @@ DENSE = [
     triton.Config({"BLOCK_M": 320, "BLOCK_N": 128, "K_BYTES": 128, "SWAP": True, "CLUSTERS": _CLUSTERS}, num_warps=8, num_stages=16),
     triton.Config({"BLOCK_M": 128, "BLOCK_N": 192, "K_BYTES": 128, "SWAP": True, "CLUSTERS": _CLUSTERS}, num_warps=8, num_stages=16),
     triton.Config({"BLOCK_M": 192, "BLOCK_N": 192, "K_BYTES": 128, "SWAP": True, "CLUSTERS": _CLUSTERS}, num_warps=8, num_stages=16),
-    triton.Config({"BLOCK_M": 256, "BLOCK_N": 192, "K_BYTES": 128, "SWAP": True, "CLUSTERS": _CLUSTERS}, num_warps=8, num_stages=16),
     triton.Config({"BLOCK_M": 128, "BLOCK_N": 256, "K_BYTES": 128, "SWAP": True, "CLUSTERS": _CLUSTERS}, num_warps=8, num_stages=16),
     triton.Config({"BLOCK_M": 160, "BLOCK_N": 256, "K_BYTES": 128, "SWAP": True, "CLUSTERS": _CLUSTERS}, num_warps=8, num_stages=16),
     triton.Config({"BLOCK_M": 64, "BLOCK_N": 64, "K_BYTES": 256, "CLUSTERS": _CLUSTERS, "SPLITS": _SPLITS, "OCCUPANCY": (1, 2)}, num_warps=4, num_stages=16),
@@ -44,6 +43,10 @@ DENSE = [
     triton.Config({"BLOCK_M": 128, "BLOCK_N": 320, "K_BYTES": 128, "CLUSTERS": _CLUSTERS}, num_warps=8, num_stages=16),
     triton.Config({"BLOCK_M": 192, "BLOCK_N": 128, "K_BYTES": 128, "CLUSTERS": _CLUSTERS}, num_warps=8, num_stages=16),
     triton.Config({"BLOCK_M": 192, "BLOCK_N": 192, "K_BYTES": 128, "CLUSTERS": _CLUSTERS}, num_warps=8, num_stages=16),
+]  # fmt: skip
+# Three consumers with 256 columns have no registers for c. They spill, and a short K loses up to 8%.
+DENSE_WITHOUT_C = [
+    triton.Config({"BLOCK_M": 256, "BLOCK_N": 192, "K_BYTES": 128, "SWAP": True, "CLUSTERS": _CLUSTERS}, num_warps=8, num_stages=16),
 ]  # fmt: skip
 PING_PONG = [
     triton.Config({"BLOCK_M": 128, "BLOCK_N": 128, "K_BYTES": 128, "TEAMS": 2}, num_warps=4, num_stages=6),
@@ -112,6 +115,7 @@ def _tries_ping_pong(problem: Problem) -> bool:
 
 CONFIGS = [
     *only_if(lambda problem: problem.is_plain, DENSE),
+    *only_if(lambda problem: problem.is_plain and not problem.epilogue.c, DENSE_WITHOUT_C),
     *only_if(_tries_ping_pong, PING_PONG),
     *only_if(_is_fixed, FIXED),
     *only_if(lambda problem: _is_fixed(problem) and not problem.is_search, LARGEST),
