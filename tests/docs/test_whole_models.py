@@ -32,7 +32,7 @@ def folder(tmp_path):
 
 
 def test_the_page(folder):
-    pytest.importorskip("peft")
+    pytest.importorskip("peft", minversion="0.22")
     names = {"Qwen/Qwen3-8B-AWQ": "quantized", "Qwen/Qwen3-8B": "floats", "qwen3-uint4": "saved"}
     made = run_page("docs/models.md", [(old, folder / new) for old, new in names.items()])
     assert [*made["published"].quantization_report.converted] == [UP]

@@ -11,7 +11,7 @@ from tests.support import DEVICE
 from tritongemm.integrations.transformers import TritonGemmConfig, quantize_model
 from tritongemm.nn import QuantLinear
 
-peft = pytest.importorskip("peft")
+peft = pytest.importorskip("peft", minversion="0.22")
 pytestmark = [pytest.mark.sweep, pytest.mark.filterwarnings("ignore:fan_in_fan_out")]
 every_architecture = pytest.mark.parametrize("architecture", ["llama", "gpt2", "mixtral"])
 
