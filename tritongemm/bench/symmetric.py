@@ -66,10 +66,12 @@ def _inputs(dtype: torch.dtype, rows: int, columns: int) -> list[Any]:
 
 
 def _gram_error(got: Tensor, a: Tensor) -> float:
-    """The usual allowance suits sums that cancel. A sum of squares has the bound for K terms."""
-    squares = a.double().square().sum(1)
+    """The usual allowance suits sums that cancel. On the diagonal, the error grows with K."""
+    squares, k = a.double().square().sum(1), a.shape[1]
     summed = torch.promote_types(a.dtype, torch.float32)
-    allowed = (a.shape[1] * torch.finfo(summed).eps + torch.finfo(a.dtype).eps) / 2 * squares
+    # Roundings to nearest add up as a random walk. A tensor core truncates 16-bit products' sums.
+    roundings = k**0.5 if a.dtype == summed else k / 2
+    allowed = (roundings * torch.finfo(summed).eps + torch.finfo(a.dtype).eps / 2) * squares
     of_diagonal = ((got.diagonal() - squares).abs() / allowed).nan_to_num(torch.inf).max().item()
     rows = torch.arange(len(a), device=a.device) % _CHECKED_EVERY == 0
     return max(of_diagonal, judge_rows(a.dtype, a[rows], a[~rows].T)(got[rows][:, ~rows]))
