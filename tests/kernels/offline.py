@@ -14,6 +14,7 @@ import tritongemm as tg
 from tests.kernel_cache import forget_kernels
 from tritongemm.autotune import cost_model
 from tritongemm.autotune.shortlist import estimate_all, shortlist
+from tritongemm.core import moduli
 from tritongemm.core.hardware import GPUS
 from tritongemm.formats import conversions, on_device, tensor
 from tritongemm.kernels.dispatch.spaces import SELECTOR
@@ -146,11 +147,11 @@ def weights_only_binaries(capability, m, a_type, b_type, group_size, config=None
     return _inspect_all(compiled)
 
 
-def emulated_binaries(capability, dtype, layout, k, count):
+def emulated_binaries(capability, dtype, layout, k):
     use(capability)
     a, b = _empty(dtype, 2000, k, layout[0]), _empty(dtype, k, 2000, layout[1])
     with pytest.MonkeyPatch.context() as patch, dry_run() as compiled:
-        patch.setattr(cost_model, "most_moduli", lambda _: count)
+        patch.setattr(cost_model, "most_moduli", lambda _: moduli.FORMATS[dtype].most)
         tg.gemm(a, b, bias=torch.empty(2000), precision="emulated")
     return _inspect_all({kernel.key: kernel for kernel in compiled}.values())
 

@@ -17,16 +17,16 @@ def low_word(value):
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype", "layout", "k", "count", "instruction"),
+    ("capability", "dtype", "layout", "k", "instruction"),
     [
-        (90, torch.float64, "nn", 2**14 + 2, 18, "IGMMA"),
-        (90, torch.float32, "nt", 4096, 9, "IGMMA"),
-        (80, torch.float64, "tt", 1001, 18, "IMMA.16832"),
+        (90, torch.float64, "nn", 2**14 + 2, "IGMMA"),
+        (90, torch.float32, "nt", 4096, "IGMMA"),
+        (80, torch.float64, "tt", 1001, "IMMA.16832"),
     ],
 )
 @pytest.mark.each_triton
-def test_each_kernel_reduces_by_the_moduli(build, capability, dtype, layout, k, count, instruction):
-    found = build(capability, dtype, layout, k, count, using=offline.emulated_binaries)
+def test_each_kernel_reduces_by_the_moduli(build, capability, dtype, layout, k, instruction):
+    found = build(capability, dtype, layout, k, using=offline.emulated_binaries)
     loops = [binary for binary in found if instruction in binary.sass]
     assert len(loops) == 2 + (k > moduli.MAX_PANEL_K)
     if capability == 90:
